@@ -1,0 +1,39 @@
+"""Score, recalibrate and rake probabilities in Polars. Importing this package adds the `.calib` namespace."""
+
+import polars as _pl
+
+from polars_calib import schemas
+from polars_calib.errors import CalibError, ConvergenceError, InfeasibleError, InputError
+from polars_calib.execution.partitions import Partitions
+from polars_calib.expressions import CalibExpr
+from polars_calib.fitting.fit import Fit, read_fit
+from polars_calib.namespace import Calib
+from polars_calib.raking.margins import Margin
+from polars_calib.scoring.schemes import Edges, Exact, Isotonic, LogOdds, Nearest, Quantile, Uniform
+
+__version__ = "0.1.0"
+__all__ = [
+    "Calib",
+    "CalibError",
+    "CalibExpr",
+    "ConvergenceError",
+    "Edges",
+    "Exact",
+    "Fit",
+    "InfeasibleError",
+    "InputError",
+    "Isotonic",
+    "LogOdds",
+    "Margin",
+    "Nearest",
+    "Partitions",
+    "Quantile",
+    "Uniform",
+    "read_fit",
+    "schemas",
+]
+
+_pl.api.register_expr_namespace("calib")(CalibExpr)
+# Polars' own registration caches the namespace on the frame, a reference cycle that keeps large frames alive.
+for _frame in (_pl.DataFrame, _pl.LazyFrame, Partitions):
+    setattr(_frame, "calib", property(Calib))  # noqa: B010

@@ -1,0 +1,1 @@
+"""The `polars-calib` command."""

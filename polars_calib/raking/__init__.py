@@ -1,0 +1,1 @@
+"""Calibrates class probabilities and row weights to known totals."""

@@ -1,0 +1,106 @@
+"""How cells, the distinct combinations of all keys, fall into the levels of each margin."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, sum_by
+from polars_calib.execution.groups import Groups, Lookup, describe, select
+from polars_calib.inputs import guards, rules
+from polars_calib.raking.margins import Target
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The groups of one margin that occur in the data."""
+
+    keys: pl.DataFrame
+    of_cell: Array
+    span: slice  # its place among the levels of all margins
+
+    def match(self, target: Target, frame: pl.DataFrame) -> tuple[Array, Array]:
+        """Each level's row of the targets or -1, and its checked values or NaN."""
+        rows = Lookup(select(frame, target.keys), self.keys.schema)(self.keys)
+        values = np.full((len(target.columns), len(rows)), np.nan)
+        used = frame if frame.height == 1 == len(rows) and rows[0] == 0 else frame[rows[rows >= 0]]
+        values[:, rows >= 0] = guards.read(used, rules.target_values(target.columns))
+        return rows, values
+
+
+class Design:
+    """Arrays over levels hold all margins side by side in their last axis."""
+
+    def __init__(self, cells: pl.DataFrame, margins: Sequence[Sequence[str]]) -> None:
+        self.cells, self.margins, self.size = cells, list[Levels](), 0
+        for by in margins:
+            if len(margins) == 1:
+                keys, of_cell = cells, np.arange(cells.height)
+            else:
+                groups = Groups(cells.schema, by)
+                of_cell, keys = groups.add_all(cells), groups.keys
+            self.margins.append(Levels(keys, of_cell, slice(self.size, self.size + keys.height)))
+            self.size += keys.height
+        self.single = len(margins) == 1
+
+    def spread(self, by_level: Array) -> Array:
+        """For each cell, the sum over its levels."""
+        if self.single:
+            return by_level
+        return np.sum([by_level[..., m.span].take(m.of_cell, axis=-1) for m in self.margins], axis=0)
+
+    def gather(self, by_cell: Array) -> Array:
+        """For each level, the sum over its cells."""
+        if self.single:
+            return by_cell
+        return np.concatenate([sum_by(m.of_cell, by_cell, m.keys.height) for m in self.margins], axis=-1)
+
+    def components(self, margins: Sequence[Levels]) -> tuple[int, Array]:
+        """The sets of these margins' levels that shared cells link together: how many, and each level's set."""
+        if self.single:
+            return self.size, np.arange(self.size)
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        first, *others = (m.of_cell + m.span.start for m in margins)
+        ends = (np.tile(first, len(others)), np.concatenate(others))
+        return connected_components(coo_array((np.ones(len(ends[0]), bool), ends), (self.size,) * 2), directed=False)
+
+    def overlaps(self) -> Iterator["Overlap"]:
+        for earlier, later in sorted(itertools.combinations(range(len(self.margins)), 2), key=lambda pair: pair[::-1]):
+            first, second = self.margins[earlier], self.margins[later]
+            component = self.components([first, second])[1]
+            used, numbers = np.unique(component[np.r_[first.span, second.span]], return_inverse=True)
+            yield Overlap((earlier, later), (first, second), tuple(np.split(numbers, [first.keys.height])), len(used))
+
+    def describe(self, levels: Array) -> str:
+        named = [
+            describe(m.keys, own - m.span.start)
+            for m in self.margins
+            if len(own := levels[(levels >= m.span.start) & (levels < m.span.stop)])
+        ]
+        return " and ".join(named)
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Two margins, and the sets of rows that both cover with whole levels. On those their totals must agree."""
+
+    places: tuple[int, int]
+    margins: tuple[Levels, Levels]
+    sets: tuple[Array, ...]  # for each of the two, the set of each level
+    size: int
+
+    def totals(self, by_level: Array) -> tuple[Array, Array]:
+        first, second = (
+            sum_by(s, by_level[..., m.span], self.size) for m, s in zip(self.margins, self.sets, strict=True)
+        )
+        return first, second
+
+    def describe(self, index: int) -> str:
+        if self.size == 1:
+            return "overall"
+        side = int(np.argmin([(sets == index).sum() for sets in self.sets]))
+        return f"in {describe(self.margins[side].keys, np.flatnonzero(self.sets[side] == index))}"

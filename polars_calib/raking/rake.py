@@ -1,0 +1,243 @@
+"""Raking class probabilities, from the arguments to a `Fit` or a transform."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, divide, sum_by
+from polars_calib.errors import InputError
+from polars_calib.execution.groups import describe, select, sort_order, table
+from polars_calib.execution.rows import Block, Reading
+from polars_calib.execution.sources import Source
+from polars_calib.fitting.fit import Fit
+from polars_calib.fitting.matching import require_unmatched
+from polars_calib.inputs.classes import Classes
+from polars_calib.inputs.columns import (
+    Names,
+    Schema,
+    key_names,
+    listing,
+    names,
+    output_names,
+    require_between,
+    require_numbers,
+)
+from polars_calib.inputs.guards import floats
+from polars_calib.raking import kernels
+from polars_calib.raking.class_shifts import ClassShifts
+from polars_calib.raking.class_totals import align, fill_implied, shares_of
+from polars_calib.raking.design import Design
+from polars_calib.raking.margins import Margin, Target, Targets, class_targets
+from polars_calib.raking.shifting import MarginShifts, Promise, Shifting
+
+MOST_CLASSES = 20_000
+MOST_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Raked:
+    """Arrays of the solver's classes by the levels of all margins."""
+
+    design: Design
+    rows: Array
+    weight: Array
+    matched: Array
+    totals: Array
+    before: Array
+    after: Array
+    shifts: Array
+
+
+class Rake:
+    """A checked request. The solver sees the classes that have targets, and all the others pooled as one more."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        targets: Targets | Margin | Sequence[Margin],
+        by: Names | None,
+        weight: str | None,
+        classes: Names | pl.Expr | None,
+        kind: str,
+        suffix: str,
+        unmatched: str,
+        floor: float,
+        steps: int | None,
+        tol: float,
+        reconcile: bool,
+    ) -> None:
+        self._targets = class_targets(schema, targets, by, kind)
+        self._targeted = list(dict.fromkeys(name for target in self._targets for name in target.columns))
+        self._by = list(dict.fromkeys(name for target in self._targets for name in target.by))
+        self._classes = Classes(_class_columns(schema, classes, self._targeted, [*self._by, weight]), weight, floor)
+        require_numbers(schema, [weight], "weight")
+        require_unmatched(unmatched)
+        require_between(floor, "floor", 0, 0.5)
+        require_between(tol, "tol", 1e-13, 0.5)
+        if steps is not None:
+            require_between(steps, "steps", 1, MOST_STEPS, whole=True)
+        self.outputs = output_names(schema, self._classes.columns, suffix)
+        self._schema, self._unmatched, self._tol, self._reconcile = schema, unmatched, tol, reconcile
+        self._steps = None if steps is None else int(steps)
+        self._check_targets()
+
+    def _check_targets(self) -> None:
+        for target in self._targets:
+            if target.kind == "ratios" and not self._complete(target):
+                raise InputError(
+                    'kind="ratios" needs a target for each of two or more classes. Use "shares" or "totals".'
+                )
+            if target.kind != "totals" and not target.keys and isinstance(target.frame, pl.DataFrame):
+                values = np.stack([floats(column) for column in target.frame])
+                shares_of(target, values, np.ones(target.frame.height), pl.DataFrame(), complete=self._complete(target))
+
+    def _complete(self, target: Target) -> bool:
+        return len(target.columns) == len(self._classes.columns) > 1
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        rest = [name for name in self._classes.columns if name not in self._place]
+        others = [f"1 - {self._targeted[0]!r}"] if len(self._classes.columns) == 1 else [listing(rest)] if rest else []
+        return [repr(name) for name in self._targeted] + others
+
+    @cached_property
+    def _place(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self._targeted)}
+
+    def _solve(self, source: Source) -> Raked:
+        frames = [target.collect() for target in self._targets]
+        read = _Read(self._classes, len(self._targeted))
+        with source.hold(Reading(self._schema, self._by, self._classes.inputs, read, kernels.add_columns)) as rows:
+            design = Design(rows.survey.keys, [target.by for target in self._targets])
+            count, weight, before = (design.gather(rows.survey.sums[name]) for name in ("rows", "weight", "sums"))
+            if not np.isfinite(weight).all():
+                raise InputError(
+                    f"The weights in {self._classes.weight!r} add up to more than a float can hold. Rescale them."
+                )
+            matched, totals = self._totals(design, frames, count, weight)
+            shifts, after = np.zeros_like(totals), before
+            if weight.any():
+                align(design, self._targets, totals, weight, self._labels, reconcile=self._reconcile)
+                problem = ClassShifts(rows, design, totals, self._labels, self._tol)
+                shifts, by_cell = problem.run(self._steps)
+                shifts, after = _centred(problem, shifts, weight), design.gather(by_cell)
+        return Raked(design, count, weight, matched, totals, before, after, shifts)
+
+    def _totals(self, design: Design, frames: list[pl.DataFrame], count: Array, weight: Array) -> tuple[Array, Array]:
+        matched, shares = np.zeros(design.size, bool), np.full((len(self._labels), design.size), np.nan)
+        for target, frame, levels in zip(self._targets, frames, design.margins, strict=True):
+            rows, values = levels.match(target, frame)
+            matched[levels.span] = rows >= 0
+            if len(lost := np.flatnonzero((rows < 0) & (count[levels.span] > 0))) and self._unmatched == "raise":
+                raise InputError(
+                    f"There is no target for {describe(levels.keys, lost)} ({count[levels.span][lost].sum():,.0f} rows). "
+                    'Add it, or pass `unmatched="keep"` to leave those rows unchanged.'
+                )
+            values[:, count[levels.span] == 0] = np.nan
+            found = shares_of(target, values, weight[levels.span], levels.keys, complete=self._complete(target))
+            shares[[self._place[name] for name in target.columns], levels.span] = found
+        fill_implied(shares)
+        return matched, np.where(weight > 0, shares * weight, np.nan)
+
+    def _column_shifts(self, raked: Raked) -> Array:
+        """The shift of each class column: against the pooled rest where there is one, else around 0."""
+        shifts, columns = raked.shifts, len(self._classes.columns)
+        if columns == 1:
+            shifts = shifts[:1] - shifts[1:]
+        else:
+            finite = np.isfinite(shifts)
+            middle = divide(np.where(finite, shifts, 0).sum(axis=0), finite.sum(axis=0), 0)
+            origin = np.where(finite[-1], shifts[-1], middle) if columns > len(self._targeted) else middle
+            shifts = (shifts - origin)[np.minimum(np.arange(columns), len(shifts) - 1)]
+        return np.where(np.isnan(raked.totals).all(axis=0), np.nan, shifts)
+
+    def transform(self, source: Source) -> Shifting:
+        return self._shifting(self._solve(source))
+
+    def _shifting(self, raked: Raked) -> Shifting:
+        shifts, count = self._column_shifts(raked), len(self._targeted)
+        margins = [MarginShifts(levels.keys, shifts[:, levels.span]) for levels in raked.design.margins]
+        expected = np.where(np.isnan(raked.totals), np.nan, raked.after)[:count]
+        sums = [expected[:, levels.span] for levels in raked.design.margins]
+        promise = Promise(raked.rows[raked.design.margins[0].span].sum(), count, sums, self._tol)
+        return Shifting(self._schema, self._classes, margins, self.outputs, None, promise)
+
+    def fit(self, source: Source) -> tuple[Fit, Shifting]:
+        """The fit, and the transform that checks it against the rows that it writes."""
+        stages = [f"{name}_{stage}" for name in self._targeted for stage in ("before", "after", "target")]
+        several = ["margin"] * (len(self._targets) > 1)
+        key_names(self._schema, self._by, ["rows", "weight", "gap", *stages, *several])
+        names([*several, *self._classes.columns], "classes")
+        raked = self._solve(source)
+        shares = divide(
+            np.stack([raked.before, raked.after, raked.totals], axis=1)[: len(self._targeted)], raked.weight
+        )
+        gap = np.where(raked.totals > 0, divide(np.abs(raked.after - raked.totals), raked.totals, 0), 0).max(axis=0)
+        diagnostics = {"rows": raked.rows.astype(np.int64), "weight": raked.weight}
+        diagnostics |= dict(zip(stages, shares.reshape(len(stages), -1), strict=True)) | {"gap": gap}
+        shifts = dict(zip(self._classes.columns, self._column_shifts(raked), strict=True))
+        tables = (_stack(raked, self._by, columns) for columns in (shifts, diagnostics))
+        margins = [target.by for target in self._targets]
+        return Fit("rake", self._classes.columns, margins, *tables, floor=self._classes.floor), self._shifting(raked)
+
+
+def _class_columns(
+    schema: Schema, classes: Names | pl.Expr | None, targeted: list[str], others: list[Any]
+) -> list[str]:
+    """All class columns, those with targets first."""
+    if isinstance(classes, pl.Expr):
+        classes = pl.LazyFrame(schema=dict(schema)).select(classes).collect_schema().names()
+    listed = targeted if classes is None else names(classes, "classes")
+    require_numbers(schema, listed, "class")
+    if len(listed) > MOST_CLASSES:
+        raise InputError(f"There are {len(listed):,} class columns, and the limit is {MOST_CLASSES:,}.")
+    if extra := set(targeted).difference(listed):
+        raise InputError(f"There are targets for {listing(sorted(extra))}, which `classes` does not list.")
+    if both := set(listed).intersection(others):
+        raise InputError(f"{listing(sorted(both))} cannot be a class and also a key or the weight.")
+    return list(dict.fromkeys([*targeted, *listed]))
+
+
+@dataclass(frozen=True)
+class _Read:
+    classes: Classes
+    targeted: int
+
+    def __call__(self, batch: pl.DataFrame, cells: Array | None, _: set[Any]) -> Block:
+        values, weight = self.classes.read(batch)
+        if len(values) > self.targeted + 1:
+            values = np.concatenate([values[: self.targeted], values[self.targeted :].sum(axis=0, keepdims=True)])
+        return Block(values, weight, cells)
+
+
+def _centred(problem: ClassShifts, shifts: Array, weight: Array) -> Array:
+    """Later margins average 0. Where all levels have targets, an amount can move between margins to no effect."""
+    first, *later = problem.design.margins
+    fixed = sum_by(problem.owner, np.isnan(problem.totals) & (weight > 0), problem.size) > 0 if later else None
+    for margin in later:
+        owner, own = problem.owner[margin.span], shifts[:, margin.span]
+        mass = problem.free[:, margin.span] * weight[margin.span]
+        mean = divide(
+            sum_by(owner, np.where(mass > 0, own, 0) * mass, problem.size), sum_by(owner, mass, problem.size), 0
+        )
+        mean[fixed] = 0
+        own -= mean[:, owner]
+        shifts[:, first.span] += mean[:, problem.owner[first.span]]
+    return shifts
+
+
+def _stack(raked: Raked, by: list[str], columns: dict[str, Array]) -> pl.DataFrame:
+    """One row for each level with a target. Several margins stand one below another, numbered in `margin`."""
+    parts = []
+    for place, levels in enumerate(raked.design.margins):
+        order = sort_order(levels.keys)
+        order = order[raked.matched[levels.span][order]]
+        number = {} if raked.design.single else {"margin": np.full(len(order), place)}
+        parts.append(
+            table(levels.keys, order, number | {name: values[levels.span][order] for name, values in columns.items()})
+        )
+    return parts[0] if raked.design.single else select(pl.concat(parts, how="diagonal"), ["margin", *by, *columns])

@@ -1,0 +1,1 @@
+"""Charts and the HTML report. They need the `plot` extra."""

@@ -1,0 +1,1 @@
+"""Scores forecasts: bucket schemes, sums, their decomposition and its uncertainty."""

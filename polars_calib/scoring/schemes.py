@@ -1,0 +1,229 @@
+"""Ways to group forecasts into buckets."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, divide, run_starts
+from polars_calib.errors import InputError
+from polars_calib.inputs.columns import require_between
+
+MOST_BUCKETS = 10**9
+
+
+class FixedScheme(ABC):
+    """Buckets whose edges are known before the data is seen, so tables made with them can be added up."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many buckets there are."""
+
+    @abstractmethod
+    def index(self, p: Array, nudge: float) -> Array:
+        """The bucket of `p * nudge`, from 0 to `size - 1`."""
+
+    @abstractmethod
+    def edge(self, index: Array) -> Array:
+        """Each bucket's lower edge; 1 for the index after the last."""
+
+    def label(self, index: Array) -> Array:
+        """The probability that stands for each bucket."""
+        return self.edge(index)
+
+
+def nudge_for(dtype: pl.DataType) -> float:
+    """A factor that lifts a float over an edge if the decimal that it stands for lies on that edge."""
+    return 1 + (2.0**-24 if dtype == pl.Float32 else 2.0**-11 if dtype == pl.Float16 else 1e-12)
+
+
+@dataclass(frozen=True)
+class Nearest(FixedScheme):
+    """The nearest multiple of `step`. Halves go up."""
+
+    step: float = 0.01
+
+    def __post_init__(self) -> None:
+        require_between(self.step, "step", 1 / MOST_BUCKETS, 1)
+        object.__setattr__(self, "step", float(self.step))
+
+    @property
+    def size(self) -> int:
+        return math.floor(1 / self.step + 0.5 + 1e-9) + 1
+
+    def index(self, p: Array, nudge: float) -> Array:
+        scaled = p * (nudge / self.step)
+        scaled += 0.5
+        if nudge / self.step + 0.5 >= self.size:
+            np.minimum(scaled, self.size - 1, out=scaled)
+        return scaled.astype(np.int64)
+
+    def edge(self, index: Array) -> Array:
+        return np.clip(np.round((index - 0.5) * self.step, 14), 0, 1)
+
+    def label(self, index: Array) -> Array:
+        return np.minimum(np.round(index * self.step, 14), 1)
+
+
+@dataclass(frozen=True)
+class Uniform(FixedScheme):
+    """`n` buckets [k/n, (k+1)/n), the last one closed."""
+
+    n: int = 10
+
+    def __post_init__(self) -> None:
+        require_between(self.n, "n", 1, MOST_BUCKETS, whole=True)
+        object.__setattr__(self, "n", int(self.n))
+
+    @property
+    def size(self) -> int:
+        return self.n
+
+    def index(self, p: Array, nudge: float) -> Array:
+        return np.minimum((p * (nudge * self.n)).astype(np.int64), self.n - 1)
+
+    def edge(self, index: Array) -> Array:
+        return index / self.n
+
+
+@dataclass(frozen=True)
+class Edges(FixedScheme):
+    """Buckets [edges[k], edges[k+1]), the last one closed. The edges rise from 0 to 1."""
+
+    edges: Sequence[float]
+
+    def __post_init__(self) -> None:
+        try:
+            edges = tuple(float(edge) for edge in self.edges)
+        except (TypeError, ValueError):
+            edges = ()
+        if edges[:1] != (0,) or edges[-1] != 1 or not all(a < b for a, b in itertools.pairwise(edges)):
+            raise InputError(f"`edges` must start at 0, rise strictly and end at 1, not {self.edges!r}.")
+        object.__setattr__(self, "edges", edges)
+
+    @property
+    def size(self) -> int:
+        return len(self.edges) - 1
+
+    def index(self, p: Array, nudge: float) -> Array:
+        return np.searchsorted(self.edges[1:-1], p * nudge, side="right")
+
+    def edge(self, index: Array) -> Array:
+        return np.take(self.edges, index)
+
+
+@dataclass(frozen=True)
+class LogOdds(FixedScheme):
+    """Equal steps in log odds, with an edge at 0.5. Forecasts of exactly 0 and 1 have buckets of their own."""
+
+    step: float = 0.25
+
+    def __post_init__(self) -> None:
+        require_between(self.step, "step", 1e-6, 100)
+        object.__setattr__(self, "step", float(self.step))
+
+    @property
+    def _even(self) -> int:
+        return math.ceil(745 / self.step) + 2  # no positive float has log odds below -745
+
+    @property
+    def size(self) -> int:
+        return self._even + math.ceil(37 / self.step) + 2  # and none under 1 has log odds above 37
+
+    def index(self, p: Array, nudge: float) -> Array:
+        with np.errstate(divide="ignore"):
+            steps = np.log(p * nudge / (1 - p)) / self.step + self._even
+        return np.clip(steps, 0, self.size - 1).astype(np.int64)
+
+    def edge(self, index: Array) -> Array:
+        edges = np.exp(-np.logaddexp(0, (self._even - index) * self.step))
+        return np.where(index >= self.size - 1, 1, edges)
+
+
+@dataclass(frozen=True)
+class Ties:
+    """Runs of tied forecasts, in order within each group."""
+
+    group: Array
+    weight: Array
+    event_weight: Array
+    before: float  # the weight that the first group has before these runs
+    group_weight: Array  # the whole weight of each group, by its number
+
+
+class OrderedScheme(ABC):
+    """Buckets that are cut from each group's sorted forecasts.
+
+    The rows come in stretches. `starts` is applied to each stretch, then once more to the buckets of all of them.
+    """
+
+    recalibrates: ClassVar[bool] = False  # whether calibration is the whole gain from using the observed rates
+
+    @abstractmethod
+    def starts(self, ties: Ties) -> Array:
+        """The runs that start a bucket, which include the first of each group."""
+
+
+@dataclass(frozen=True)
+class Exact(OrderedScheme):
+    """One bucket for each distinct forecast."""
+
+    def starts(self, ties: Ties) -> Array:
+        return np.arange(len(ties.group))
+
+
+@dataclass(frozen=True)
+class Quantile(OrderedScheme):
+    """`n` buckets of equal weight within each group. Tied forecasts go where the middle of their weight falls."""
+
+    n: int = 10
+
+    def __post_init__(self) -> None:
+        require_between(self.n, "n", 1, MOST_BUCKETS, whole=True)
+
+    def starts(self, ties: Ties) -> Array:
+        total = ties.group_weight[ties.group]
+        share = divide(ties.weight, total, 0)  # shares, so that a heavy group costs a light one no precision
+        below = np.cumsum(share) - share
+        first = run_starts(ties.group)
+        offset = below[first]
+        offset[0] -= ties.before / total[0] if total[0] else 0
+        middle = below - np.repeat(offset, np.diff(first, append=len(share))) + share / 2
+        return run_starts(ties.group, np.minimum((middle + 1e-10) * self.n, self.n - 1).astype(np.int64))
+
+
+@dataclass(frozen=True)
+class Isotonic(OrderedScheme):
+    """The blocks of the isotonic regression of the outcome on the forecast (the CORP approach)."""
+
+    recalibrates = True
+
+    def starts(self, ties: Ties) -> Array:
+        from scipy.optimize import isotonic_regression
+
+        first = run_starts(ties.group)
+        used: Array | slice = slice(None) if ties.weight.all() else np.flatnonzero(ties.weight)
+        weight, group = ties.weight[used], ties.group[used]
+        if not len(weight):
+            return first
+        # Lifting each group above the one before lets one call fit them all.
+        rate = ties.event_weight[used] / weight + (2.0 * (group - group[0]) if len(first) > 1 else 0)
+        blocks = isotonic_regression(rate, weights=weight).blocks[:-1]
+        blocks = blocks[1:][group[blocks[1:]] == group[blocks[:-1]]]
+        return np.sort(np.concatenate([first, blocks if isinstance(used, slice) else used[blocks]]))
+
+
+Scheme = FixedScheme | OrderedScheme
+
+
+def require_scheme(buckets: object) -> None:
+    if not isinstance(buckets, Scheme):
+        raise InputError(
+            f"`buckets` must be a scheme such as calib.Nearest(0.01) or calib.Uniform(10), not {buckets!r}."
+        )
