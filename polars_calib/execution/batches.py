@@ -1,28 +1,57 @@
 """Cuts a frame into batches that fit the processor's cache, and works on them in threads."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import polars as pl
+from threadpoolctl import ThreadpoolController
 
-from polars_calib.execution.groups import select
+from polars_calib.inputs.columns import select
 from polars_calib.inputs.guards import BadRows
 
 Frame = pl.DataFrame | pl.LazyFrame
 A = TypeVar("A")
 T = TypeVar("T")
 
-BATCH_ROWS = 1 << 16
+BATCH_ROWS = 1 << 17
 MOST_THREADS = 8  # NumPy releases the interpreter lock inside each call, but not between calls
+
+
+class _Blas:
+    """Holds NumPy's own threads back while ours run; the two kinds would fight over the cores."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._libraries: Any = None
+
+    @contextmanager
+    def one_thread(self) -> Iterator[None]:
+        with self._lock:
+            self._libraries = self._libraries or ThreadpoolController()
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1, user_api="blas")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limit.restore_original_limits()
+
+
+_BLAS = _Blas()
 
 
 def batch_rows(width: int) -> int:
     """Fewer rows for wide matrices, but enough to outweigh the cost of visiting each column."""
-    return max(min(BATCH_ROWS, 8 * BATCH_ROWS // width), BATCH_ROWS // 16)
+    return max(min(BATCH_ROWS, 4 * BATCH_ROWS // width), BATCH_ROWS // 32, 1)
 
 
 def batches(frame: Frame, columns: Sequence[str], rows: int | None = None) -> Iterator[pl.DataFrame]:
@@ -43,7 +72,7 @@ def in_threads(work: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
     if len(first) < 2 or threads == 1:
         yield from _results(partial(work, item) for item in itertools.chain(first, items))
         return
-    with ThreadPoolExecutor(threads, "polars-calib") as pool:
+    with _BLAS.one_thread(), ThreadPoolExecutor(threads, "polars-calib") as pool:
         yield from on_executor(pool, work, itertools.chain(first, items), ahead=3 * threads)
 
 

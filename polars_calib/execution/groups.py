@@ -1,7 +1,7 @@
 """Group keys as dense numbers, so that sums and shifts can live in plain arrays."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
 from polars_calib.execution.numbering import Numbering
-from polars_calib.inputs.columns import TEXT, Schema
+from polars_calib.inputs.columns import TEXT, Schema, frame_of, select
 
 _NULL = -0x7FF7_1A2B_3C4D_5E6F  # stands for null among integer keys
 
@@ -137,15 +137,6 @@ def _kind(dtype: pl.DataType) -> Any:
     if isinstance(dtype, pl.Datetime) and dtype.time_zone:
         return "instant"
     return pl.String if isinstance(dtype, TEXT) else pl.Float64 if dtype.is_numeric() else dtype.base_type()
-
-
-def frame_of(columns: list[pl.Series], height: int) -> pl.DataFrame:
-    return pl.DataFrame(columns) if columns else pl.DataFrame(schema={}, height=height)
-
-
-def select(frame: pl.DataFrame, columns: Iterable[str]) -> pl.DataFrame:
-    """These columns, by their literal names."""
-    return frame_of([frame.get_column(name) for name in columns], frame.height)
 
 
 def sort_order(keys: pl.DataFrame) -> Array:

@@ -8,6 +8,7 @@ import polars as pl
 from polars_calib.arrays import Array
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # spreads consecutive integers evenly over the slots
+_DIRECT = 1 << 22  # values from 0 up to this index a plain array, which is three times as fast
 
 
 class Numbering:
@@ -16,6 +17,7 @@ class Numbering:
     def __init__(self) -> None:
         self.size = 0
         self._lock = threading.Lock()
+        self._direct = np.full(1, -1)
         self._state = (np.full(1024, -1), np.zeros(256, np.int64))  # slot to number, and number to value
 
     @property
@@ -24,6 +26,8 @@ class Numbering:
 
     def find(self, values: Array) -> Array:
         """The number of each value, or -1."""
+        if values.view(np.uint64).max(initial=0) < len(direct := self._direct):
+            return direct.take(values)
         table, known = self._state
         slots = _slots(values, len(table))
         numbers = table.take(slots)
@@ -61,6 +65,11 @@ class Numbering:
             lost = table[slots] != numbers
             numbers, slots = numbers[lost], (slots[lost] + 1) % len(table)
         self._state = (table, known)
+        direct, small = self._direct, np.flatnonzero(new.view(np.uint64) < _DIRECT)
+        if (top := int(new[small].max(initial=0))) >= len(direct):
+            direct = np.concatenate([direct, np.full((1 << top.bit_length()) - len(direct), -1)])
+        direct[new[small]] = size - len(new) + small
+        self._direct = direct
 
 
 def _slots(values: Array, size: int) -> Array:

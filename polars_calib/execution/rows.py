@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_calib.arrays import Array, Sums
 from polars_calib.errors import InputError
-from polars_calib.execution.batches import Frame, batch_rows, batches, for_each
+from polars_calib.execution.batches import Frame, batch_rows, batches, for_each, in_threads
 from polars_calib.execution.groups import Groups, Lookup
 from polars_calib.execution.spool import Spool
 from polars_calib.execution.totals import Totals
@@ -48,9 +48,10 @@ class Reading:
     columns: Sequence[str]
     read: Callable[[pl.DataFrame, Array | None, set[Any]], Block]
     kernel: Kernel | None = None
+    width: int = 1  # how many variables a block has, at most
 
     def batches(self, frame: Frame) -> Iterator[pl.DataFrame]:
-        return batches(frame, [*self.by, *self.columns], batch_rows(len(self.columns) or 1))
+        return batches(frame, [*self.by, *self.columns], batch_rows(self.width))
 
 
 class Survey(NamedTuple):
@@ -64,29 +65,32 @@ class Survey(NamedTuple):
 def survey(reading: Reading, frame: Frame, spool: Spool | None = None) -> Survey:
     groups, totals, seen = Groups(reading.schema, reading.by), Totals(), set[Any]()
 
-    def visit(batch: pl.DataFrame) -> None:
+    def visit(batch: pl.DataFrame) -> Block:
         block = reading.read(batch, groups.add(batch), seen)
         cells, size = block.cells, groups.size
-        if cells is None:
-            totals.merge("rows", np.array([block.values.shape[1]]))
-        else:
-            totals.add("rows", cells, None, size)
-        if block.weight is not None:
-            totals.add("weight", cells, block.weight, size)
-        if reading.kernel:
-            reading.kernel(block, totals, size)
-        if spool is not None and block.values.size:
-            spool.append([block.values, block.weight, None if cells is None else _narrow(cells, size)])
+        _take_stock(reading.kernel, block, totals, size)
+        return block if cells is None else block._replace(cells=cells.astype(np.min_scalar_type(size)))
 
     visit(pl.DataFrame(schema={name: reading.schema[name] for name in [*reading.by, *reading.columns]}))
-    for_each(visit, reading.batches(frame))
-    sums = totals.result(groups.size)
-    sums.setdefault("weight", sums["rows"])
-    return Survey(groups.keys, sums, seen)
+    for block in in_threads(visit, reading.batches(frame)):
+        if spool is not None:
+            spool.append(block)
+    return Survey(groups.keys, _with_weight(totals.result(groups.size)), seen)
 
 
-def _narrow(cells: Array, size: int) -> Array:
-    return cells.astype(np.min_scalar_type(size))
+def _take_stock(kernel: Kernel | None, block: Block, totals: Totals, size: int) -> None:
+    if block.cells is None:
+        totals.merge("rows", np.array([block.values.shape[1]]))
+    else:
+        totals.add("rows", block.cells, None, size)
+    if block.weight is not None:
+        totals.add("weight", block.cells, block.weight, size)
+    if kernel:
+        kernel(block, totals, size)
+
+
+def _with_weight(sums: Sums) -> Sums:
+    return {"weight": sums["rows"]} | sums
 
 
 def merge_surveys(reading: Reading, parts: Iterable[Survey]) -> Survey:
@@ -105,14 +109,14 @@ def _visit(kernel: Kernel, block: Block, totals: Totals, size: int, active: Arra
     kernel(block, totals, size)
 
 
+def _block(spool: Spool, index: int) -> Block:
+    values, weight, cells = spool[index]
+    return Block(values, weight, None if cells is None else cells.astype(np.intp))
+
+
 def sum_spool(spool: Spool, size: int, kernel: Kernel, active: Array | None) -> Sums:
     totals = Totals()
-
-    def visit(index: int) -> None:
-        values, weight, cells = spool[index]
-        _visit(kernel, Block(values, weight, None if cells is None else cells.astype(np.intp)), totals, size, active)
-
-    for_each(visit, range(len(spool)))
+    for_each(lambda index: _visit(kernel, _block(spool, index), totals, size, active), range(len(spool)))
     return totals.result(size)
 
 
@@ -135,6 +139,16 @@ class Rows:
 
     survey: Survey
     run: Callable[[Kernel, Array | None], Sums]
+    spool: Spool | None = None  # the blocks, if they are on this machine
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], keys: pl.DataFrame, kernel: Kernel | None) -> "Rows":
+        """Blocks in memory, surveyed with this kernel."""
+        spool = Spool(np.inf)
+        for block in blocks:
+            spool.append(block)
+        run = partial(sum_spool, spool, keys.height)
+        return cls(Survey(keys, _with_weight(run(partial(_take_stock, kernel), None)), set()), run)
 
     def sum(self, kernel: Kernel, active: Array | None = None) -> Sums:
         """One pass. The sums of cells that are not `active` may be left at 0."""
@@ -142,12 +156,24 @@ class Rows:
         worth_skipping = active is not None and rows[active].sum() < rows.sum() / 2
         return self.run(kernel, active if worth_skipping else None)
 
+    def sample(self, kernel: Kernel | None, variables: int) -> "Rows | None":
+        """A few rows from all over, if they can tell a solver where to start at a small part of a pass's cost."""
+        rows, size = self.survey.sums["rows"], self.survey.keys.height
+        if self.spool is None or rows.min(initial=np.inf) < max(100_000, 5_000 * variables) or not size:
+            return None
+        spool, wanted = self.spool, min(rows.sum() / 32, 100_000 * size)
+        chosen = range(0, len(spool), max(len(spool) // 64, 1))
+        each = int(wanted / len(chosen)) + 1
+        parts = [
+            (block := _block(spool, i)).take(slice(0, None, max(block.values.shape[1] // each, 1))) for i in chosen
+        ]
+        joined = (None if arrays[0] is None else np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+        return Rows.of([Block(*joined)], self.survey.keys, kernel)  # type: ignore[arg-type]
 
-def rows_in_memory(block: Block, size: int, kernel: Kernel) -> Rows:
-    """One weighted block as `Rows`, surveyed with this kernel."""
-    spool = Spool(np.inf)
-    spool.append(block)
-    assert block.cells is not None
-    sums = {"rows": np.bincount(block.cells, minlength=size), "weight": np.bincount(block.cells, block.weight, size)}
-    run = partial(sum_spool, spool, size)
-    return Rows(Survey(pl.DataFrame({"cell": np.arange(size)}), sums | run(kernel, None), set()), run)
+    def blocks(self) -> list[Block] | None:
+        """The blocks in order, if keeping them costs nothing because all are in memory to stay."""
+        return (
+            None
+            if self.spool is None or self.spool.limited
+            else [Block(*self.spool[i]) for i in range(len(self.spool))]
+        )

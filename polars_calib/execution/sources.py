@@ -80,7 +80,7 @@ class Local(Source):
     def hold(self, reading: Reading) -> Iterator[Rows]:
         with closing(spool.Spool(self.memory)) as kept:
             found = survey(reading, self.frame, kept)
-            yield Rows(found, partial(sum_spool, kept, found.keys.height))
+            yield Rows(found, partial(sum_spool, kept, found.keys.height), kept)
 
     def transform(self, fit: Callable[[], Transform], outputs: Sequence[str]) -> Frame:
         if isinstance(self.frame, pl.LazyFrame):

@@ -24,7 +24,7 @@ class Spool:
 
     def __init__(self, memory: float) -> None:
         self._records: list[list[Array | _Stored | None]] = []
-        self._memory = memory
+        self._memory, self.limited = memory, memory < np.inf
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -34,7 +34,9 @@ class Spool:
     def append(self, arrays: Sequence[Array | None]) -> int:
         with self._lock:
             self._memory -= sum(array.nbytes for array in arrays if array is not None)
-            self._records.append([a if a is None or self._memory >= 0 else self._write(a) for a in arrays])
+            self._records.append(
+                [a if a is None or not a.size or self._memory >= 0 else self._write(a) for a in arrays]
+            )
             return len(self._records) - 1
 
     def __getitem__(self, index: int) -> list[Any]:

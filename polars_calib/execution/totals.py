@@ -19,7 +19,7 @@ class Totals:
         if cells is None:
             assert values is not None
             self.merge(name, values.sum(axis=-1, keepdims=True))
-        elif 2 * size <= len(cells):
+        elif size <= 4 * len(cells):
             if values is None or values.ndim == 1:
                 self.merge(name, np.bincount(cells, values, size))
             else:

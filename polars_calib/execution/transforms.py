@@ -11,9 +11,8 @@ from polars.io.plugins import register_io_source
 
 from polars_calib.arrays import Array
 from polars_calib.execution.batches import batch_rows, batches, for_each, in_threads
-from polars_calib.execution.groups import select
 from polars_calib.execution.totals import Totals
-from polars_calib.inputs.columns import Schema
+from polars_calib.inputs.columns import Schema, select
 from polars_calib.inputs.guards import BadRows
 
 
@@ -27,6 +26,10 @@ class Transform:
     def fill(self, batch: pl.DataFrame, out: Array, written: Totals | None) -> None:
         """Write the batch's outputs to the rows of `out`, and add to `written` what `verify` needs."""
         raise NotImplementedError
+
+    def fill_part(self, frame: pl.DataFrame, rows: slice, out: Array) -> None:
+        """`fill` for one batch of a frame in memory."""
+        self.fill(frame[rows], out, None)
 
     def verify(self, written: Totals) -> None:
         """Raise if the rows that were written are not those that were fitted."""
@@ -52,7 +55,7 @@ def transform_frame(frame: pl.DataFrame, transform: Transform) -> pl.DataFrame:
     rows, inputs = batch_rows(len(out)), select(frame, dict.fromkeys(transform.inputs))
 
     def fill(start: int) -> None:
-        transform.fill(inputs.slice(start, rows), out[:, start : start + rows], None)
+        transform.fill_part(inputs, slice(start, start + rows), out[:, start : start + rows])
 
     for_each(fill, range(0, frame.height, rows))
     return transform.attach(frame, out)

@@ -4,13 +4,13 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, run_starts
-from polars_calib.execution.groups import Groups, select
+from polars_calib.execution.groups import Groups
 from polars_calib.execution.totals import Totals
 from polars_calib.execution.transforms import Transform
 from polars_calib.fitting.fit import Fit
 from polars_calib.fitting.matching import Matcher
 from polars_calib.inputs import guards, rules
-from polars_calib.inputs.columns import Schema, output_names, require_numbers
+from polars_calib.inputs.columns import Schema, output_names, require_numbers, select
 
 EDGE = 1e-15  # how far inside (0, 1) a certain forecast is taken to be, so that its logarithm is finite
 PARAMETERS = {

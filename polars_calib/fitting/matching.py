@@ -5,9 +5,9 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
-from polars_calib.execution.groups import Lookup, require_matching_types, select
+from polars_calib.execution.groups import Lookup, require_matching_types
 from polars_calib.execution.rows import CHANGED
-from polars_calib.inputs.columns import Schema, key_names, listing, require_choice
+from polars_calib.inputs.columns import Schema, key_names, listing, require_choice, select
 from polars_calib.inputs.guards import EXAMPLES, BadRows, Fault
 
 

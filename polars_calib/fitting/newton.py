@@ -14,9 +14,8 @@ import numpy as np
 from polars_calib.arrays import Array, Sums, divide, max_by, sum_by
 
 log = logging.getLogger("polars_calib")
-MOST_PASSES = 400
+MOST_PASSES = 1000
 MOST_PRODUCTS = 500
-FIRST_RADIUS = 4.0
 
 
 class Model(NamedTuple):
@@ -26,6 +25,7 @@ class Model(NamedTuple):
     scale: Array  # what each residual is measured against
     curvature: Array  # each level's own Hessian (variables, variables, levels), or only its diagonal
     product: Callable[[Array, Array], Array] | None = None  # Hessian times vector, if `curvature` is not all of it
+    exact: Callable[[Array, Array], Array] | None = None  # from damping and residual to the step, with no products
     leap: Array | None = None  # a step that always descends, for when the residuals are large
 
 
@@ -34,7 +34,7 @@ class Problem(ABC):
     owner: Array  # the problem of each level
     cell_owner: Array  # the problem of each cell, the last axis of what `measure` returns
     free: Array  # which unknowns may move
-    safe_reach = 1.0  # Newton steps that reach no further are sure to descend
+    exact_curvature = True  # False if the model's product does not rest on the measured curvature
 
     @abstractmethod
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
@@ -66,47 +66,60 @@ class Solution(NamedTuple):
 
 def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES) -> Solution:
     """Iterate until every gap is within `tol`. The caller decides what a larger one means."""
-    radius, last_reach = np.full(problem.size, FIRST_RADIUS), np.zeros(problem.size)
-    leapt = refused = np.zeros(problem.size, bool)
-    sums = problem.measure(x, ~refused, curvature=True)
+    region, leapt, last_reach = _Region(problem.size), np.zeros(problem.size, bool), np.zeros(problem.size)
+    sums = problem.measure(x, ~leapt, curvature=True)
     model = problem.model(x, sums)
     for passes in range(1, most_passes + 1):
         gap = _gap(problem, model)
         log.info("fitting: pass %d, gap %.1e", passes, gap.max(initial=0))
         if not (active := ~(gap <= tol)).any():
             break
-        residual = _significant(model, problem.free, tol)
-        step = _newton_step(problem, model, residual * active[problem.owner], radius, gap, tol)
-        reach = problem.reach(step)
-        step *= np.minimum(divide(radius, reach, 1), 1)[problem.owner]
-        reach = np.minimum(reach, radius)
+        step = _newton_step(problem, model, active, region.radius, gap, tol)
+        step, reach = region.confine(problem, step)
+        if passes >= 8 and passes % 4 == 0:
+            problem.check(x, step, active)
         if model.leap is not None:
             leapt = active & ~leapt & (problem.largest(np.abs(model.leap)) > 1)
             step = np.where(leapt[problem.owner], model.leap, step)
-        if passes >= 8 and passes % 4 == 0:
-            problem.check(x, step, active)
-        # The last steps are too short to change the curvature.
-        trial_sums = sums | problem.measure(
-            x + step, active, curvature=bool((reach[active] > 1e-4).any() | leapt.any())
-        )
+        # The curvature changes by no more than the reach, so the last steps reuse it, as does a mere preconditioner.
+        reusable = ~leapt & (reach < 0.3) & (not problem.exact_curvature or reach * gap < 10 * tol)
+        trial_sums = sums | problem.measure(x + step, active, curvature=not reusable[active].all())
         trial = problem.model(x + step, trial_sums)
-        # A convex function that still falls at a step's end has fallen all the way. A Newton step that moves no
-        # log odds by more than 1 always descends, because the curvature cannot change fast enough.
-        falling = problem.total(_significant(trial, problem.free, tol) * step) >= 0
-        taken = active & (leapt | falling | (reach <= problem.safe_reach) | (_gap(problem, trial) <= tol))
-        x = np.where(taken[problem.owner], x + step, x)
-        sums = (
-            trial_sums
-            if taken.all()
-            else {k: np.where(taken[problem.cell_owner], v, sums[k]) for k, v in trial_sums.items()}
-        )
-        model = trial if taken.all() else problem.model(x, sums)
-        grown = np.minimum(
-            radius * np.where(refused | leapt, 1, 4), 64 + 2 * problem.reach(np.where(problem.free, x, 0))
-        )
-        refused, last_reach = active & ~taken, np.where(taken, reach, last_reach)
-        radius = np.where(refused, reach / 3, grown)
+        taken = active & (leapt | _descended(problem, trial, step, reach, tol))
+        x, last_reach = np.where(taken[problem.owner], x + step, x), np.where(taken, reach, last_reach)
+        if taken.all():
+            sums, model = trial_sums, trial
+        else:
+            sums = {name: np.where(taken[problem.cell_owner], new, sums[name]) for name, new in trial_sums.items()}
+            model = problem.model(x, sums)
+        region.update(taken & ~leapt, active & ~taken, reach, problem.reach(np.where(problem.free, x, 0)))
     return Solution(x, sums, _gap(problem, model), last_reach)
+
+
+class _Region:
+    """How far each problem's unknowns may move in one step. It grows fast until a step is refused."""
+
+    def __init__(self, size: int) -> None:
+        self.radius, self._growth = np.full(size, 4.0), np.full(size, 4.0)
+
+    def confine(self, problem: Problem, step: Array) -> tuple[Array, Array]:
+        reach, most = problem.reach(step), 8 * self.radius
+        return step * np.minimum(divide(most, reach, 1), 1)[problem.owner], np.minimum(reach, most)
+
+    def update(self, taken: Array, refused: Array, reach: Array, travelled: Array) -> None:
+        # The cap keeps a flat direction from carrying the shifts so far that they lose their precision.
+        grown = np.minimum(self.radius * np.where(taken, self._growth, 1), 64 + travelled)
+        self.radius = np.where(refused, np.minimum(self.radius, reach) / 3, grown)
+        self._growth = np.where(refused, 1, np.minimum(self._growth * np.where(taken, 1.4, 1), 4))
+
+
+def _descended(problem: Problem, trial: Model, step: Array, reach: Array, tol: float) -> Array:
+    """A convex function that still falls at a step's end has fallen all the way.
+
+    So has one whose Newton step moved no log odds by more than 1, since its curvature cannot change fast enough.
+    """
+    falling = problem.total(_significant(trial, problem.free, tol) * step) >= 0
+    return falling | (reach <= 1) | (_gap(problem, trial) <= tol)
 
 
 def _gap(problem: Problem, model: Model) -> Array:
@@ -122,10 +135,13 @@ def _significant(model: Model, free: Array, tol: float) -> Array:
     return np.where(free & (np.abs(model.residual) > _noise(model, tol)), model.residual, 0)
 
 
-def _newton_step(problem: Problem, model: Model, residual: Array, radius: Array, gap: Array, tol: float) -> Array:
+def _newton_step(problem: Problem, model: Model, active: Array, radius: Array, gap: Array, tol: float) -> Array:
+    residual = _significant(model, problem.free, tol) * active[problem.owner]
     # Damping each unknown by its own residual holds it within the radius, and fades as the residual does.
     damping = np.maximum(np.abs(model.residual), _noise(model, tol)) / radius[problem.owner] + 1e-14 * model.scale
     damping = np.where(problem.free & (damping > 0), damping, 1)
+    if model.exact:
+        return model.exact(damping, residual)
     precondition = _inverse(model.curvature, damping, problem.free)
     if (product := model.product) is None:
         return precondition(residual)
@@ -179,7 +195,7 @@ def _conjugate_gradients(
     step, direction = np.zeros_like(residual), precondition(residual)
     size = problem.total(residual * direction)
     goal = accuracy * problem.largest(divide(np.abs(residual), scale, 0))
-    active = size > 0
+    active, small = size > 0, size * accuracy**2
     for _ in range(MOST_PRODUCTS):
         if not active.any():
             break
@@ -190,6 +206,6 @@ def _conjugate_gradients(
         step, residual = step + length * direction, residual - length * bent
         scaled = precondition(residual)
         size, before = problem.total(residual * scaled), size
-        active &= problem.largest(divide(np.abs(residual), scale, 0)) > goal
+        active &= (size > 4 * small) | (problem.largest(divide(np.abs(residual), scale, 0)) > goal)
         direction = np.where(active[problem.owner], scaled + divide(size, before, 0)[problem.owner] * direction, 0)
     return step

@@ -69,7 +69,9 @@ def _isotonic(source: Source, forecasts: Forecasts, by: list[str]) -> tuple[pl.D
 def _parametric(method: str, source: Source, forecasts: Forecasts, by: list[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
     kind = _Temperature if method == "temperature" else _Logistic
     with source.hold(
-        Reading(source.schema, by, forecasts.inputs, partial(_read, method, forecasts), kind.survey)
+        Reading(
+            source.schema, by, forecasts.inputs, partial(_read, method, forecasts), kind.survey, len(forecasts.columns)
+        )
     ) as rows:
         forecasts.check_labels(rows.survey.seen)
         x, smoothed = (

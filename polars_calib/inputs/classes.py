@@ -29,14 +29,14 @@ class Classes:
             found["weight"] = rules.weights(self.weight)
         return found
 
-    def read(self, batch: pl.DataFrame, out: Array | None = None) -> tuple[Array, Array | None]:
+    def read(self, batch: pl.DataFrame) -> tuple[Array, Array | None]:
         """A checked matrix of classes by rows, and the weights. One column gives two classes: p and 1 - p."""
         if len(self.columns) == 1:
             p = guards.read(batch, self.rules["classes"])[0]
             values = np.stack([p, 1 - p])
         else:
-            values = guards.read(batch, self.rules["classes"], out)
+            values = guards.read(batch, self.rules["classes"])
             guards.check(batch, self.rules["sum"], values)
         if self.floor:
-            np.clip(values, self.floor, 1 - self.floor if len(self.columns) == 1 else 1, out=values)
+            values = np.clip(values, self.floor, 1 - self.floor if len(self.columns) == 1 else 1)
         return values, None if self.weight is None else guards.read(batch, self.rules["weight"])[0]

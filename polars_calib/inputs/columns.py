@@ -20,6 +20,16 @@ def literal(name: str) -> pl.Expr:
     return pl.selectors.by_name(name).as_expr()
 
 
+def frame_of(columns: list[pl.Series], height: int) -> pl.DataFrame:
+    return pl.DataFrame(columns) if columns else pl.DataFrame(schema={}, height=height)
+
+
+def select(frame: pl.DataFrame, columns: Iterable[str]) -> pl.DataFrame:
+    """These columns, by their literal names."""
+    columns = list(columns)
+    return frame if columns == frame.columns else frame_of([frame.get_column(name) for name in columns], frame.height)
+
+
 def listing(values: Iterable[Any], most: int = 5) -> str:
     shown = [repr(value) for value in values]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")

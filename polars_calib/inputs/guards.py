@@ -9,7 +9,7 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import CalibError, InputError
-from polars_calib.inputs.columns import listing
+from polars_calib.inputs.columns import listing, select
 from polars_calib.inputs.rules import Rule
 
 EXAMPLES = 5
@@ -60,21 +60,26 @@ def floats(series: pl.Series) -> Array:
     return series.cast(pl.Float64).to_numpy()
 
 
-def read(batch: pl.DataFrame, rule: Rule, out: Array | None = None) -> Array:
-    """The rule's columns as the rows of a checked matrix. Without `out`, it may be the caller's own memory."""
-    columns = [floats(batch.get_column(name)) for name in rule.columns]
-    values = columns[0][None] if out is None and len(columns) == 1 else np.stack(columns, out=out)
+def read(batch: pl.DataFrame, rule: Rule) -> Array:
+    """The rule's columns as the rows of a checked matrix, which may be the caller's own memory."""
+    if len(rule.columns) == 1:
+        values = floats(batch.get_column(rule.columns[0]))[None]
+    else:
+        frame = select(batch, rule.columns)
+        if set(frame.dtypes) - {pl.Float64(), pl.Float32()}:
+            frame = frame.cast(pl.Float64)
+        values = frame.to_numpy(order="fortran").T.astype(float, copy=False)
     if rule.fraction and values.size and values.min() >= 0 and values.max() <= 1:
         return values
     check(batch, rule, values)
-    return np.clip(values, 0, 1, out=out) if rule.fraction else values
+    return np.clip(values, 0, 1) if rule.fraction else values
 
 
 def check(batch: pl.DataFrame, rule: Rule, values: Array) -> None:
     """Raise `BadRows` unless `values`, one row for each of the rule's columns, obey it."""
     with np.errstate(invalid="ignore"):
         if rule.signs:
-            values = (np.array(rule.signs, float) @ values)[None]
+            values = np.dot(np.array(rule.signs, float), values)[None]
         if not values.size or (rule.interval and rule.holds(values.min()) and rule.holds(values.max())):
             return
         subjects = [rule.columns] if rule.signs else [(name,) for name in rule.columns]

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from polars_calib.errors import ConvergenceError, InfeasibleError
 from polars_calib.fitting import newton
 from polars_calib.inputs.rules import rounding
 from polars_calib.raking.design import Design
+
+QUICK_PASSES = 25
+MOST_COUPLED = 2000  # shifts outside the largest margin; an exact step treats them as one dense matrix
 
 
 def agree(first: Array, second: Array, count: Array | int) -> Array:
@@ -25,6 +29,17 @@ class Balanced(NamedTuple):
     sums: Array  # by cell
 
 
+class Curvature(NamedTuple):
+    levels: Array  # as `Model.curvature`
+    product: Callable[[Array, Array], Array] | None = None  # the Hessian's product with shifts, both by cell
+    terms: tuple[Array, Array] | None = None
+
+    @classmethod
+    def of_contrasts(cls, levels: Array, contrasts: Array, amounts: Array) -> "Curvature":
+        """Each cell's Hessian is the sum, over the contrasts, of its amount times the contrast's outer product."""
+        return cls(levels, lambda shifts, _: contrasts.T @ (amounts * (contrasts @ shifts)), (contrasts, amounts))
+
+
 class Balancing(newton.Problem):
     """Totals are variables by levels. NaN means no target, and that shift stays 0."""
 
@@ -35,12 +50,12 @@ class Balancing(newton.Problem):
         self.size, self.owner = design.components(design.margins)
         first = design.margins[0]
         self.cell_owner = self.owner[first.span][first.of_cell]
-        self.free = totals > 0
+        self.free, self._factorise = totals > 0, False
+        self._loadings: Any = None  # unknowns by the contrasts of each cell
         self.scale = np.where(self.free, totals, 0)
 
     @abstractmethod
-    def curvature(self, x: Array, sums: Sums) -> tuple[Array, Callable[[Array, Array], Array] | None]:
-        """`Model.curvature` by level, and the Hessian's product with shifts by cell, if there is more to it."""
+    def curvature(self, x: Array, sums: Sums) -> Curvature: ...
 
     @abstractmethod
     def most(self, direction: Array, active: Array) -> Array:
@@ -57,14 +72,37 @@ class Balancing(newton.Problem):
 
     def model(self, x: Array, sums: Sums) -> newton.Model:
         design, reached = self.design, self.design.gather(sums["sums"])
-        curvature, by_cell = self.curvature(x, sums)
-
-        def product(direction: Array, active: Array) -> Array:
-            assert by_cell is not None
-            return design.gather(by_cell(design.spread(direction), active[self.cell_owner]))
-
+        levels, by_cell, terms = self.curvature(x, sums)
         residual, leap = np.where(self.free, self.totals - reached, 0), self.scaling(reached) / len(design.margins)
-        return newton.Model(residual, self.scale, curvature, None if by_cell is None else product, leap)
+        model = newton.Model(residual, self.scale, levels, leap=leap)
+        if by_cell is None:
+            return model
+        return model._replace(
+            product=lambda shifts, active: design.gather(by_cell(design.spread(shifts), active[self.cell_owner])),
+            exact=partial(self._exact_step, *terms) if terms and self._factorise else None,
+        )
+
+    def _exact_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
+        from scipy import sparse
+        from scipy.sparse.linalg import splu
+
+        # With the largest margin first, elimination fills in only the small corner that the others share.
+        margins = sorted(self.design.margins, key=lambda margin: -margin.keys.height)
+        levels = np.concatenate([np.arange(margin.span.start, margin.span.stop) for margin in margins])
+        level, variable = np.nonzero(self.free[:, levels].T)
+        unknowns = (variable, levels[level])
+        if self._loadings is None:
+            cells = np.tile(np.arange(self.design.cells.height), len(margins))
+            members = sparse.coo_array(
+                (np.ones(len(cells)), (np.concatenate([m.of_cell + m.span.start for m in margins]), cells))
+            )
+            self._loadings = sparse.kron(sparse.coo_array(contrasts.T), members, format="csr")[
+                np.ravel_multi_index(unknowns, self.free.shape)
+            ]
+        matrix = (self._loadings * amounts.ravel()) @ self._loadings.T + sparse.diags_array(damping[unknowns])
+        step = np.zeros_like(residual)
+        step[unknowns] = splu(matrix.tocsc(), permc_spec="NATURAL", diag_pivot_thresh=0).solve(residual[unknowns])
+        return step
 
     def check(self, x: Array, step: Array, active: Array) -> None:
         """Shifts that run away point at a direction in which the totals ask for more than the rows can give."""
@@ -87,14 +125,22 @@ class Balancing(newton.Problem):
                     f"The targets cannot all be met together. The conflict involves {where}. {self.advice}"
                 )
 
+    def persevere(self) -> None:
+        """Slow progress means badly scaled steps. From here on, solve for them exactly if that is affordable."""
+        sizes = sorted(margin.keys.height for margin in self.design.margins)
+        self._factorise = sum(sizes[:-1]) * len(self.totals) <= MOST_COUPLED
+
     def solve(self, start: Array, tol: float) -> Balanced:
         # Half the tolerance is left for the rounding of the pass that writes the result.
-        solution = newton.solve(self, start, tol / 2)
+        solution = newton.solve(self, start, tol / 2, most_passes=QUICK_PASSES)
+        if not (solution.gap <= tol / 2).all():
+            self.persevere()
+            solution = newton.solve(self, solution.x, tol / 2)
         if (failed := ~(solution.gap <= tol / 2)).any():
             gaps = divide(np.abs(self.totals - self.design.gather(solution.sums["sums"])), self.scale, 0).max(axis=0)
             where = self.design.describe(np.flatnonzero(failed[self.owner] & ~(gaps <= tol / 2)))
             raise ConvergenceError(
-                f"After {newton.MOST_PASSES} passes, {where} is still {solution.gap.max():.2g} from its targets, relative "
+                f"After {QUICK_PASSES + newton.MOST_PASSES} passes, {where} is still {solution.gap.max():.2g} from its targets, relative "
                 f"to them, and `tol` is {tol:g}. They may be at the very edge of what can be reached. Raise `tol`. {self.advice}"
             )
         return Balanced(solution.x, solution.sums["sums"])

@@ -1,16 +1,16 @@
 """Finds the shifts that bring class probabilities to their totals."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from polars_calib.arrays import Array, Sums, sum_by
+from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.errors import InfeasibleError
 from polars_calib.execution.groups import describe
 from polars_calib.execution.rows import Rows
+from polars_calib.fitting import newton
 from polars_calib.raking import kernels
-from polars_calib.raking.balancing import Balanced, Balancing
+from polars_calib.raking.balancing import Balanced, Balancing, Curvature
 from polars_calib.raking.design import Design, Levels
 from polars_calib.raking.kernels import Factors
 
@@ -27,7 +27,7 @@ class ClassShifts(Balancing):
         super().__init__(design, totals)
         self._rows, self._labels, self._tol = rows, labels, tol
         count = len(totals)
-        self._dense = count <= 4 or (
+        self.exact_curvature = count <= 4 or (
             count <= MOST_DENSE_CLASSES and count**2 * design.cells.height <= MOST_DENSE_ENTRIES
         )
 
@@ -35,7 +35,23 @@ class ClassShifts(Balancing):
         columns = self._rows.survey.sums["sums"]
         if (self.free & (self.design.gather(columns) == 0)).any():
             self._check_sets(np.where(self.free & (self.design.gather(columns) == 0), 1.0, 0), np.ones(self.size, bool))
-        return self.solve(self.start(columns), self._tol) if steps is None else self._iterate(steps, columns)
+        if steps is not None:
+            return self._iterate(steps, columns)
+        start = self._sampled_start()
+        return self.solve(self.start(columns) if start is None else start, self._tol)
+
+    def _sampled_start(self) -> Array | None:
+        """The shifts that a sample needs, which are about three digits of the answer."""
+        sample = self._rows.sample(kernels.add_columns, len(self.totals)) if self.design.single else None
+        if sample is None or not (sums := sample.survey.sums)["sums"][self.free].all():
+            return None
+        totals = self.totals * divide(sums["weight"], self._rows.survey.sums["weight"])
+        problem = ClassShifts(sample, self.design, totals, self._labels, 1e-4)
+        try:
+            solution = newton.solve(problem, problem.start(sums["sums"]), 1e-4, most_passes=12)
+        except InfeasibleError:  # the rows that make it possible may not be in the sample
+            return None
+        return solution.x if (solution.gap <= 1e-4).all() else None
 
     def _iterate(self, steps: int, sums: Array) -> Balanced:
         x, everything = np.zeros_like(self.totals), np.ones(self.size, bool)
@@ -46,7 +62,7 @@ class ClassShifts(Balancing):
         return Balanced(x, sums)
 
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
-        kind = None if not curvature else "pairs" if self._dense else "squares"
+        kind = None if not curvature else "pairs" if self.exact_curvature else "squares"
         sums = self._rows.sum(
             partial(kernels.add_shifted, Factors.of(self.design.spread(x)), kind), active[self.cell_owner]
         )
@@ -61,28 +77,27 @@ class ClassShifts(Balancing):
             sums["pairs"] = np.concatenate([sums.pop(f"pairs{j}") for j in range(len(x) - 1)])
         return sums
 
-    def curvature(self, x: Array, sums: Sums) -> tuple[Array, Callable[[Array, Array], Array] | None]:
-        if not self._dense:
+    def curvature(self, x: Array, sums: Sums) -> Curvature:
+        if not self.exact_curvature:
             factors = Factors.of(self.design.spread(x))
 
             def product(direction: Array, active: Array) -> Array:
-                return (
-                    sums["sums"] * direction
-                    - self._rows.sum(partial(kernels.add_product, factors, direction), active)["product"]
-                )
+                kernel = partial(kernels.add_product, factors, direction)
+                return sums["sums"] * direction - self._rows.sum(kernel, active)["product"]
 
-            return self.design.gather(sums["sums"] - sums["squares"]), product
+            return Curvature(self.design.gather(sums["sums"] - sums["squares"]), product)
         # The diagonal is the sum of the other entries. As sum(w q) - sum(w q^2) it would cancel where q is near 1.
-        count, pairs = len(x), sums["pairs"]
-        first, second = np.triu_indices(count, 1)
+        count, (first, second) = len(x), np.triu_indices(len(x), 1)
         blocks = np.zeros((count, count, self.design.size))
-        blocks[first, second] = blocks[second, first] = -self.design.gather(pairs)
+        blocks[first, second] = blocks[second, first] = -self.design.gather(sums["pairs"])
         blocks[range(count), range(count)] = -blocks.sum(axis=0)
-        contrasts = np.eye(count)[first] - np.eye(count)[second]
-        return (
-            blocks,
-            None if self.design.single else lambda direction, _: contrasts.T @ (pairs * (contrasts @ direction)),
-        )
+        if self.design.single:
+            return Curvature(blocks)
+        return Curvature.of_contrasts(blocks, np.eye(count)[first] - np.eye(count)[second], sums["pairs"])
+
+    def persevere(self) -> None:
+        super().persevere()
+        self.exact_curvature |= len(self.totals) ** 2 * self.design.cells.height <= MOST_DENSE_ENTRIES
 
     def reach(self, step: Array) -> Array:
         return self.by_problem(np.ptp(self.design.spread(step), axis=0))

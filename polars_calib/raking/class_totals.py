@@ -6,7 +6,7 @@ import polars as pl
 from polars_calib.arrays import Array, divide
 from polars_calib.errors import CalibError, InfeasibleError, InputError
 from polars_calib.execution.groups import describe
-from polars_calib.execution.rows import Block, rows_in_memory
+from polars_calib.execution.rows import Block, Rows
 from polars_calib.inputs.columns import listing
 from polars_calib.inputs.rules import CLIP, rounding
 from polars_calib.raking import kernels
@@ -92,7 +92,7 @@ def _reconcile(overlap: Overlap, totals: Array, weight: Array, goal: Array, labe
     unknown = np.isnan(own)
     rest = divide(weight - np.nansum(own, axis=0), unknown.sum(axis=0), 0)
     block = Block(np.where(unknown, rest, own) / weight, weight, overlap.sets[1][levels])
-    rows = rows_in_memory(block, overlap.size, kernels.add_columns)
+    rows = Rows.of([block], pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_columns)
     goal = np.where(rows.survey.sums["weight"] > 0, goal, np.nan)
     shifts = ClassShifts(rows, Design(rows.survey.keys, [["cell"]]), goal, labels, 1e-12).run(None).shifts
     q, total = kernels.unnormalised(block, kernels.Factors.of(shifts))

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, sum_by
-from polars_calib.execution.groups import Groups, Lookup, describe, select
+from polars_calib.execution.groups import Groups, Lookup, describe
 from polars_calib.inputs import guards, rules
+from polars_calib.inputs.columns import select
 from polars_calib.raking.margins import Target
 
 

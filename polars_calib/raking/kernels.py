@@ -1,10 +1,13 @@
-"""The arithmetic on rows: shifted probabilities, and the sums that the solver needs from them."""
+"""The arithmetic on rows: shifted probabilities, and the sums that the solver needs from them.
+
+`np.dot` stands where `@` might, because `@` holds the interpreter lock when its result is short.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from polars_calib.arrays import Array, divide, times
+from polars_calib.arrays import Array, times
 from polars_calib.execution.rows import Block
 from polars_calib.execution.totals import Totals
 
@@ -62,17 +65,19 @@ class _Shifted:
     def __init__(self, block: Block, factors: Factors, totals: Totals, size: int) -> None:
         self.block, self._totals, self._size = block, totals, size
         self.matrix, self.by_class = block.values, factors.linear
-        total = None if block.cells is not None else factors.linear[:, 0] @ block.values
-        if total is None or total.min(initial=1) < SAFE:
+        total = None if block.cells is not None else np.dot(factors.linear[:, 0], block.values)
+        least = 0 if total is None else total.min(initial=1)
+        if total is None or least < SAFE:
             self.matrix, total = unnormalised(block, factors)
             self.by_class = np.ones((len(self.matrix), 1))
-        self.by_row = divide(np.float64(1), total, 0)  # type: ignore[arg-type]
+        self.stranded = None if least > 0 or total.all() else total == 0
+        self.by_row = np.reciprocal(total, out=total, where=True if self.stranded is None else ~self.stranded)
         self.weighted = times(self.by_row, block.weight)
 
     def add(self, name: str, by_row: Array, classes: slice = slice(None), scale: Array | float = 1) -> None:
         """Add up `by_class * matrix * by_row` for these classes."""
         if self.block.cells is None:
-            self._totals.merge(name, scale * self.by_class[classes] * (self.matrix[classes] @ by_row)[:, None])
+            self._totals.merge(name, scale * self.by_class[classes] * np.dot(self.matrix[classes], by_row)[:, None])
         else:
             self._totals.add(name, self.block.cells, self.matrix[classes] * by_row, self._size)
 
@@ -80,7 +85,7 @@ class _Shifted:
 def add_columns(block: Block, totals: Totals, size: int) -> None:
     if block.cells is None:
         weight = np.ones(block.values.shape[1]) if block.weight is None else block.weight
-        totals.merge("sums", (block.values @ weight)[:, None])
+        totals.merge("sums", np.dot(block.values, weight)[:, None])
     else:
         totals.add("sums", block.cells, times(block.values, block.weight), size)
 
@@ -89,8 +94,8 @@ def add_shifted(factors: Factors, curvature: str | None, block: Block, totals: T
     """The sums of w q_j and, for `curvature`, of w q_j q_k over all "pairs" or of the "squares" alone."""
     q = _Shifted(block, factors, totals, size)
     q.add("sums", q.weighted)
-    if not q.by_row.all():
-        totals.add("stranded", block.cells, times((q.by_row == 0) * 1.0, block.weight), size)
+    if q.stranded is not None:
+        totals.add("stranded", block.cells, times(q.stranded * 1.0, block.weight), size)
     if curvature == "pairs":
         twice = q.weighted * q.by_row
         for j in range(len(q.matrix) - 1):
@@ -107,7 +112,7 @@ def add_product(factors: Factors, direction: Array, block: Block, totals: Totals
     """The sums of w q_j (q . direction): the costly half of the Hessian's product with a direction."""
     q = _Shifted(block, factors, totals, size)
     if block.cells is None:
-        mean = (q.by_class * direction)[:, 0] @ q.matrix
+        mean = np.dot((q.by_class * direction)[:, 0], q.matrix)
     else:
         mean = np.einsum("jn,jn->n", q.matrix, block.per_row(direction))
     q.add("product", mean * q.by_row * q.weighted)

@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_calib.arrays import Array, divide, sum_by
 from polars_calib.errors import InputError
-from polars_calib.execution.groups import describe, select, sort_order, table
+from polars_calib.execution.groups import describe, sort_order, table
 from polars_calib.execution.rows import Block, Reading
 from polars_calib.execution.sources import Source
 from polars_calib.fitting.fit import Fit
@@ -25,6 +25,7 @@ from polars_calib.inputs.columns import (
     output_names,
     require_between,
     require_numbers,
+    select,
 )
 from polars_calib.inputs.guards import floats
 from polars_calib.raking import kernels
@@ -50,6 +51,7 @@ class Raked:
     before: Array
     after: Array
     shifts: Array
+    blocks: list[Block] | None
 
 
 class Rake:
@@ -111,7 +113,9 @@ class Rake:
     def _solve(self, source: Source) -> Raked:
         frames = [target.collect() for target in self._targets]
         read = _Read(self._classes, len(self._targeted))
-        with source.hold(Reading(self._schema, self._by, self._classes.inputs, read, kernels.add_columns)) as rows:
+        with source.hold(
+            Reading(self._schema, self._by, self._classes.inputs, read, kernels.add_columns, len(self.outputs))
+        ) as rows:
             design = Design(rows.survey.keys, [target.by for target in self._targets])
             count, weight, before = (design.gather(rows.survey.sums[name]) for name in ("rows", "weight", "sums"))
             if not np.isfinite(weight).all():
@@ -125,7 +129,10 @@ class Rake:
                 problem = ClassShifts(rows, design, totals, self._labels, self._tol)
                 shifts, by_cell = problem.run(self._steps)
                 shifts, after = _centred(problem, shifts, weight), design.gather(by_cell)
-        return Raked(design, count, weight, matched, totals, before, after, shifts)
+            blocks = (
+                rows.blocks() if len(self._labels) >= len(self.outputs) else None
+            )  # pooled classes must be read again
+        return Raked(design, count, weight, matched, totals, before, after, shifts, blocks)
 
     def _totals(self, design: Design, frames: list[pl.DataFrame], count: Array, weight: Array) -> tuple[Array, Array]:
         matched, shares = np.zeros(design.size, bool), np.full((len(self._labels), design.size), np.nan)
@@ -163,7 +170,14 @@ class Rake:
         margins = [MarginShifts(levels.keys, shifts[:, levels.span]) for levels in raked.design.margins]
         expected = np.where(np.isnan(raked.totals), np.nan, raked.after)[:count]
         sums = [expected[:, levels.span] for levels in raked.design.margins]
-        promise = Promise(raked.rows[raked.design.margins[0].span].sum(), count, sums, self._tol)
+        promise = Promise(
+            raked.rows[raked.design.margins[0].span].sum(),
+            count,
+            sums,
+            self._tol,
+            raked.blocks,
+            [levels.of_cell for levels in raked.design.margins],
+        )
         return Shifting(self._schema, self._classes, margins, self.outputs, None, promise)
 
     def fit(self, source: Source) -> tuple[Fit, Shifting]:

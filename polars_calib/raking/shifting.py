@@ -9,7 +9,6 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import InfeasibleError, InputError
-from polars_calib.execution.groups import select
 from polars_calib.execution.rows import CHANGED, Block
 from polars_calib.execution.totals import Totals
 from polars_calib.execution.transforms import Transform
@@ -17,7 +16,7 @@ from polars_calib.fitting.fit import Fit
 from polars_calib.fitting.matching import Matcher
 from polars_calib.inputs import guards
 from polars_calib.inputs.classes import Classes
-from polars_calib.inputs.columns import Schema, listing, output_names, require_numbers
+from polars_calib.inputs.columns import Schema, listing, output_names, require_numbers, select
 from polars_calib.raking import kernels
 
 
@@ -34,6 +33,8 @@ class Promise:
     columns: int  # how many of the first class columns have targets
     sums: list[Array]  # for each margin, those columns by levels
     tol: float
+    blocks: list[Block] | None  # the rows as the fit read them, which spares a DataFrame a second reading
+    levels: list[Array]  # for each margin, the level of each cell
 
 
 class Shifting(Transform):
@@ -69,10 +70,28 @@ class Shifting(Transform):
             schema, Classes(fit.columns, floor=fit.floor), margins, output_names(schema, fit.columns, suffix), unmatched
         )
 
+    def fill_part(self, frame: pl.DataFrame, rows: slice, out: Array) -> None:
+        if self._promise is None or self._promise.blocks is None:
+            return super().fill_part(frame, rows, out)
+        values, weight, cells = self._promise.blocks[rows.start // (rows.stop - rows.start)]
+        levels = [of_cell if cells is None else of_cell.take(cells) for of_cell in self._promise.levels]
+        self._shift(values, levels, out)
+        self._restore(frame, rows, out, weight, levels)
+
     def fill(self, batch: pl.DataFrame, out: Array, written: Totals | None) -> None:
         values, weight = self._classes.read(batch)
         matched = [matcher(batch) for matcher in self._matchers]
         levels = [np.zeros(1, np.int64) if rows is None else rows for rows in matched]
+        self._shift(values, levels, out)
+        self._restore(batch, slice(None), out, weight, levels)
+        if written is not None and self._promise is not None:
+            written.merge("rows", np.array([batch.height]))
+            checked = out[: self._promise.columns]
+            for place, (rows, idle) in enumerate(zip(matched, self._idle, strict=True)):
+                cells = rows if rows is None or rows.min(initial=0) >= 0 else rows % len(idle)
+                written.add(str(place), cells, checked if weight is None else checked * weight, len(idle))
+
+    def _shift(self, values: Array, levels: list[Array], out: Array) -> None:
         with np.errstate(invalid="ignore"):
             if self._factors is None:
                 kernels.shift_odds(values[0], self._row_shifts(levels)[0], out[0])
@@ -82,24 +101,17 @@ class Shifting(Transform):
                 out /= kernels.unnormalised(
                     Block(values, None, None), kernels.Factors.of(self._row_shifts(levels)), out
                 )[1]
-        self._restore(batch, out, weight, levels)
-        if written is not None and self._promise is not None:
-            written.merge("rows", np.array([batch.height]))
-            checked = out[: self._promise.columns]
-            for place, (rows, idle) in enumerate(zip(matched, self._idle, strict=True)):
-                cells = rows if rows is None or rows.min(initial=0) >= 0 else rows % len(idle)
-                written.add(str(place), cells, checked if weight is None else checked * weight, len(idle))
 
     def _row_shifts(self, levels: list[Array]) -> Array:
         first, *others = (shifts.take(rows, axis=1) for shifts, rows in zip(self._shifts, levels, strict=True))
         return sum(others, first)
 
-    def _restore(self, batch: pl.DataFrame, out: Array, weight: Array | None, levels: list[Array]) -> None:
+    def _restore(self, frame: pl.DataFrame, part: slice, out: Array, weight: Array | None, levels: list[Array]) -> None:
         """Put back the rows that no shift applies to, and refuse those that the shifts rule out."""
         stranded = np.isnan(out[0])
         if not self._may_idle and not stranded.any():
             return
-        idle = np.ones(batch.height, bool)
+        batch, idle = frame[part], np.ones(len(stranded), bool)
         for flags, rows in zip(self._idle, levels, strict=True):
             idle &= flags.take(rows)
         if len(lost := np.flatnonzero(stranded if weight is None else stranded & (weight > 0))):

@@ -1,6 +1,6 @@
 """Calibrates row weights: rows collapse to cells, the solver runs on those, and each row takes its cell's ratio."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,15 @@ import polars as pl
 
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import InfeasibleError, InputError
-from polars_calib.execution.groups import describe, select
+from polars_calib.execution.groups import describe
 from polars_calib.execution.rows import CHANGED, Block, Reading
 from polars_calib.execution.sources import Source
 from polars_calib.execution.totals import Totals
 from polars_calib.execution.transforms import Transform
 from polars_calib.fitting.matching import Matcher
 from polars_calib.inputs import guards, rules
-from polars_calib.inputs.columns import Schema, require_between, require_new, require_numbers
-from polars_calib.raking.balancing import Balancing, agree
+from polars_calib.inputs.columns import Schema, require_between, require_new, require_numbers, select
+from polars_calib.raking.balancing import Balancing, Curvature, agree
 from polars_calib.raking.design import Design, Levels
 from polars_calib.raking.margins import Target, WeightTargets, weight_targets
 
@@ -134,8 +134,9 @@ class _Ratios(Balancing):
         sums = (self._weight * ratio)[None]
         return {"sums": sums, "slope": sums * ((ratio > self._low) & (ratio < self._high))}
 
-    def curvature(self, x: Array, sums: Sums) -> tuple[Array, Callable[[Array, Array], Array] | None]:
-        return self.design.gather(sums["slope"]), None if self.design.single else lambda step, _: sums["slope"] * step
+    def curvature(self, x: Array, sums: Sums) -> Curvature:
+        diagonal = self.design.gather(sums["slope"])
+        return Curvature(diagonal) if self.design.single else Curvature.of_contrasts(diagonal, np.eye(1), sums["slope"])
 
     def reach(self, step: Array) -> Array:
         return self.by_problem(np.abs(self.design.spread(step[0])))

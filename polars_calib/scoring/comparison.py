@@ -57,7 +57,9 @@ class Comparison:
 
     def run(self, source: Source) -> pl.DataFrame:
         keys = list(dict.fromkeys([*self.by, *self.cluster]))
-        found = source.survey(Reading(self.input, keys, self.forecasts.inputs, self._read, self._add))
+        found = source.survey(
+            Reading(self.input, keys, self.forecasts.inputs, self._read, self._add, len(self.forecasts.columns))
+        )
         self.forecasts.check_labels(found.seen)
         groups = Groups(self.input, self.by)
         total = partial(sum_by, group := groups.add_all(found.keys), size=groups.size)

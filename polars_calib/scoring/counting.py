@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, sum_by
-from polars_calib.execution.batches import BATCH_ROWS, Frame, batches, for_each, in_threads
+from polars_calib.execution.batches import BATCH_ROWS, Frame, batch_rows, batches, for_each, in_threads
 from polars_calib.execution.groups import Groups
 from polars_calib.execution.numbering import Numbering
 from polars_calib.execution.sources import Source
@@ -59,7 +59,9 @@ class Counting:
             for column, rows in zip(bins, reader.read(batch), strict=True):
                 column.add(rows, reader.groups.size)
 
-        for_each(visit, batches(frame, [*self.by, *self.forecasts.inputs]))
+        # Each batch pays to clear and add an array of all groups' buckets, so groups get longer batches.
+        rows = batch_rows(len(bins)) * (3 if self.by else 1)
+        for_each(visit, batches(frame, [*self.by, *self.forecasts.inputs], rows))
         return reader.counted([column.cells(reader.empty) for column in bins])
 
     def _count_in_order(self, scheme: OrderedScheme, source: Source) -> Counted:

@@ -1,0 +1,1 @@
+"""Times polars-calib beside its peers, on synthetic data. Run `python -m benchmarks --help`."""

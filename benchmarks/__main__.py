@@ -1,0 +1,19 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import polars as pl
+
+from benchmarks import interfaces, peers, scale
+
+SUITES = {"peers": peers.run, "interfaces": interfaces.run, "scale": scale.run}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables of timings.")
+    parser.add_argument("suite", nargs="?", default="peers", choices=SUITES)
+    parser.add_argument("--only", default="", help="run only the cases whose name contains this")
+    arguments = parser.parse_args()
+    print(f"Polars {pl.__version__}, {os.cpu_count()} cores\n")
+    with tempfile.TemporaryDirectory() as folder:
+        SUITES[arguments.suite](Path(folder), arguments.only)
