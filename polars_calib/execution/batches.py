@@ -1,6 +1,7 @@
 """Cuts a frame into batches that fit the processor's cache, and works on them in threads."""
 
 import itertools
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ Frame = pl.DataFrame | pl.LazyFrame
 A = TypeVar("A")
 T = TypeVar("T")
 
+log = logging.getLogger("polars_calib")
 BATCH_ROWS = 1 << 17
 MOST_THREADS = 8  # NumPy releases the interpreter lock inside each call, but not between calls
 
@@ -58,7 +60,10 @@ def batches(frame: Frame, columns: Sequence[str], rows: int | None = None) -> It
     """These columns, a batch at a time and in order."""
     columns, rows = list(dict.fromkeys(columns)), rows or BATCH_ROWS
     if isinstance(frame, pl.LazyFrame):
-        yield from frame.select(pl.selectors.by_name(columns)).collect_batches(chunk_size=rows)
+        for done, batch in enumerate(frame.select(pl.selectors.by_name(columns)).collect_batches(chunk_size=rows), 1):
+            if done % 16 == 0:
+                log.debug("%s rows", f"{done * rows:,}")
+            yield batch
     else:
         narrow = select(frame, columns)
         yield from (narrow.slice(start, rows) for start in range(0, frame.height, rows))

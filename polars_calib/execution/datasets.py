@@ -44,9 +44,9 @@ def _list_remote(pattern: str, root: str) -> list[str]:
     return [url for file in found if file.is_file and re.fullmatch(f"{regex}(/.*)?", url := f"s3://{file.path}")]
 
 
-def scan_options(files: list[str], **options: Any) -> dict[str, Any]:
+def _scan_options(source: str | Path, files: list[str], **options: Any) -> dict[str, Any]:
     """Options under which each file alone gets the same Hive keys as all together, and 01001 stays text."""
-    options = {"glob": False, "hive_partitioning": True, **options}
+    options = {"glob": False, "hive_partitioning": files != [str(source)], **options}
     if not options["hive_partitioning"] or "hive_schema" in options:
         return options
     found = [pair for file in files for pair in re.findall(r"([^/\\=]+)=([^/\\]*)(?=[/\\])", file)]
@@ -56,14 +56,22 @@ def scan_options(files: list[str], **options: Any) -> dict[str, Any]:
     return options | {"hive_schema": {name: pl.String if name in codes else schema[name] for name, _ in found} or None}
 
 
-def scan_each(source: str | Path, **options: Any) -> list[pl.LazyFrame]:
+def _checked(source: str | Path, **options: Any) -> tuple[list[str], dict[str, Any]]:
+    """The files and how to scan them, once their footers show that they are whole and alike."""
     files = list_files(source)
-    require_same_schema({file: pl.scan_parquet(file, **{"glob": False, **options, **_NO_HIVE}) for file in files})
-    options = scan_options(files, **options)
+    alone = {"glob": False, **options, "hive_partitioning": False, "hive_schema": None}
+    require_same_schema({file: pl.scan_parquet(file, **alone) for file in files})
+    return files, _scan_options(source, files, **options)
+
+
+def scan_all(source: str | Path) -> pl.LazyFrame:
+    files, options = _checked(source)
+    return pl.scan_parquet(files, **options)
+
+
+def scan_each(source: str | Path, **options: Any) -> list[pl.LazyFrame]:
+    files, options = _checked(source, **options)
     return [pl.scan_parquet(file, **options) for file in files]
-
-
-_NO_HIVE: dict[str, Any] = {"hive_partitioning": False, "hive_schema": None}
 
 
 def require_same_schema(plans: Mapping[str, pl.LazyFrame]) -> Schema:

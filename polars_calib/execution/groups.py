@@ -10,7 +10,7 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
 from polars_calib.execution.numbering import Numbering
-from polars_calib.inputs.columns import TEXT, Schema, frame_of, select
+from polars_calib.inputs.columns import TEXT, Schema, frame_of, printable, select
 
 _NULL = -0x7FF7_1A2B_3C4D_5E6F  # stands for null among integer keys
 
@@ -150,6 +150,16 @@ def table(keys: pl.DataFrame, rows: Array, columns: Mapping[str, Array | pl.Seri
     """The keys of the given rows beside result columns, with null for NaN."""
     results = [pl.Series(name, values, nan_to_null=True) for name, values in columns.items()]
     return frame_of([column.gather(rows) for column in keys] + results, len(rows))
+
+
+def labels(keys: pl.DataFrame) -> list[str]:
+    """A caption for each row of keys."""
+    if not keys.width:
+        return ["all rows"] * keys.height
+    return [
+        printable(", ".join(f"{name} = {'null' if key is None else key}" for name, key in row.items()))
+        for row in keys.iter_rows(named=True)
+    ]
 
 
 def describe(keys: pl.DataFrame, rows: Array, most: int = 3) -> str:

@@ -30,12 +30,15 @@ def object_store(path: str | Path) -> tuple[Any, str]:
     )
 
 
-def read_bytes(path: str | Path) -> bytes:
-    if not is_remote(path):
-        return Path(path).expanduser().read_bytes()
-    store, key = object_store(path)
-    with store.open_input_stream(key, compression=None) as stream:
-        return stream.read()
+def read_bytes(path: str | Path, most: int | None = None) -> bytes:
+    if is_remote(path):
+        store, key = object_store(path)
+    with (
+        store.open_input_stream(key, compression=None)
+        if is_remote(path)
+        else Path(path).expanduser().open("rb") as stream
+    ):
+        return stream.read(most)
 
 
 def _resolved(path: str | Path) -> Path:

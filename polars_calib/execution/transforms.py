@@ -10,7 +10,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_calib.arrays import Array
-from polars_calib.execution.batches import batch_rows, batches, for_each, in_threads
+from polars_calib.execution.batches import batch_rows, batches, for_each, in_threads, log
 from polars_calib.execution.totals import Totals
 from polars_calib.inputs.columns import Schema, select
 from polars_calib.inputs.guards import BadRows
@@ -75,6 +75,7 @@ def transform_stream(
         wanted: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
         with reporting_faults(), shared.running() as transform:
+            log.info("writing")
             needed = {*transform.inputs, *(schema if wanted is None else wanted)}
             parts = batches(plan, [name for name in schema if name in needed], batch_rows(len(outputs)))
             written, left = Totals(), np.inf if limit is None else limit

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import polars as pl
 
 from polars_calib.errors import InputError
+from polars_calib.execution.groups import labels
 from polars_calib.execution.publishing import publishing, read_bytes
-from polars_calib.inputs.columns import TEXT
+from polars_calib.inputs.columns import TEXT, select
+from polars_calib.inputs.guards import floats
 
 if TYPE_CHECKING:
     import altair as alt
@@ -36,6 +39,28 @@ class Fit:
     def by(self) -> list[str]:
         """All the key columns."""
         return list(dict.fromkeys(name for keys in self.margins for name in keys))
+
+    def shares(self, margin: int = 0, *, pooled: bool = False) -> pl.DataFrame:
+        """A rake's diagnostics in long form: the shares before and after beside the target, by group or `pooled`."""
+        if self.method != "rake":
+            raise InputError(f"Only a rake has shares, and this fit is {self.method}.")
+        groups = (
+            self.diagnostics
+            if len(self.margins) == 1
+            else self.diagnostics.filter(self.diagnostics["margin"] == margin)
+        )
+        classes = [name for name in self.columns if f"{name}_target" in groups.schema]
+        values = {
+            stage: np.stack([floats(groups[f"{name}_{stage}"]) for name in classes])
+            for stage in ("before", "after", "target")
+        }
+        captions = labels(select(groups, self.margins[margin]))
+        if pooled:
+            weight = floats(groups["weight"])
+            used, captions = weight > 0, ["all groups"]
+            values = {stage: v[:, used] @ (weight[used] / weight.sum())[:, None] for stage, v in values.items()}
+        names = {"group": [caption for caption in captions for _ in classes], "class": classes * len(captions)}
+        return pl.DataFrame(names | {stage: v.T.ravel() for stage, v in values.items()}, nan_to_null=True)
 
     def write_parquet(self, path: str | Path) -> None:
         """Store the fit. The file appears whole or not at all."""

@@ -35,6 +35,11 @@ def listing(values: Iterable[Any], most: int = 5) -> str:
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
 
 
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that it cannot steer a terminal or break a page."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def names(value: Names | None, role: str) -> list[str]:
     """One name or several, as a list without repeats."""
     found = [] if value is None else [value] if isinstance(value, str) else value

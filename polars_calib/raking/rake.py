@@ -142,7 +142,8 @@ class Rake:
             if len(lost := np.flatnonzero((rows < 0) & (count[levels.span] > 0))) and self._unmatched == "raise":
                 raise InputError(
                     f"There is no target for {describe(levels.keys, lost)} ({count[levels.span][lost].sum():,.0f} rows). "
-                    'Add it, or pass `unmatched="keep"` to leave those rows unchanged.'
+                    "Keys must match exactly, in letter case and leading zeros too. "
+                    'Add the target, or pass `unmatched="keep"` to leave those rows unchanged.'
                 )
             values[:, count[levels.span] == 0] = np.nan
             found = shares_of(target, values, weight[levels.span], levels.keys, complete=self._complete(target))

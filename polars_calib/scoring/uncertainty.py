@@ -112,7 +112,7 @@ def intervals(parts: list[Decomposition], found: Sums, confidence: float, *, fit
         # A multiclass log score has no part that belongs to one class alone, so nothing to correct by class.
         unknown = fitted or (len(parts) > 1 and loss.most == np.inf)
         bias = nothing if unknown else sum(s.part.total(s.share * s.bias()) for s in spreads)
-        p_value = np.minimum(np.min([_cox_test(part) for part in parts], axis=0) * len(parts), 1)
+        p_value = np.minimum(np.min([cox_test(part).p_value for part in parts], axis=0) * len(parts), 1)
         columns = {"calibration_debiased": found["calibration"] - bias, "calibration_p_value": p_value}
     for name in [loss.column, *PARTS]:
         lower, upper = ends.get(name, (nothing, nothing))
@@ -186,21 +186,28 @@ def _joint_score(spreads: list[_Spread], score: Array, z: float) -> Interval:
     return _wald(score, spread / first.part.weight**2 * first.size / (first.size - 1), z)
 
 
-def _cox_test(part: Decomposition) -> Array:
+class CoxTest(NamedTuple):
+    level: Array  # standard errors by which there were more events than forecast
+    slope: Array  # the same for the slope on the log odds; negative if the forecasts were too extreme
+    p_value: Array
+
+
+@np.errstate(all="ignore")
+def cox_test(part: Decomposition) -> CoxTest:
     """The score test that logistic recalibration would keep intercept 0 and slope 1."""
     from scipy.special import chdtrc
 
     names = ("wy", "wp", "wx_error", "wwv", "wwvx", "wwvxx", "cumulant4")
     events, expected, x_error, v, vx, vxx, cumulant = (part.total(part.cells.sums[name]) for name in names)
-    level = events - expected
-    x_spread = vxx - vx * vx / v
+    surplus, x_spread = events - expected, vxx - vx * vx / v
     varied = x_spread > 1e-9 * (vxx + v)
+    level, slope = surplus / np.sqrt(v), np.where(varied, (x_error - surplus * vx / v) / np.sqrt(x_spread), 0)
     tails = np.sqrt(np.maximum(cumulant, 0)) / v
     # Only an excess of the rarer outcome has a heavy tail.
-    statistic = _tempered(level / np.sqrt(v), np.where(level * vx < 0, tails, 0))
-    statistic += np.where(varied, _tempered((x_error - level * vx / v) / np.sqrt(x_spread), tails), 0)
+    statistic = _tempered(level, np.where(surplus * vx < 0, tails, 0)) + _tempered(slope, tails)
+    # Certain forecasts have no variance: they pass if all came true, and fail outright if one did not.
     p_value = np.where(v > 0, chdtrc(1 + varied, statistic), part.total(part.cells.sums["wl"]) == 0)
-    return np.where(part.weight > 0, p_value, np.nan)
+    return CoxTest(level, np.where(v > 0, slope, -np.inf), np.where(part.weight > 0, p_value, np.nan))
 
 
 def _tempered(z: Array, tails: Array) -> Array:

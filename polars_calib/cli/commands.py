@@ -1,0 +1,67 @@
+"""The entry point, which turns errors and signals into messages and exit codes."""
+
+import csv
+import os
+import signal
+import sys
+
+import click
+import polars as pl
+
+from polars_calib import __version__
+from polars_calib.cli import summaries, terminal, transforms
+from polars_calib.errors import CalibError
+
+BAD_DATA, INTERRUPTED = 1, 130
+_EXPECTED = (CalibError, OSError, ImportError, csv.Error, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="polars-calib")
+def cli() -> None:
+    """Score, recalibrate and rake probabilities in Parquet and CSV files.
+
+    INPUT is a file, a folder, a quoted glob or an s3:// path. Outputs appear whole or not at all.
+    Exit codes: 0 done, 1 bad data, 2 bad usage, 3 a failed --fail-above.
+
+    \b
+    Example:
+      polars-calib score games.csv --forecast p --outcome won
+    """
+
+
+for _module in (summaries, transforms):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            cli.add_command(_command)
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        return cli.main(arguments, "polars-calib", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        terminal.complain("Interrupted.")
+        return INTERRUPTED
+    except _EXPECTED as error:
+        terminal.complain(f"Error: {_explain(error)}")
+        return BAD_DATA
+
+
+def _explain(error: BaseException) -> str:
+    """Polars follows the cause with its plan, and with advice on options that a command line does not have."""
+    text = str(error).split("\n\n")[0]
+    if "more fields than" in text:
+        return "A row of the CSV file has more cells than its header. Quote the cells that contain the separator."
+    if "utf-8" in text.lower() and not isinstance(error, CalibError):
+        return f'The CSV file is not in the UTF-8 encoding ({text}). Save it as "CSV UTF-8".'
+    return f"Cannot read or write the data: {text}" if isinstance(error, pl.exceptions.PolarsError) else text
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are cleared away
+    if (code := run(sys.argv[1:])) == INTERRUPTED:
+        os._exit(code)  # a write may still be running in another thread
+    sys.exit(code)

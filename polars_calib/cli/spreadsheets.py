@@ -1,0 +1,205 @@
+"""CSV files as people really save them. Every column is read as text, and only those we compute on are parsed."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import polars as pl
+
+from polars_calib.errors import InputError
+from polars_calib.execution.datasets import list_files
+from polars_calib.execution.publishing import read_bytes
+from polars_calib.inputs.columns import TEXT, listing, literal
+
+SAMPLE_BYTES = 1 << 20
+MISSING = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]
+_TRUTH = {"TRUE": "1", "FALSE": "0"}
+_GROUPED = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}%%?$"  # reads as a decimal and as thousands alike
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A CSV file, or several alike, whose layout has been worked out from its first lines."""
+
+    source: str
+    text: pl.LazyFrame
+    sample: pl.DataFrame
+    separator: str
+
+    @classmethod
+    def open(cls, source: str) -> "Sheet":
+        first, *others = map(cls._open_file, list_files(source))
+        for other in others:
+            if set(other.sample.columns) != set(first.sample.columns) or other.separator != first.separator:
+                raise InputError(f"{first.source} and {other.source} differ in their columns or separator.")
+        text = pl.concat([first.text, *(other.text for other in others)], how="diagonal")
+        return cls(source, text, first.sample, first.separator)
+
+    @classmethod
+    def _open_file(cls, path: str) -> "Sheet":
+        head = _head(path)
+        separator = max(";\t|,", key=partial(_regularity, head))
+        skipped, names = _header(path, head, separator)
+        eol = "\r" if "\r" in head and "\n" not in head else "\n"
+        text = pl.scan_csv(
+            path,
+            separator=separator,
+            skip_lines=skipped,
+            eol_char=eol,
+            infer_schema=False,
+            glob=False,
+            with_column_names=lambda _: names,
+        )
+        rows = [row + [""] * len(names) for row in itertools.islice(_reader(head, separator), skipped + 1, None)]
+        sample = pl.DataFrame(
+            [pl.Series(name, [row[j] or None for row in rows], pl.String) for j, name in enumerate(names)]
+        )
+        return cls(path, text, sample, separator)
+
+    def scan(
+        self, numbers: Collection[str], keys: Mapping[str, pl.DataType | None], others: Collection[str] = ()
+    ) -> pl.LazyFrame:
+        """Parse `numbers`, and `keys` as their types. Untyped keys and `others` become numbers only if no character changes."""
+        present = self.sample.columns
+        types = self._lossless([name for name in present if name in others or (name in keys and keys[name] is None)])
+        types |= {name: pl.Float64() for name in numbers if name in present and name not in types}
+        for name in (name for name in present if name in keys and name not in types):
+            types[name] = dtype if (dtype := keys[name]) is not None and not isinstance(dtype, TEXT) else pl.String()
+        parser = _Parser(self.source, types, self._decimal_mark([name for name in present if name in numbers]))
+        return self.text.map_batches(
+            parser, schema={name: types.get(name, pl.String()) for name in present}, streamable=True
+        )
+
+    def _lossless(self, names: list[str]) -> dict[str, pl.DataType]:
+        def test(frame: pl.LazyFrame, candidates: list[tuple[str, pl.DataType]]) -> list[tuple[str, pl.DataType]]:
+            checks = {str(place): _survives(literal(name), dtype) for place, (name, dtype) in enumerate(candidates)}
+            return list(itertools.compress(candidates, frame.select(**checks).collect().row(0))) if checks else []
+
+        candidates = list(itertools.product(names, [pl.Float64(), pl.Int64()]))
+        return dict(test(self.text, test(self.sample.lazy(), candidates)))
+
+    def _decimal_mark(self, numbers: list[str]) -> str | None:
+        """The mark that some number in the sample shows beyond doubt."""
+        values = pl.concat([pl.Series(dtype=pl.String), *(self.sample[name] for name in numbers)]).str.strip_chars()
+        for mark in ",.":
+            if (
+                values.str.contains(rf"^[-+]?\d*[{mark}]\d+([eE].*| ?%)?$") & ~values.str.contains(_GROUPED % mark)
+            ).any():
+                return mark
+        return None if self.separator == ";" else "."
+
+
+def _head(path: str) -> str:
+    start = read_bytes(path, SAMPLE_BYTES)
+    try:
+        text = codecs.getincrementaldecoder("utf-8-sig")().decode(start)
+    except UnicodeDecodeError as error:
+        raise InputError(f'{path} is not in the UTF-8 encoding ({error}). Save it as "CSV UTF-8".') from error
+    if "\0" in text:
+        raise InputError(f'{path} is not text in the UTF-8 encoding: it holds NUL bytes. Save it as "CSV UTF-8".')
+    return text if len(start) < SAMPLE_BYTES else text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
+
+
+def _reader(head: str, separator: str) -> "itertools.islice[list[str]]":
+    return itertools.islice(csv.reader(io.StringIO(head, newline=""), delimiter=separator), 1000)
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _regularity(head: str, separator: str) -> int:
+    """How many rows this separator splits into the same number of cells."""
+    return max(Counter(len(row) for row in _reader(head, separator) if len(row) > 1).values(), default=0)
+
+
+def _header(path: str, head: str, separator: str) -> tuple[int, list[str]]:
+    """The header's line and names. Titles and notes above it fill fewer cells than the table does."""
+    rows = list(_reader(head, separator))
+    if not (widths := Counter(len(row) for row in rows if _filled(row))):
+        raise InputError(f"{path} is empty.")
+    width = max(widths, key=lambda width: (widths[width], width))
+    most = max(_filled(row) for row in rows if len(row) == width)
+    line = next(
+        n for n, row in enumerate(rows) if len(row) >= width - 1 and _filled(row) >= max(most / 2 + 0.5, min(most, 2))
+    )
+    names = [cell.strip() for cell in rows[line]]
+    names = [name or ("" if "" not in names[:place] else f"unnamed_{place + 1}") for place, name in enumerate(names)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"The header of {path}, on line {line + 1}, has {listing(repeated)} more than once.")
+    return line, names
+
+
+def _survives(text: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    """Whether writing the parsed values gives the same text."""
+    number = text.cast(dtype, strict=False)
+    written = number.cast(pl.String)
+    same = written.eq_missing(text) | (written.eq_missing(text + ".0") if dtype.is_float() else False)
+    return (same & number.is_finite().fill_null(True)).all() & text.is_not_null().any()
+
+
+@dataclass(frozen=True)
+class _Parser:
+    source: str
+    types: dict[str, pl.DataType]
+    decimal_mark: str | None
+
+    def __call__(self, batch: pl.DataFrame) -> pl.DataFrame:
+        if (batch.to_series().str.strip_chars().fill_null("") == "").any():
+            batch = batch.filter(pl.any_horizontal(pl.all().str.strip_chars() != ""))
+        return pl.DataFrame([self._parse(column) if column.name in self.types else column for column in batch])
+
+    def _parse(self, text: pl.Series) -> pl.Series:
+        dtype = self.types[text.name]
+        if dtype == pl.String:
+            return text.str.strip_chars().replace("", None)
+        if dtype.is_numeric() and self.decimal_mark == ".":
+            quick = text.cast(dtype, strict=False)
+            if quick.null_count() == text.null_count():
+                return quick
+        text = text.str.strip_chars()
+        text = text.set(text.str.to_uppercase().is_in(MISSING).fill_null(False), None)
+        if dtype.is_temporal():
+            parsed = text.str.strptime(dtype, "%F" if dtype == pl.Date else None, strict=False)  # type: ignore[arg-type]
+        else:
+            parsed = self._number(text, dtype)
+        if len(wrong := text.filter(parsed.is_null() & text.is_not_null()).unique(maintain_order=True)):
+            grouped = any(re.fullmatch(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?", value) for value in wrong.head(100))
+            advice = "Remove the thousands separators." if grouped else "Fix those cells, or leave them empty."
+            kind = "numbers" if dtype.is_float() else f"values of type {dtype}"
+            raise InputError(
+                f"Column {text.name!r} of {self.source} must hold {kind}, but has {listing(wrong)}. {advice}"
+            )
+        return parsed
+
+    def _number(self, text: pl.Series, dtype: pl.DataType) -> pl.Series:
+        marks = {".": ",", ",": ".", None: ".,"}[self.decimal_mark]
+        if len(doubtful := text.filter(text.str.contains(_GROUPED % marks))):
+            raise InputError(
+                f"Column {text.name!r} of {self.source} has {doubtful[0]!r}, which is ambiguous: it may be a decimal or "
+                "have a thousands separator. Save the numbers without thousands separators and with one decimal mark."
+            )
+        plain = text.str.to_uppercase().replace(_TRUTH).str.replace(r"\s*%$", "e-2").str.replace("\u2212", "-")
+        plain = plain.str.replace(",", ".", literal=True)
+        if dtype == pl.Boolean:
+            return plain.replace_strict({"1": True, "0": False}, default=None)
+        return (plain.str.replace(r"\.0*$", "") if dtype.is_integer() else plain).cast(dtype, strict=False)
+
+
+def as_text_cells(table: pl.DataFrame) -> pl.DataFrame:
+    """Keep a spreadsheet from running labels as formulas, by putting an apostrophe before them."""
+
+    def defuse(text: pl.Series) -> pl.Series:
+        risky = text.str.contains(r"^\s*[=+\-@]|^[\t\r]") & text.cast(pl.Float64, strict=False).is_null()
+        return ("'" + text).zip_with(risky.fill_null(False), text).alias(text.name)
+
+    columns = [defuse(column.cast(pl.String)) if isinstance(column.dtype, TEXT) else column for column in table]
+    return pl.DataFrame(
+        [column.alias(name) for column, name in zip(columns, defuse(pl.Series(table.columns)), strict=True)]
+    )

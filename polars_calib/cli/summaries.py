@@ -1,0 +1,156 @@
+"""Commands that give a small table or a report."""
+
+from typing import Any
+
+import click
+import numpy as np
+import polars as pl
+
+from polars_calib.cli import files, options, terminal
+from polars_calib.execution.groups import describe
+from polars_calib.inputs.columns import listing, select
+from polars_calib.scoring.tables import LOSS_SUMS, STORED_SUMS
+
+GATE_FAILED = 3
+_STORAGE = [*STORED_SUMS, *LOSS_SUMS.values(), "n_missing", "group_n", "layout"]
+
+
+def _deliver(
+    result: pl.DataFrame | pl.LazyFrame, output: str | None, labels: list[str], hidden: list[str] | None = None
+) -> pl.DataFrame:
+    with terminal.progress():
+        table: pl.DataFrame = files.interruptibly(result.lazy().collect)
+    if output:
+        files.write_summary(table, output)
+    else:
+        terminal.show(select(table, [name for name in table.columns if name not in (hidden or [])]), labels)
+    return table
+
+
+def _call(data: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+    with terminal.progress():  # a cluster does the work at once
+        return getattr(data.calib, method)(*arguments, **keywords)
+
+
+@click.command()
+@options.scoring
+@options.output
+@click.option(
+    "--fail-above",
+    multiple=True,
+    metavar="NAME=LIMIT",
+    callback=options.named_numbers,
+    help="Exit with 3 if this column is above the limit, or null, in any row.",
+)
+def score(output: str | None, fail_above: dict[str, float], **given: Any) -> None:
+    """Score forecasts, and split the score into its parts.
+
+    \b
+    Example:
+      polars-calib score games.csv --forecast p --outcome won --by season
+    """
+    data, arguments = options.load_forecasts(given)
+    result, labels = _call(data, "score", **arguments), [*given["by"], "forecast"]
+    measures = result.collect_schema().names()[len(labels) :]
+    if unknown := [name for name in fail_above if name not in measures]:
+        raise click.UsageError(f"--fail-above cannot test {listing(unknown)}. The columns are {listing(measures, 40)}.")
+    table = _deliver(result, output, labels)
+    if [name for name, limit in fail_above.items() if _report_breaches(table, labels, name, limit)]:
+        raise click.exceptions.Exit(GATE_FAILED)
+
+
+def _report_breaches(table: pl.DataFrame, labels: list[str], name: str, limit: float) -> bool:
+    if table.is_empty():
+        terminal.complain(f"Failed: there are no rows, so {name} is unknown.")
+        return True
+    values = table[name].cast(pl.Float64).to_numpy()
+    rows = np.flatnonzero(~(values <= limit))
+    for row in rows[np.argsort(-values[rows])][: terminal.MOST_ROWS]:
+        found = "unknown" if np.isnan(values[row]) else f"{values[row]:.6g}, above {limit:g},"
+        terminal.complain(f"Failed: {name} is {found} in {describe(select(table, labels), np.array([row]))}.")
+    if len(rows) > terminal.MOST_ROWS:
+        terminal.complain(f"Failed: {len(rows) - terminal.MOST_ROWS:,} more rows.")
+    return bool(len(rows))
+
+
+@click.command()
+@options.scoring
+@options.output
+def buckets(output: str | None, **given: Any) -> None:
+    """List each bucket's forecasts and observed rate.
+
+    \b
+    Example:
+      polars-calib buckets games.csv --forecast p --outcome won -o day1.parquet
+    """
+    data, arguments = options.load_forecasts(given)
+    _deliver(_call(data, "buckets", **arguments), output, [*given["by"], "forecast", "lower", "upper"], _STORAGE)
+
+
+@click.command()
+@options.source
+@options.by
+@options.output
+def rollup(source: str, scheduler: str | None, by: tuple[str, ...], output: str | None) -> None:
+    """Score stored bucket tables as if they were their rows.
+
+    \b
+    Example:
+      polars-calib rollup 'day*.parquet' --by season
+    """
+    data = files.scan(source, scheduler, ["lower", "upper", "n", "events", *_STORAGE[:-1]], dict.fromkeys(by))
+    _deliver(_call(data, "rollup", by=by), output, [*by, "forecast"])
+
+
+@click.command()
+@options.forecasts
+@click.option("--baseline", required=True, metavar="COLUMN", help="The forecaster to beat.")
+@click.option(
+    "--cluster", multiple=True, metavar="COLUMN", help="Ties dependent rows together, such as a game's updates."
+)
+@options.rule
+@click.option("--confidence", type=options.LEVEL, default=0.95, show_default=True)
+@options.output
+def compare(output: str | None, **given: Any) -> None:
+    """Test whether forecasters beat a baseline.
+
+    \b
+    Example:
+      polars-calib compare games.csv --forecast new --baseline old --outcome won
+    """
+    data, arguments = options.load_forecasts(given)
+    _deliver(_call(data, "compare", arguments.pop("forecast"), **arguments), output, [*given["by"], "forecast"])
+
+
+@click.command("rank-flips")
+@options.source
+@click.option("--before", multiple=True, required=True, metavar="COLUMN")
+@click.option("--after", multiple=True, required=True, metavar="COLUMN")
+@options.by
+@options.output
+def rank_flips(source: str, scheduler: str | None, output: str | None, **given: Any) -> None:
+    """Count the pairs of rows that changed order.
+
+    \b
+    Example:
+      polars-calib rank-flips raked.parquet --before p --after p_raked
+    """
+    data = files.scan(source, scheduler, [*given["before"], *given["after"]], dict.fromkeys(given["by"]))
+    _deliver(_call(data, "rank_flips", **given), output, [*given["by"], "column"])
+
+
+@click.command()
+@options.scoring
+@click.option("--output", "-o", "path", required=True, metavar="FILE", help="The HTML file to write.")
+@click.option("--title", help="The report's heading.")
+def report(**given: Any) -> None:
+    """Write an HTML report that opens offline.
+
+    \b
+    Example:
+      polars-calib report games.csv --forecast p --outcome won -o report.html
+    """
+    options.require_apart(given["path"], given["source"])
+    data, arguments = options.load_forecasts(given)
+    _call(data, "report", **arguments)
+    print(f"Wrote {terminal.cell(given['path'])}")

@@ -1,0 +1,112 @@
+"""Charts of a `Fit`."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_calib.execution.groups import labels
+from polars_calib.fitting.curves import Recalibrating
+from polars_calib.fitting.fit import Fit
+from polars_calib.inputs.columns import printable, select
+from polars_calib.inputs.guards import floats
+from polars_calib.reporting import style
+from polars_calib.reporting.style import Spec, category, number
+
+MOST_CLASSES = 12
+MOST_CURVES = 10
+
+
+def fit_chart(fit: Fit) -> Any:
+    return style.chart(
+        {"hconcat": [_shares(fit), _shifts(fit)], "resolve": {"scale": {"color": "independent"}}}
+        if fit.method == "rake"
+        else _curves(fit)
+    )
+
+
+def _shares(fit: Fit) -> Spec:
+    shares = fit.shares(pooled=True)
+    title = "Shares over all groups, with ticks at the targets"
+    if shares.height > MOST_CLASSES:
+        title += f" (the {MOST_CLASSES} largest of {shares.height:,} classes)"
+        shares = shares.top_k(MOST_CLASSES, by="target")
+    y, x = category("class", title=None), {"title": "Share", "axis": {"format": "~p", "tickCount": 5}}
+    colour = category(
+        "variable", title=None, scale={"domain": ["before", "after"], "range": ["#b6c2cf", style.COLOURS[0]]}
+    )
+    bars = {
+        "data": style.data(shares.unpivot(["before", "after"], index="class")),
+        "mark": "bar",
+        "encoding": {"y": y, "yOffset": category("variable"), "x": number("value", **x), "color": colour},
+    }
+    ticks = {
+        "data": style.data(shares),
+        "mark": {"type": "tick", "color": style.INK, "thickness": 2},
+        "encoding": {"y": y, "x": number("target", **x)},
+    }
+    return {"title": title, "width": 280, "height": 44 * max(shares.height, 1), "layer": [bars, ticks]}
+
+
+def _shifts(fit: Fit) -> Spec:
+    levels, rows = {"least": 0, "low": 0.25, "median": 0.5, "high": 0.75, "most": 1}, []
+    for name in fit.columns[:MOST_CLASSES]:
+        shifts = floats(fit.table[name])
+        if len(shifts := shifts[np.isfinite(shifts)]):
+            rows.append(
+                {"class": printable(name), **{key: float(np.quantile(shifts, level)) for key, level in levels.items()}}
+            )
+    y, x = category("class", title=None), {"title": "Shift in log odds"}
+    layers = [
+        {
+            "mark": {"type": "rule", "color": style.FAINT},
+            "encoding": {"y": y, "x": number("least", **x), "x2": {"field": "most"}},
+        },
+        {
+            "mark": {"type": "bar", "height": 14, "color": style.COLOURS[0]},
+            "encoding": {"y": y, "x": number("low", **x), "x2": {"field": "high"}},
+        },
+        {
+            "mark": {"type": "tick", "color": style.INK, "size": 22, "thickness": 2},
+            "encoding": {"y": y, "x": number("median", **x)},
+        },
+    ]
+    title = "Finite shifts across groups: range, quartiles and median"
+    return {"title": title, "data": {"values": rows}, "width": 280, "height": 44 * max(len(rows), 1), "layer": layers}
+
+
+def _curves(fit: Fit) -> Spec:
+    """For several classes, the curve of one class when the others share the rest equally."""
+    keys = select(fit.diagnostics, fit.by)[np.sort(np.argsort(-floats(fit.diagnostics["weight"]))[:MOST_CURVES])]
+    grid = np.linspace(0, 1, 201)
+    if fit.method == "isotonic":
+        grid *= min(1.25 * floats(fit.table["forecast"]).max(), 1) or 1
+    group, p = np.repeat(np.arange(keys.height), len(grid)), np.tile(grid, keys.height)
+    first, *others = fit.columns
+    rows = pl.DataFrame(
+        [*keys[group], pl.Series(first, p), *(pl.Series(name, (1 - p) / len(others)) for name in others)]
+    )
+    out = np.empty((len(fit.columns), len(p)))
+    Recalibrating(fit, rows.schema, "", "raise").fill(rows, out, None)
+    names = labels(keys)
+    points = pl.DataFrame({"group": pl.Series(names).gather(group), "forecast": p, "recalibrated": out[0]})
+    axis = {"format": "~p", "tickCount": 5}
+    encoding = {
+        "x": number("forecast", title="Forecast", axis=axis),
+        "y": number("recalibrated", title="Recalibrated", axis=axis),
+    }
+    diagonal = {"values": [{"forecast": end, "recalibrated": end} for end in (0, float(grid[-1]))]}
+    layers = [
+        {
+            "data": diagonal,
+            "mark": {"type": "line", "color": style.FAINT, "strokeDash": [4, 4], "strokeWidth": 1},
+            "encoding": encoding,
+        },
+        {"data": style.data(points), "mark": "line", "encoding": encoding | {"color": style.colour("group", names)}},
+    ]
+    some = (
+        f", for the {keys.height} largest of {fit.diagnostics.height:,} groups"
+        if keys.height < fit.diagnostics.height
+        else ""
+    )
+    return {"title": f"{fit.method.capitalize()} recalibration{some}", "width": 300, "height": 300, "layer": layers}

@@ -1,0 +1,178 @@
+"""Reliability diagrams."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, run_starts
+from polars_calib.errors import InputError
+from polars_calib.execution.groups import labels, sort_order
+from polars_calib.inputs.columns import printable
+from polars_calib.reporting import style
+from polars_calib.reporting.evidence import Evidence
+from polars_calib.reporting.style import Spec, category, number
+from polars_calib.scoring.terms import Cells
+from polars_calib.scoring.uncertainty import effective_size, normal_quantile, wilson
+
+MOST_PANELS = 24
+MOST_POINTS = 120
+BARS = 25
+
+
+def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:
+    rows = np.bincount(evidence.groups.cells[0].group, evidence.groups.cells[0].sums["n"], evidence.keys.height)
+    order = sort_order(evidence.keys)
+    shown = order[np.sort(np.argsort(-rows[order], kind="stable")[:MOST_PANELS])]
+    panels = {
+        (label, name): cells.take(np.flatnonzero(cells.group == group))
+        for group, label in zip(shown, labels(evidence.keys[shown]), strict=True)
+        for name, cells in zip(evidence.scoring.counting.forecasts.columns, evidence.groups.cells, strict=True)
+    }
+    spec = diagram(evidence, panels, evidence.rare if log_odds is None else log_odds, facets=bool(evidence.keys.width))
+    if len(shown) < len(order):
+        spec["title"] = f"The {len(shown)} largest of {len(order):,} groups"
+    return style.chart(spec)
+
+
+def diagram(
+    evidence: Evidence,
+    panels: dict[tuple[str, str], Cells],
+    log_odds: bool,
+    *,
+    facets: bool = False,
+    legend: bool = True,
+) -> Spec:
+    """Observed rates against forecasts, for cells by group label and forecaster, above the forecasts' distribution."""
+    panels = {
+        key: used for key, cells in panels.items() if len((used := cells.take(np.flatnonzero(cells.sums["w"]))).group)
+    }
+    if not panels:
+        raise InputError("There is nothing to draw: no row has a forecast, an outcome and a weight above 0.")
+    points = {key: _points(cells, evidence) for key, cells in panels.items()}
+    axis = _Axis(pl.concat(points.values()), log_odds)
+    marks = [
+        frame.with_columns(group=pl.lit(group), forecaster=pl.lit(printable(name)))
+        for (group, name), cells in panels.items()
+        for frame in (axis.place(points[group, name]), axis.bars(cells))
+    ]
+    colour = style.colour("forecaster", evidence.scoring.counting.forecasts.columns, legend=legend)
+    size = 220 if facets else 280
+    panel = {"width": size, "height": size, "layer": _layers(axis, colour)}
+    values = style.data(pl.concat(marks, how="diagonal"))
+    if not facets:
+        return {"data": values, **panel}
+    order = list(dict.fromkeys(group for group, _ in panels))
+    return {"data": values, "facet": category("group", title=None, sort=order), "columns": 3, "spec": panel}
+
+
+def _points(cells: Cells, evidence: Evidence) -> pl.DataFrame:
+    """Buckets that the user chose are drawn as they are. Otherwise neighbours merge until each point can be read."""
+    sums, most = cells.sums, MOST_POINTS
+    if evidence.chosen:
+        rarer = min(sums["events"].sum(), (sums["n"] - sums["events"]).sum())
+        most = int(np.clip(np.sqrt(rarer) / 1.5, 3, 16))
+    if len(cells.group) > most:
+        # Halfway between equal weight and equal width, so that the tails keep points of their own.
+        share = np.sqrt(sums["w"]) / np.sqrt(sums["w"]).sum()
+        cells = cells.pool(run_starts(((np.cumsum(share) - share / 2) * most).astype(int)))
+        sums = cells.sums
+    observed = np.minimum(sums["wy"] / sums["w"], 1)
+    low = high = observed
+    if evidence.scoring.confidence is not None:
+        low, high = wilson(
+            observed, effective_size(sums["w"], sums["ww"]), normal_quantile(evidence.scoring.confidence)
+        )
+    return pl.DataFrame(
+        {"forecast": sums["wp"] / sums["w"], "observed": observed, "low": low, "high": high, "n": sums["n"]}
+    )
+
+
+class _Axis:
+    """The scale that both axes share: probabilities, or their log odds labelled as probabilities."""
+
+    def __init__(self, points: pl.DataFrame, log_odds: bool) -> None:
+        self._log_odds, self.ends = log_odds, [0.0, 1.0]
+        if log_odds:
+            values = np.concatenate([points["forecast"], points["observed"]])
+            inner = np.clip(values[(values > 0) & (values < 1)], 1e-12, 1 - 1e-12)
+            odds = np.log(inner / (1 - inner)) if len(inner) else np.zeros(1)
+            self.ends = [float(odds.min() - 0.8), float(odds.max() + 0.8)]
+
+    def position(self, p: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.clip(np.log(p) - np.log1p(-np.minimum(p, 1)) if self._log_odds else p, *self.ends)
+
+    def place(self, points: pl.DataFrame) -> pl.DataFrame:
+        names = {"x": "forecast", "y": "observed", "y_low": "low", "y_high": "high"}
+        return points.with_columns(**{to: self.position(points[name].to_numpy()) for to, name in names.items()})
+
+    def bars(self, cells: Cells) -> pl.DataFrame:
+        start, span = self.ends[0], self.ends[1] - self.ends[0]
+        width = 0.5 if self._log_odds and span < 25 else span / BARS
+        # Bucket edges, unlike their means, fall evenly among the bars.
+        middle = self.position(
+            (cells.lower + cells.upper) / 2
+            if (cells.upper - cells.lower).max() < 0.07
+            else cells.sums["wp"] / cells.sums["w"]
+        )
+        bar = np.floor(np.minimum(middle, self.ends[1] - 1e-6) / width + 1e-9)
+        edges, place = np.unique(bar * width, return_inverse=True)
+        weight = np.bincount(place, cells.sums["w"])
+        left, right = np.clip(edges, *self.ends), np.clip(edges + width, *self.ends)
+        return pl.DataFrame({"left": left, "right": right, "top": start + 0.14 * span * weight / weight.max()})
+
+    def encoding(self, field: str, title: str) -> Spec:
+        axis: Spec = {"format": ".0%", "tickCount": 5}
+        if self._log_odds:
+            axis = {
+                "values": self._ticks(),
+                "labelExpr": "format(1 / (1 + exp(-datum.value)), '.6~p')",
+                "labelOverlap": True,
+            }
+        return number(field, title=title, axis=axis, scale={"domain": self.ends, "nice": False, "zero": False})
+
+    def _ticks(self) -> Sequence[float]:
+        steps = [1, 2, 5] if self.ends[1] - self.ends[0] < 4.5 else [1, 3] if self.ends[1] - self.ends[0] < 7 else [1]
+        small = np.array([step * 10.0**-power for power in range(1, 13) for step in steps])
+        odds = np.log(small / (1 - small))
+        ticks = np.unique(np.concatenate([odds, [0], -odds]))
+        return ticks[(ticks >= self.ends[0]) & (ticks <= self.ends[1])].tolist()
+
+
+def _layers(axis: _Axis, colour: Spec) -> list[Spec]:
+    def at(x: str, y: str, **more: Any) -> Spec:
+        return {"x": axis.encoding(x, "Forecast"), "y": axis.encoding(y, "Observed rate"), **more}
+
+    low, high = axis.ends
+    points, bars = ([{"filter": f"isValid(datum.{field})"}] for field in ("x", "left"))
+    tooltip = [
+        category("forecaster"),
+        number("n", format=","),
+        *(number(n, format=".3p") for n in ("forecast", "observed", "low", "high")),
+    ]
+    diagonal = {"x": {"datum": low}, "y": {"datum": low}, "x2": {"datum": high}, "y2": {"datum": high}}
+    return [
+        {
+            "transform": bars,
+            "mark": {"type": "rect", "opacity": 0.22},
+            "encoding": at("left", "top", x2={"field": "right"}, y2={"datum": low}, color=colour),
+        },
+        {
+            "transform": [{"aggregate": [{"op": "count", "as": "marks"}]}],
+            "mark": {"type": "rule", "color": style.FAINT, "strokeDash": [4, 4]},
+            "encoding": diagonal,
+        },
+        {
+            "transform": points,
+            "mark": {"type": "rule", "opacity": 0.6, "strokeWidth": 1.5},
+            "encoding": at("x", "y_low", y2={"field": "y_high"}, color=colour),
+        },
+        {"transform": points, "mark": {"type": "line", "strokeWidth": 1.5}, "encoding": at("x", "y", color=colour)},
+        {
+            "transform": points,
+            "mark": {"type": "circle", "size": 36, "opacity": 1},
+            "encoding": at("x", "y", color=colour, tooltip=tooltip),
+        },
+    ]

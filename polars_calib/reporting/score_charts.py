@@ -1,0 +1,58 @@
+"""Charts of a score table: its parts, and calibration against classification."""
+
+import polars as pl
+
+from polars_calib.reporting import style
+from polars_calib.reporting.style import Spec, category, number
+
+PARTS = {"classification": "Classification", "calibration": "Calibration", "within_bucket": "Within buckets"}
+_TICKS = {"tickCount": 4, "format": "~g"}
+
+
+def parts_chart(scores: pl.DataFrame) -> Spec:
+    bars = (
+        scores.unpivot(list(PARTS), index="forecast")
+        .with_columns(pl.col("variable").replace(PARTS))
+        .with_row_index("place")
+    )
+    scale = {"domain": list(PARTS.values()), "range": ["#9fb3c8", "#d0485a", "#4a5866"]}
+    encoding = {
+        "y": category(
+            "forecast", title=None, axis={"labelLimit": 110, "ticks": False, "domain": False, "labelPadding": 6}
+        ),
+        "x": number("value", title="Score (lower is better)", axis=_TICKS),
+        "color": category("variable", scale=scale, title=None),
+        "order": number("place"),
+    }
+    layers = [
+        {"data": style.data(bars), "mark": {"type": "bar", "height": {"band": 0.65}}, "encoding": encoding},
+        _base_rate(scores, "x"),
+    ]
+    return {"width": 270, "height": max(32 * scores.height, 56), "layer": layers}
+
+
+def _base_rate(scores: pl.DataFrame, channel: str) -> Spec:
+    return {
+        "data": style.data(scores.select(value="uncertainty").head(1)),
+        "mark": {"type": "rule", "color": style.INK, "strokeDash": [4, 3]},
+        "encoding": {channel: number("value")},
+    }
+
+
+def tradeoff_chart(scores: pl.DataFrame, names: list[str]) -> Spec:
+    encoding = {
+        "x": number("calibration", title="Calibration (lower is more honest)", axis=_TICKS, scale={"padding": 10}),
+        "y": number(
+            "classification",
+            title="Classification (lower is better informed)",
+            axis=_TICKS,
+            scale={"zero": False, "padding": 16},
+        ),
+        "color": style.colour("forecast", names),
+    }
+    points = style.data(scores.select("forecast", "calibration", "classification"))
+    layers = [
+        {"data": points, "mark": {"type": "circle", "size": 120, "opacity": 0.9}, "encoding": encoding},
+        _base_rate(scores, "y"),
+    ]
+    return {"width": 280, "height": 240, "layer": layers}
