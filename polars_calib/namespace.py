@@ -258,7 +258,7 @@ class Calib(Generic[FrameT]):
     def poststratify(
         self, targets: WeightTargets, *, weight: str | None = None, alias: str = "calibrated_weight"
     ) -> FrameT:
-        """Add weights that sum to the totals of one margin: a frame of keys and `total`, or {column: {level: total}}."""
+        """Add weights that meet one margin: a frame of keys and `total`, or {column: {level: total}}."""
         source = self._source
         weighting = Weighting(source.schema, targets, weight, None, alias, 1e-9)
         if len(weighting.targets) > 1:

@@ -15,7 +15,7 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.execution.datasets import list_files
 from polars_calib.execution.publishing import read_bytes
-from polars_calib.inputs.columns import TEXT, listing, literal
+from polars_calib.inputs.columns import TEXT, frame_of, listing, literal, nameless
 
 SAMPLE_BYTES = 1 << 20
 MISSING = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]
@@ -45,27 +45,28 @@ class Sheet:
     def _open_file(cls, path: str) -> "Sheet":
         head = _head(path)
         separator = max(";\t|,", key=partial(_regularity, head))
-        skipped, names = _header(path, head, separator)
-        eol = "\r" if "\r" in head and "\n" not in head else "\n"
+        names, lines, rows = _layout(path, head, separator)
+        eol, schema = "\r" if "\r" in head and "\n" not in head else "\n", dict.fromkeys(names, pl.String())
         text = pl.scan_csv(
             path,
+            has_header=False,
+            schema=schema,
             separator=separator,
-            skip_lines=skipped,
             eol_char=eol,
-            infer_schema=False,
+            skip_lines=lines,
             glob=False,
-            with_column_names=lambda _: names,
+            raise_if_empty=False,
+            missing_columns="insert",
         )
-        rows = [row + [""] * len(names) for row in itertools.islice(_reader(head, separator), skipped + 1, None)]
-        sample = pl.DataFrame(
-            [pl.Series(name, [row[j] or None for row in rows], pl.String) for j, name in enumerate(names)]
+        sample = frame_of(
+            pl.Series(name, [(row[j:] or [""])[0] or None for row in rows], pl.String) for j, name in enumerate(names)
         )
         return cls(path, text, sample, separator)
 
     def scan(
         self, numbers: Collection[str], keys: Mapping[str, pl.DataType | None], others: Collection[str] = ()
     ) -> pl.LazyFrame:
-        """Parse `numbers`, and `keys` as their types. Untyped keys and `others` become numbers only if no character changes."""
+        """Parse `numbers` and typed `keys`. Other keys and `others` become numbers only if that loses nothing."""
         present = self.sample.columns
         types = self._lossless([name for name in present if name in others or (name in keys and keys[name] is None)])
         types |= {name: pl.Float64() for name in numbers if name in present and name not in types}
@@ -81,7 +82,7 @@ class Sheet:
             checks = {str(place): _survives(literal(name), dtype) for place, (name, dtype) in enumerate(candidates)}
             return list(itertools.compress(candidates, frame.select(**checks).collect().row(0))) if checks else []
 
-        candidates = list(itertools.product(names, [pl.Float64(), pl.Int64()]))
+        candidates: list[tuple[str, pl.DataType]] = list(itertools.product(names, [pl.Float64(), pl.Int64()]))
         return dict(test(self.text, test(self.sample.lazy(), candidates)))
 
     def _decimal_mark(self, numbers: list[str]) -> str | None:
@@ -106,8 +107,10 @@ def _head(path: str) -> str:
     return text if len(start) < SAMPLE_BYTES else text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
 
 
-def _reader(head: str, separator: str) -> "itertools.islice[list[str]]":
-    return itertools.islice(csv.reader(io.StringIO(head, newline=""), delimiter=separator), 1000)
+def _rows(head: str, separator: str) -> list[tuple[int, list[str]]]:
+    """The first rows, each with the number of the line on which it ends."""
+    reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
+    return [(reader.line_num, row) for row in itertools.islice(reader, 1000)]
 
 
 def _filled(row: list[str]) -> int:
@@ -116,24 +119,22 @@ def _filled(row: list[str]) -> int:
 
 def _regularity(head: str, separator: str) -> int:
     """How many rows this separator splits into the same number of cells."""
-    return max(Counter(len(row) for row in _reader(head, separator) if len(row) > 1).values(), default=0)
+    return max(Counter(len(row) for _, row in _rows(head, separator) if len(row) > 1).values(), default=0)
 
 
-def _header(path: str, head: str, separator: str) -> tuple[int, list[str]]:
-    """The header's line and names. Titles and notes above it fill fewer cells than the table does."""
-    rows = list(_reader(head, separator))
-    if not (widths := Counter(len(row) for row in rows if _filled(row))):
+def _layout(path: str, head: str, separator: str) -> tuple[list[str], int, list[list[str]]]:
+    """The header's names, its line, and the rows below. Titles and notes above it fill fewer cells than the table."""
+    rows = _rows(head, separator)
+    if not (widths := Counter(len(row) for _, row in rows if _filled(row))):
         raise InputError(f"{path} is empty.")
     width = max(widths, key=lambda width: (widths[width], width))
-    most = max(_filled(row) for row in rows if len(row) == width)
-    line = next(
-        n for n, row in enumerate(rows) if len(row) >= width - 1 and _filled(row) >= max(most / 2 + 0.5, min(most, 2))
-    )
-    names = [cell.strip() for cell in rows[line]]
-    names = [name or ("" if "" not in names[:place] else f"unnamed_{place + 1}") for place, name in enumerate(names)]
+    most = max(_filled(row) for _, row in rows if len(row) == width)
+    line, header = next((n, row) for n, row in rows if len(row) >= width - 1 and _filled(row) > most / 2)
+    names = [cell.strip() for cell in header]
+    names = [name or (f"unnamed_{place + 1}" if place else "") for place, name in enumerate(names)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"The header of {path}, on line {line + 1}, has {listing(repeated)} more than once.")
-    return line, names
+        raise InputError(f"The header of {path}, on line {line}, has {listing(repeated)} more than once.")
+    return names, line, [row for n, row in rows if n > line]
 
 
 def _survives(text: pl.Expr, dtype: pl.DataType) -> pl.Expr:
@@ -151,12 +152,12 @@ class _Parser:
     decimal_mark: str | None
 
     def __call__(self, batch: pl.DataFrame) -> pl.DataFrame:
-        if (batch.to_series().str.strip_chars().fill_null("") == "").any():
+        if (nameless(batch.to_series()).str.strip_chars().fill_null("") == "").any():
             batch = batch.filter(pl.any_horizontal(pl.all().str.strip_chars() != ""))
-        return pl.DataFrame([self._parse(column) if column.name in self.types else column for column in batch])
+        return frame_of(self._parse(c.name, nameless(c)).alias(c.name) if c.name in self.types else c for c in batch)
 
-    def _parse(self, text: pl.Series) -> pl.Series:
-        dtype = self.types[text.name]
+    def _parse(self, name: str, text: pl.Series) -> pl.Series:
+        dtype = self.types[name]
         if dtype == pl.String:
             return text.str.strip_chars().replace("", None)
         if dtype.is_numeric() and self.decimal_mark == ".":
@@ -168,21 +169,19 @@ class _Parser:
         if dtype.is_temporal():
             parsed = text.str.strptime(dtype, "%F" if dtype == pl.Date else None, strict=False)  # type: ignore[arg-type]
         else:
-            parsed = self._number(text, dtype)
+            parsed = self._number(name, text, dtype)
         if len(wrong := text.filter(parsed.is_null() & text.is_not_null()).unique(maintain_order=True)):
             grouped = any(re.fullmatch(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?", value) for value in wrong.head(100))
             advice = "Remove the thousands separators." if grouped else "Fix those cells, or leave them empty."
             kind = "numbers" if dtype.is_float() else f"values of type {dtype}"
-            raise InputError(
-                f"Column {text.name!r} of {self.source} must hold {kind}, but has {listing(wrong)}. {advice}"
-            )
+            raise InputError(f"Column {name!r} of {self.source} must hold {kind}, but has {listing(wrong)}. {advice}")
         return parsed
 
-    def _number(self, text: pl.Series, dtype: pl.DataType) -> pl.Series:
+    def _number(self, name: str, text: pl.Series, dtype: pl.DataType) -> pl.Series:
         marks = {".": ",", ",": ".", None: ".,"}[self.decimal_mark]
         if len(doubtful := text.filter(text.str.contains(_GROUPED % marks))):
             raise InputError(
-                f"Column {text.name!r} of {self.source} has {doubtful[0]!r}, which is ambiguous: it may be a decimal or "
+                f"Column {name!r} of {self.source} has {doubtful[0]!r}, which is ambiguous: it may be a decimal or "
                 "have a thousands separator. Save the numbers without thousands separators and with one decimal mark."
             )
         plain = text.str.to_uppercase().replace(_TRUTH).str.replace(r"\s*%$", "e-2").str.replace("\u2212", "-")
@@ -197,9 +196,11 @@ def as_text_cells(table: pl.DataFrame) -> pl.DataFrame:
 
     def defuse(text: pl.Series) -> pl.Series:
         risky = text.str.contains(r"^\s*[=+\-@]|^[\t\r]") & text.cast(pl.Float64, strict=False).is_null()
-        return ("'" + text).zip_with(risky.fill_null(False), text).alias(text.name)
+        return ("'" + text).zip_with(risky.fill_null(False), text)
 
-    columns = [defuse(column.cast(pl.String)) if isinstance(column.dtype, TEXT) else column for column in table]
-    return pl.DataFrame(
+    columns = [
+        defuse(nameless(column).cast(pl.String)) if isinstance(column.dtype, TEXT) else column for column in table
+    ]
+    return frame_of(
         [column.alias(name) for column, name in zip(columns, defuse(pl.Series(table.columns)), strict=True)]
     )

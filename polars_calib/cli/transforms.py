@@ -9,7 +9,7 @@ import polars as pl
 
 from polars_calib.cli import files, options, terminal
 from polars_calib.execution.partitions import Partitions
-from polars_calib.execution.sources import Local, now
+from polars_calib.execution.sources import Local, Source, now
 from polars_calib.fitting.curves import PARAMETERS
 from polars_calib.fitting.fit import Fit, read_fit
 from polars_calib.inputs.columns import dtype_of
@@ -80,7 +80,7 @@ def rake(
     tables = [files.TargetFile(path) for path in targets]
     named = [*target, *classes, *(name for table in tables for name in table.columns if name not in by)]
     data = files.scan(source, scheduler, [*named, given["weight"]], _key_types(tables, by), output)
-    rows = data if isinstance(data, Partitions) else Local(data)
+    rows: Source = data if isinstance(data, Partitions) else Local(data)
     for name in named:
         dtype_of(rows.schema, name, "class")
     shared = [name for name in by if not any(name in table.columns for table in tables)]
@@ -122,7 +122,7 @@ def recalibrate(
         files.check_rows_output(output, partition_by, given["scheduler"])
     options.require_apart(save_fit, given["source"], output)
     data, arguments = options.load_forecasts(given, output)
-    calib: Calib[Any] = Calib(data)  # type: ignore[arg-type]
+    calib: Calib[Any] = Calib(data)
     with terminal.progress():
         fit = calib.fit_recalibration(**arguments)
         if output:

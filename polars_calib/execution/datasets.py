@@ -12,7 +12,7 @@ import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.execution.publishing import is_remote, object_store
-from polars_calib.inputs.columns import Schema, listing, literal
+from polars_calib.inputs.columns import Schema, listing
 
 
 def list_files(source: str | Path) -> list[str]:
@@ -44,6 +44,11 @@ def _list_remote(pattern: str, root: str) -> list[str]:
     return [url for file in found if file.is_file and re.fullmatch(f"{regex}(/.*)?", url := f"s3://{file.path}")]
 
 
+def _without_keys(file: str, options: dict[str, Any]) -> pl.LazyFrame:
+    options = {"glob": False, **options, "hive_partitioning": False, "hive_schema": None}
+    return pl.scan_parquet(file, **options)
+
+
 def _scan_options(source: str | Path, files: list[str], **options: Any) -> dict[str, Any]:
     """Options under which each file alone gets the same Hive keys as all together, and 01001 stays text."""
     options = {"glob": False, "hive_partitioning": files != [str(source)], **options}
@@ -51,7 +56,7 @@ def _scan_options(source: str | Path, files: list[str], **options: Any) -> dict[
         return options
     found = [pair for file in files for pair in re.findall(r"([^/\\=]+)=([^/\\]*)(?=[/\\])", file)]
     schema = pl.scan_parquet(files, **options).collect_schema()
-    stored = pl.scan_parquet(files[0], **options | {"hive_partitioning": False}).collect_schema()
+    stored = _without_keys(files[0], options).collect_schema()
     codes = {name for name, value in found if re.fullmatch(r"0\d+", value) and name not in stored}
     return options | {"hive_schema": {name: pl.String if name in codes else schema[name] for name, _ in found} or None}
 
@@ -59,8 +64,7 @@ def _scan_options(source: str | Path, files: list[str], **options: Any) -> dict[
 def _checked(source: str | Path, **options: Any) -> tuple[list[str], dict[str, Any]]:
     """The files and how to scan them, once their footers show that they are whole and alike."""
     files = list_files(source)
-    alone = {"glob": False, **options, "hive_partitioning": False, "hive_schema": None}
-    require_same_schema({file: pl.scan_parquet(file, **alone) for file in files})
+    require_same_schema({file: _without_keys(file, options) for file in files})
     return files, _scan_options(source, files, **options)
 
 
@@ -94,9 +98,7 @@ def sink_parts(plan: pl.LazyFrame, folder: str, keys: Sequence[str], number: int
     """Write `part-N.parquet` into a folder or, with keys, into Hive folders within it."""
     if keys:
         paths = partial(_hive_path, number)
-        plan.sink_parquet(
-            pl.PartitionBy(folder, key=[literal(name) for name in keys], file_path_provider=paths), mkdir=True
-        )
+        plan.sink_parquet(pl.PartitionBy(folder, key=list(keys), file_path_provider=paths), mkdir=True)
     else:
         plan.sink_parquet(f"{folder}/part-{number:05}.parquet")
 

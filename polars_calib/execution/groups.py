@@ -10,7 +10,7 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
 from polars_calib.execution.numbering import Numbering
-from polars_calib.inputs.columns import TEXT, Schema, frame_of, printable, select
+from polars_calib.inputs.columns import TEXT, Schema, frame_of, nameless, printable, select
 
 _NULL = -0x7FF7_1A2B_3C4D_5E6F  # stands for null among integer keys
 
@@ -58,7 +58,7 @@ class Groups:
         return self._number(self._codes(batch), Numbering.find) if self.by else np.zeros(batch.height, np.int64)
 
     def _codes(self, batch: pl.DataFrame) -> list[Array]:
-        return [_code(batch.get_column(name)) for name in self.by]
+        return [_code(nameless(batch.get_column(name))) for name in self.by]
 
     def _number(self, codes: list[Array], number: Callable[[Numbering, Array], Array]) -> Array:
         numberings = iter(self._numberings)
@@ -103,13 +103,13 @@ class Lookup:
         self._groups = Groups(schema, keys.columns)
         usable = np.ones(keys.height, bool)
         columns = []
-        for column in keys:
-            column = column.cast(pl.String) if isinstance(column.dtype, TEXT) else column
-            columns.append(column.cast(schema[column.name], strict=False))
-            if column.dtype != schema[column.name]:  # a key that the data's type cannot hold matches nothing
-                usable &= columns[-1].cast(column.dtype, strict=False).eq_missing(column).to_numpy()
+        for name in keys.columns:
+            theirs = nameless(keys[name].cast(pl.String) if isinstance(keys[name].dtype, TEXT) else keys[name])
+            columns.append((ours := theirs.cast(schema[name], strict=False)).alias(name))
+            if theirs.dtype != ours.dtype:  # a key that the data's type cannot hold matches nothing
+                usable &= ours.cast(theirs.dtype, strict=False).eq_missing(theirs).to_numpy()
         rows = np.flatnonzero(usable)
-        numbers = self._groups.add_all(frame_of([column.gather(rows) for column in columns], len(rows)))
+        numbers = self._groups.add_all(frame_of(columns, keys.height)[rows])
         self._rows = np.full(self._groups.size + 1, -1)
         self._rows[numbers] = rows
         self._in_order = np.array_equal(self._rows[:-1], np.arange(keys.height))
@@ -149,7 +149,7 @@ def sort_order(keys: pl.DataFrame) -> Array:
 def table(keys: pl.DataFrame, rows: Array, columns: Mapping[str, Array | pl.Series]) -> pl.DataFrame:
     """The keys of the given rows beside result columns, with null for NaN."""
     results = [pl.Series(name, values, nan_to_null=True) for name, values in columns.items()]
-    return frame_of([column.gather(rows) for column in keys] + results, len(rows))
+    return frame_of([*keys[rows], *results], len(rows))
 
 
 def labels(keys: pl.DataFrame) -> list[str]:

@@ -65,7 +65,7 @@ def _sink(folder: str, partition_by: Sequence[str], numbered: tuple[int, _Part])
 
 def _tally(columns: Sequence[str], frame: Frame) -> tuple[pl.DataFrame, pl.Series]:
     names = {str(place): name for place, name in enumerate(dict.fromkeys(columns))}
-    rows = frame.lazy().group_by(**{plain: literal(name) for plain, name in names.items()}).len().collect()
+    rows = frame.lazy().group_by(literal(name).alias(plain) for plain, name in names.items()).len().collect()
     return pl.DataFrame([rows[plain].alias(name) for plain, name in names.items()]), rows["len"]
 
 

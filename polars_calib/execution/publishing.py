@@ -106,7 +106,11 @@ def publishing_folder(path: str | Path, *, source: str | None = None) -> Iterato
         raise InputError(f"Cannot write the folder {path}: a file has that name.")
     is_input = source is not None and target == Path(source).expanduser().resolve()
     for file in target.rglob("*"):
-        if not (file.is_dir() or _OUR_PART.fullmatch(file.name) or (is_input and file.suffix == ".parquet")):
+        if not (
+            file.is_dir()
+            or _OUR_PART.fullmatch(file.name)
+            or (is_input and (file.suffix in (".parquet", ".crc") or file.name == "_SUCCESS"))
+        ):
             raise InputError(f"Cannot replace the folder {path}: {file.name} in it would be lost. Choose a new folder.")
     draft, old = _beside(target), _beside(target)
     try:

@@ -12,7 +12,7 @@ from polars.io.plugins import register_io_source
 from polars_calib.arrays import Array
 from polars_calib.execution.batches import batch_rows, batches, for_each, in_threads, log
 from polars_calib.execution.totals import Totals
-from polars_calib.inputs.columns import Schema, select
+from polars_calib.inputs.columns import Schema, frame_of, select
 from polars_calib.inputs.guards import BadRows
 
 
@@ -35,10 +35,8 @@ class Transform:
         """Raise if the rows that were written are not those that were fitted."""
 
     def attach(self, frame: pl.DataFrame, out: Array) -> pl.DataFrame:
-        columns = {column.name: column for column in frame.get_columns()}
-        for name, values in zip(self.outputs, out, strict=True):
-            columns[name] = pl.Series(name, values, nan_to_null=self.nullable)
-        return pl.DataFrame(list(columns.values()))
+        results = (pl.Series(name, row, nan_to_null=self.nullable) for name, row in zip(self.outputs, out, strict=True))
+        return frame_of([*frame.get_columns(), *results])  # a later column replaces its namesake, in its place
 
 
 @contextmanager

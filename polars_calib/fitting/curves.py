@@ -24,8 +24,8 @@ PARAMETERS = {
 def features(method: str, p: Array) -> Array:
     """What the curve is linear in, for forecasts of columns by rows."""
     if method == "temperature":
-        logs = np.log(np.where(p == 0, EDGE, p))
-        return logs - logs.max(axis=0)
+        with np.errstate(divide="ignore"):
+            return np.log(p / p.max(axis=0))
     yes, no = np.maximum(p, EDGE), np.maximum(1 - p, EDGE)
     return np.log(yes / no) if method == "logistic" else np.concatenate([np.log(yes), -np.log(no)])
 
@@ -41,8 +41,13 @@ def logistic(coefficients: Array, x: Array) -> Array:
 
 
 def softmax(power: Array, logs: Array) -> Array:
-    q = power * logs
-    np.exp(q - q.max(axis=0) if (power < 0).any() else q, out=q)
+    """Probabilities raised to a power and rescaled. A 0 stays 0, whatever the power."""
+    with np.errstate(invalid="ignore"):
+        q = power * logs
+    if (power <= 0).any():
+        q[logs == -np.inf] = -np.inf
+        q -= q.max(axis=0)
+    np.exp(q, out=q)
     return np.divide(q, q.sum(axis=0), out=q)
 
 

@@ -14,7 +14,7 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.execution.groups import labels
 from polars_calib.execution.publishing import publishing, read_bytes
-from polars_calib.inputs.columns import TEXT, select
+from polars_calib.inputs.columns import TEXT, nameless, select
 from polars_calib.inputs.guards import floats
 
 if TYPE_CHECKING:
@@ -84,6 +84,7 @@ class Fit:
         digest = hashlib.sha256(json.dumps(self._settings()).encode())
         for column in [*self.table, *self.diagnostics]:
             digest.update(column.name.encode())
+            column = nameless(column)
             if column.dtype == pl.Float64:
                 digest.update(column.fill_null(-0.125).to_numpy().astype("<f8").tobytes())
             else:

@@ -88,11 +88,13 @@ def _parametric(method: str, source: Source, forecasts: Forecasts, by: list[str]
 def _read(method: str, forecasts: Forecasts, frame: pl.DataFrame, cells: Array | None, seen: set[Any]) -> Block:
     """The features, and under them the outcome or, for several classes, the feature of the class that occurred."""
     batch = forecasts.read(frame, seen)
-    x = features(method, batch.p)
-    block = Block(
-        np.concatenate([x, (x * batch.y).sum(axis=0)[None] if forecasts.labels else batch.y]), batch.weight, cells
-    )
-    return block if batch.missing[0] is None else block.take(np.flatnonzero(~batch.missing[0]))
+    x, last, unused = features(method, batch.p), batch.y, batch.missing[0]
+    if forecasts.labels:
+        last = np.where(batch.y, x, 0).sum(axis=0, keepdims=True)
+        if (ruled_out := last[0] == -np.inf).any():  # no temperature lifts a 0, so these rows say nothing about it
+            unused = ruled_out if unused is None else unused | ruled_out
+    block = Block(np.concatenate([x, last]), batch.weight, cells)
+    return block if unused is None else block.take(np.flatnonzero(~unused))
 
 
 class _Likelihood(newton.Problem):
@@ -197,7 +199,9 @@ class _Temperature(_Likelihood):
 
     @staticmethod
     def survey(block: Block, totals: Totals, size: int) -> None:
-        totals.raise_to("max_range", block.cells, -block.values.min(axis=0), size)
+        totals.raise_to(
+            "max_range", block.cells, -block.values.min(axis=0, where=block.values > -np.inf, initial=0), size
+        )
 
     def kernel(self, x: Array, curvature: bool) -> Any:
         return partial(_temperature_sums, x, self.smoothed / (self.sums["weight"] + 2))
@@ -211,9 +215,11 @@ class _Temperature(_Likelihood):
 
 def _temperature_sums(x: Array, smoothing: Array, block: Block, totals: Totals, size: int) -> None:
     logs, occurred = block.values[:-1], block.values[-1]
+    weighted, possible = softmax(block.per_row(x), logs), logs > -np.inf
+    logs = logs if possible.all() else np.where(possible, logs, 0)
     if smoothing.any():
-        occurred = occurred + block.per_row(smoothing) * (logs.mean(axis=0) - occurred)
-    weighted = softmax(block.per_row(x), logs) * logs
+        occurred = occurred + block.per_row(smoothing) * (logs.sum(axis=0) / possible.sum(axis=0) - occurred)
+    weighted *= logs
     expected = weighted.sum(axis=0)
     totals.add("error", block.cells, times(occurred - expected, block.weight), size)
     totals.add("variance", block.cells, times(np.einsum("jn,jn->n", weighted, logs) - expected**2, block.weight), size)

@@ -20,8 +20,17 @@ def literal(name: str) -> pl.Expr:
     return pl.selectors.by_name(name).as_expr()
 
 
-def frame_of(columns: list[pl.Series], height: int) -> pl.DataFrame:
-    return pl.DataFrame(columns) if columns else pl.DataFrame(schema={}, height=height)
+def frame_of(columns: Iterable[pl.Series], height: int = 0) -> pl.DataFrame:
+    """A frame of these columns; `height` counts only if there are none."""
+    named = {column.name: column for column in columns}
+    if not named:
+        return pl.DataFrame(schema={}, height=height)
+    return pl.DataFrame(named if "" in named else list(named.values()))  # a list is faster, but renames ""
+
+
+def nameless(column: pl.Series) -> pl.Series:
+    """Most Series methods go through `pl.col(name)`, and fail on a name that looks like a pattern."""
+    return column.alias("")
 
 
 def select(frame: pl.DataFrame, columns: Iterable[str]) -> pl.DataFrame:

@@ -12,7 +12,7 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
 from polars_calib.inputs import guards, rules
-from polars_calib.inputs.columns import TEXT, Names, Schema, dtype_of, listing, names, require_numbers
+from polars_calib.inputs.columns import TEXT, Names, Schema, dtype_of, listing, nameless, names, require_numbers
 
 Forecast = Names | Mapping[Any, str]
 
@@ -24,7 +24,7 @@ class Observations(NamedTuple):
     y: Array
     group: Array | None = None
     weight: Array | None = None
-    count: Array | None = None  # how many trials each row stands for
+    copies: Array | None = None  # how many trials each row stands for
     joint_loss: Array | None = None  # a multiclass row's loss over all its classes
 
     def take(self, rows: Array | slice) -> "Observations":
@@ -32,10 +32,10 @@ class Observations(NamedTuple):
 
     @property
     def mass(self) -> Array | None:
-        """Weight times count."""
-        if self.weight is None or self.count is None:
-            return self.count if self.weight is None else self.weight
-        return self.weight * self.count
+        """Weight times copies."""
+        if self.weight is None or self.copies is None:
+            return self.copies if self.weight is None else self.weight
+        return self.weight * self.copies
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Forecasts:
         return Batch(p, y, weight, trials, missing * len(self.columns) if self.labels else missing)
 
     def _outcomes(self, batch: pl.DataFrame, seen: set[Any]) -> tuple[Array, Array | None]:
-        outcome = batch.get_column(self.outcome)
+        outcome = nameless(batch.get_column(self.outcome))
         if self.trials is not None:
             events, trials = guards.read(batch, self.rules["outcome"]), guards.read(batch, self.rules["trials"])
             guards.check(batch, self.rules["events"], np.concatenate([trials, events]))
@@ -165,11 +165,11 @@ class Batch(NamedTuple):
         for p, y, missing in zip(self.p, np.broadcast_to(self.y, self.p.shape), self.missing, strict=True):
             rows = Observations(p, y, group, self.weight, self.trials, joint_loss)
             rows = rows if missing is None else rows.take(~missing)
-            yield rows if rows.count is None else _split(rows, rows.count)
+            yield rows if rows.copies is None else _split(rows, rows.copies)
 
 
 def _split(rows: Observations, trials: Array) -> Observations:
     """Each counted row as two: its non-events and its events."""
     count = np.concatenate([trials - rows.y, rows.y])
     used = np.flatnonzero(count)
-    return rows.take(used % max(len(trials), 1))._replace(y=used >= len(trials), count=count[used])
+    return rows.take(used % max(len(trials), 1))._replace(y=used >= len(trials), copies=count[used])

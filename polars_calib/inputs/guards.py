@@ -9,7 +9,7 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import CalibError, InputError
-from polars_calib.inputs.columns import listing, select
+from polars_calib.inputs.columns import listing, nameless, select
 from polars_calib.inputs.rules import Rule
 
 EXAMPLES = 5
@@ -55,9 +55,7 @@ class BadRows(Exception):
 
 def floats(series: pl.Series) -> Array:
     """The values as Float64, with NaN for null."""
-    if series.dtype == pl.Float64:
-        return series.to_numpy()
-    return series.cast(pl.Float64).to_numpy()
+    return (series if series.dtype == pl.Float64 else nameless(series).cast(pl.Float64)).to_numpy()
 
 
 def read(batch: pl.DataFrame, rule: Rule) -> Array:
@@ -100,10 +98,9 @@ def _refuse(batch: pl.DataFrame, rule: Rule, bad: Array, values: Array | None) -
         if not bad.any():
             return
     rows = np.flatnonzero(bad)
-    sample = pl.DataFrame([column.gather(rows[:1000]) for column in columns])
-    shown = pl.Series(values[rows[:1000]]) if values is not None and rule.signs == (1,) * len(columns) else None
-    if shown is None:
-        shown = sample.to_series(-1)
+    sample = select(batch, rule.columns)[rows[:1000]]
+    summed = values is not None and rule.signs is not None and min(rule.signs) > 0
+    shown = pl.Series(values[rows[:1000]]) if summed and values is not None else nameless(sample.to_series(-1))
     advice = rule.advice
     if rule.fraction and values is not None and 1.5 < values[rows].max() <= 100 and values[rows].min() > 0:
         advice = "They look like percentages: divide by 100."
@@ -117,5 +114,5 @@ def nulls(columns: Sequence[pl.Series]) -> Array:
     found = np.zeros(len(columns[0]), bool)
     for column in columns:
         if column.has_nulls():
-            found |= column.is_null().to_numpy()
+            found |= nameless(column).is_null().to_numpy()
     return found

@@ -140,8 +140,10 @@ class Balancing(newton.Problem):
             gaps = divide(np.abs(self.totals - self.design.gather(solution.sums["sums"])), self.scale, 0).max(axis=0)
             where = self.design.describe(np.flatnonzero(failed[self.owner] & ~(gaps <= tol / 2)))
             raise ConvergenceError(
-                f"After {QUICK_PASSES + newton.MOST_PASSES} passes, {where} is still {solution.gap.max():.2g} from its targets, relative "
-                f"to them, and `tol` is {tol:g}. They may be at the very edge of what can be reached. Raise `tol`. {self.advice}"
+                f"After {QUICK_PASSES + newton.MOST_PASSES} passes, {where} is still "
+                f"{solution.gap.max():.2g} from its targets, relative "
+                f"to them, and `tol` is {tol:g}. They may be at the very edge "
+                f"of what can be reached. Raise `tol`. {self.advice}"
             )
         return Balanced(solution.x, solution.sums["sums"])
 

@@ -134,7 +134,8 @@ class ClassShifts(Balancing):
         top, weight = slice(np.argmax(short[:, level]) + 1), given[:, level].sum()
         others = f" The same holds for {describe(margin.keys, levels[1:])}." if len(levels) > 1 else ""
         return InfeasibleError(
-            f"In {describe(margin.keys, levels[:1])}, the targets ask for {asked[top, level].sum() / weight:.10g} of the "
+            f"In {describe(margin.keys, levels[:1])}, the targets ask for "
+            f"{asked[top, level].sum() / weight:.10g} of the "
             f"weight in {self._name(order[top, level])}, but the rows that allow that hold only "
             f"{given[top, level].sum() / weight:.10g}.{others} {self.advice}"
         )

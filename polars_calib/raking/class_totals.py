@@ -69,8 +69,10 @@ def align(
         whole = overlap.totals(weight)[0][index]
         earlier, later = (targets[place].title for place in overlap.places)
         disagreement = (
-            f"The margins disagree: {overlap.describe(int(index))}, {labels[j]} totals {first[j, index]:.10g} (a share of "
-            f"{first[j, index] / whole:.10g}) in {earlier} and {second[j, index]:.10g} ({second[j, index] / whole:.10g}) in {later}."
+            f"The margins disagree: {overlap.describe(int(index))}, "
+            f"{labels[j]} totals {first[j, index]:.10g} (a share of "
+            f"{first[j, index] / whole:.10g}) in {earlier} and "
+            f"{second[j, index]:.10g} ({second[j, index] / whole:.10g}) in {later}."
         )
         if gap[j, index] > SAME and not reconcile:
             raise InputError(

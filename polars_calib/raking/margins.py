@@ -66,13 +66,8 @@ def class_targets(
     schema: Schema, targets: Targets | Margin | Sequence[Margin], by: Names | None, kind: str
 ) -> list[Target]:
     require_choice(kind, "kind", KINDS)
-    margins = (
-        [targets]
-        if isinstance(targets, Margin)
-        else targets
-        if isinstance(targets, list | tuple)
-        else [Margin(targets)]
-    )  # type: ignore[arg-type]
+    given: Any = targets
+    margins = given if isinstance(given, list | tuple) else [given if isinstance(given, Margin) else Margin(given)]
     if not margins or not all(isinstance(margin, Margin) for margin in margins):
         raise InputError("Several targets must be a list of `calib.Margin`.")
     return [_class_target(schema, margin, key_names(schema, by), margin.kind or kind) for margin in margins]

@@ -141,7 +141,8 @@ class Rake:
             matched[levels.span] = rows >= 0
             if len(lost := np.flatnonzero((rows < 0) & (count[levels.span] > 0))) and self._unmatched == "raise":
                 raise InputError(
-                    f"There is no target for {describe(levels.keys, lost)} ({count[levels.span][lost].sum():,.0f} rows). "
+                    f"There is no target for {describe(levels.keys, lost)} "
+                    f"({count[levels.span][lost].sum():,.0f} rows). "
                     "Keys must match exactly, in letter case and leading zeros too. "
                     'Add the target, or pass `unmatched="keep"` to leave those rows unchanged.'
                 )
@@ -195,9 +196,11 @@ class Rake:
         diagnostics = {"rows": raked.rows.astype(np.int64), "weight": raked.weight}
         diagnostics |= dict(zip(stages, shares.reshape(len(stages), -1), strict=True)) | {"gap": gap}
         shifts = dict(zip(self._classes.columns, self._column_shifts(raked), strict=True))
-        tables = (_stack(raked, self._by, columns) for columns in (shifts, diagnostics))
+        fitted, diagnosed = (_stack(raked, self._by, columns) for columns in (shifts, diagnostics))
         margins = [target.by for target in self._targets]
-        return Fit("rake", self._classes.columns, margins, *tables, floor=self._classes.floor), self._shifting(raked)
+        return Fit("rake", self._classes.columns, margins, fitted, diagnosed, self._classes.floor), self._shifting(
+            raked
+        )
 
 
 def _class_columns(

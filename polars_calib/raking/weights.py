@@ -70,7 +70,8 @@ class Weighting:
                 earlier, later = (self.targets[place].title for place in overlap.places)
                 raise InputError(
                     f"The margins disagree: {overlap.describe(wrong[0])}, {earlier} sums to {first[wrong[0]]:.10g} and "
-                    f"{later} to {second[wrong[0]]:.10g}. That is more than rounding. Scale them to the same population."
+                    f"{later} to {second[wrong[0]]:.10g}. That is more "
+                    "than rounding. Scale them to the same population."
                 )
             totals[0, overlap.margins[1].span] *= divide(first, second, 1)[overlap.sets[1]]
 
@@ -121,7 +122,8 @@ class _Ratios(Balancing):
             )
         if len(outside := np.flatnonzero((needed < self._low * (1 - tol)) | (needed > self._high * (1 + tol)))):
             raise InfeasibleError(
-                f"The weights of {self.design.describe(outside)} must change by a factor of {needed[outside[0]]:.6g} on "
+                f"The weights of {self.design.describe(outside)} must "
+                f"change by a factor of {needed[outside[0]]:.6g} on "
                 f"average, which is outside `bounds` ({self._low:g}, {self._high:g}). {self.advice}"
             )
         return self._ratio(self.solve(self.start(self._weight[None]), tol).shifts)

@@ -64,7 +64,13 @@ def diagram(
     if not facets:
         return {"data": values, **panel}
     order = list(dict.fromkeys(group for group, _ in panels))
-    return {"data": values, "facet": category("group", title=None, sort=order), "columns": 3, "spec": panel}
+    return {
+        "data": values,
+        "facet": category("group", title=None, sort=order),
+        "columns": 3,
+        "spec": panel,
+        "resolve": {"axis": {"x": "independent"}},
+    }
 
 
 def _points(cells: Cells, evidence: Evidence) -> pl.DataFrame:
@@ -93,12 +99,12 @@ class _Axis:
     """The scale that both axes share: probabilities, or their log odds labelled as probabilities."""
 
     def __init__(self, points: pl.DataFrame, log_odds: bool) -> None:
-        self._log_odds, self.ends = log_odds, [0.0, 1.0]
+        self._log_odds, self.ends = log_odds, (0.0, 1.0)
         if log_odds:
             values = np.concatenate([points["forecast"], points["observed"]])
             inner = np.clip(values[(values > 0) & (values < 1)], 1e-12, 1 - 1e-12)
             odds = np.log(inner / (1 - inner)) if len(inner) else np.zeros(1)
-            self.ends = [float(odds.min() - 0.8), float(odds.max() + 0.8)]
+            self.ends = (float(odds.min() - 0.8), float(odds.max() + 0.8))
 
     def position(self, p: Array) -> Array:
         with np.errstate(divide="ignore"):
@@ -131,7 +137,7 @@ class _Axis:
                 "labelExpr": "format(1 / (1 + exp(-datum.value)), '.6~p')",
                 "labelOverlap": True,
             }
-        return number(field, title=title, axis=axis, scale={"domain": self.ends, "nice": False, "zero": False})
+        return number(field, title=title, axis=axis, scale={"domain": list(self.ends), "nice": False, "zero": False})
 
     def _ticks(self) -> Sequence[float]:
         steps = [1, 2, 5] if self.ends[1] - self.ends[0] < 4.5 else [1, 3] if self.ends[1] - self.ends[0] < 7 else [1]
@@ -148,7 +154,7 @@ def _layers(axis: _Axis, colour: Spec) -> list[Spec]:
     low, high = axis.ends
     points, bars = ([{"filter": f"isValid(datum.{field})"}] for field in ("x", "left"))
     tooltip = [
-        category("forecaster"),
+        {"field": "forecaster", "type": "nominal"},
         number("n", format=","),
         *(number(n, format=".3p") for n in ("forecast", "observed", "low", "high")),
     ]

@@ -97,11 +97,11 @@ def _benjamini_hochberg(p_values: Array) -> Array:
 
 
 def _segments(evidence: Evidence, alpha: float) -> dict[str, Any]:
-    """Those with evidence first, by the size of their error; then the others, by how near they come to it."""
+    """Those with evidence first, by the least that their error can be; then the others, by how near they come to it."""
     judged = _judged(evidence, evidence.groups, alpha).filter(pl.col("score").is_not_null())
-    worst = judged.sort(pl.when("evident").then(-pl.col("size")), "calibration_p_value", nulls_last=True).head(
-        MOST_SEGMENTS
-    )
+    worst = judged.sort(
+        pl.when("evident").then(-pl.col("calibration_lower").fill_null(0)), "calibration_p_value", nulls_last=True
+    ).head(MOST_SEGMENTS)
     rows = worst.with_columns(
         label=pl.Series(labels(evidence.keys[worst["group"].to_numpy()]), dtype=pl.String)
     ).to_dicts()

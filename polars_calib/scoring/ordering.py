@@ -55,7 +55,7 @@ class Ordering:
         last, before = -1, 0.0
         for run in self.sorter.runs():
             for start in range(0, len(run[0]), BATCH_ROWS):
-                part = [None if array is None else array[start : start + BATCH_ROWS] for array in run]
+                part: Record = [None if array is None else array[start : start + BATCH_ROWS] for array in run]
                 first, end = (0, 0) if part[1] is None else (part[1][0], part[1][-1])
                 before = before if first == last else 0.0
                 yield part, before

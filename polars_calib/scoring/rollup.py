@@ -89,6 +89,7 @@ def _require_whole(layout: Layout, keys: pl.DataFrame, cells: Cells, group_n: np
     mixed = sum_by(cells.group, cells.sums["n"], keys.height)[cells.group] != group_n
     if (mixed := mixed & (group_n > 0)).any():
         raise InputError(
-            f"{layout.buckets} buckets depend on their own rows, so those in {describe(keys, np.unique(cells.group[mixed]))} "
+            f"{layout.buckets} buckets depend on their own rows, so those in "
+            f"{describe(keys, np.unique(cells.group[mixed]))} "
             "do not line up. Store tables with fixed buckets, such as Nearest or LogOdds."
         )

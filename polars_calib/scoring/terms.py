@@ -27,7 +27,7 @@ class Terms:
         mass, loss = rows.mass, self.loss.of(rows.p, rows.y)
         if rows.weight is not None and self.loss.most == np.inf:
             loss[rows.weight == 0] = 0  # not 0 times infinity
-        yield "n", rows.count
+        yield "n", rows.copies
         if rows.weight is not None:
             yield "w", mass
         yield "wp", times(rows.p, mass)

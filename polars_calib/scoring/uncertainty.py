@@ -58,6 +58,8 @@ class _Spread:
         self.share = divide(self.sums["w"], part.weight[part.cells.group], 0)
         self.bucket_size = np.nan_to_num(effective_size(self.sums["w"], self.sums["ww"]), nan=1)
         self.single = self.bucket_size < 1 + 1e-9
+        # NaN for the groups whose buckets mostly hold one row, which cannot tell noise from miscalibration; else 0.
+        self.too_sparse = np.where(part.total(self.share * self.single) > 0.5, np.nan, 0)
 
     def variance(self, influence: _Influence) -> Array:
         """The delta-method variance of an estimate that is the weighted mean of this influence."""
@@ -86,10 +88,10 @@ class _Spread:
         size, observed = self.bucket_size, self.observed
         if self.loss.most < np.inf:
             return np.where(self.single, 0, observed * (1 - observed) / (size - 1))  # Ferro and Fricker
-        # Miller's 1 / 2n, with Williams' correction for small buckets. It cannot pass the bias of a single row.
+        # 1 / 2n, a little more in small buckets, and by the Poisson series where under a third of an event is due.
         small = np.minimum((1 / (self.forecast * (1 - self.forecast)) - 1) / (6 * size), 0.15)
         expected = size * np.minimum(self.forecast, 1 - self.forecast)
-        rare = np.where(expected < 0.35, np.nan_to_num(-expected * np.log(expected) + 0.69 * expected**2), np.inf)
+        rare = np.where(expected < 0.35, np.nan_to_num(-expected * np.log(expected) + np.log(2) * expected**2), np.inf)
         return np.where(self.single, 0, np.minimum((1 + small) / 2, rare) / size)
 
     def second_order(self) -> Array:
@@ -111,7 +113,7 @@ def intervals(parts: list[Decomposition], found: Sums, confidence: float, *, fit
             ends = _whole_scores(spreads[0], found, z) | ({} if fitted else _bucket_parts(spreads[0], found, z))
         # A multiclass log score has no part that belongs to one class alone, so nothing to correct by class.
         unknown = fitted or (len(parts) > 1 and loss.most == np.inf)
-        bias = nothing if unknown else sum(s.part.total(s.share * s.bias()) for s in spreads)
+        bias = nothing if unknown else sum(s.part.total(s.share * s.bias()) + s.too_sparse for s in spreads)
         p_value = np.minimum(np.min([cox_test(part).p_value for part in parts], axis=0) * len(parts), 1)
         columns = {"calibration_debiased": found["calibration"] - bias, "calibration_p_value": p_value}
     for name in [loss.column, *PARTS]:
@@ -154,7 +156,7 @@ def _bucket_parts(spread: _Spread, found: Sums, z: float) -> dict[str, Interval]
     part, loss, base_rate = spread.part, spread.loss, found["base_rate"]
     # A bucket of one row cannot show its own noise, so it is given the noise that its forecast claims.
     bias = part.total(spread.share * np.where(spread.single, loss.entropy(spread.forecast), spread.bias()))
-    bias[part.total(spread.share * spread.single) > 0.5] = np.nan
+    bias += spread.too_sparse
     base_bias = np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate)) / (2 * spread.size)
     calibration, classification = spread.divergence(), spread.entropy(spread.observed)
     resolution = spread.entropy(base_rate[part.cells.group]) - classification
@@ -203,8 +205,9 @@ def cox_test(part: Decomposition) -> CoxTest:
     varied = x_spread > 1e-9 * (vxx + v)
     level, slope = surplus / np.sqrt(v), np.where(varied, (x_error - surplus * vx / v) / np.sqrt(x_spread), 0)
     tails = np.sqrt(np.maximum(cumulant, 0)) / v
-    # Only an excess of the rarer outcome has a heavy tail.
-    statistic = _tempered(level, np.where(surplus * vx < 0, tails, 0)) + _tempered(slope, tails)
+    # The level's heavy tail is an excess of the rarer outcome. The slope hangs on the few outermost forecasts, so
+    # both its tails are heavy; the factor comes from simulating rare events.
+    statistic = _tempered(level * np.where(vx < 0, 1, -1), tails) + _tempered(np.abs(slope), tails * (0.5 + 3 * tails))
     # Certain forecasts have no variance: they pass if all came true, and fail outright if one did not.
     p_value = np.where(v > 0, chdtrc(1 + varied, statistic), part.total(part.cells.sums["wl"]) == 0)
     return CoxTest(level, np.where(v > 0, slope, -np.inf), np.where(part.weight > 0, p_value, np.nan))
@@ -212,5 +215,5 @@ def cox_test(part: Decomposition) -> CoxTest:
 
 def _tempered(z: Array, tails: Array) -> Array:
     """z^2, but growing like a Poisson deviance where few events are expected and the normal tail is too thin."""
-    u = np.abs(z) * tails
-    return np.where(u > 1e-4, 2 * ((1 + u) * np.log1p(u) - u) / tails**2, z * z)
+    u = z * tails
+    return np.where((np.abs(u) > 1e-4) & (u > -1), 2 * ((1 + u) * np.log1p(u) - u) / tails**2, z * z)

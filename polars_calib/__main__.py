@@ -1,0 +1,3 @@
+from polars_calib.cli.commands import main
+
+main()

@@ -1,0 +1,23 @@
+import shlex
+import shutil
+
+import pytest
+
+from polars_calib.cli.commands import run
+
+
+@pytest.fixture
+def shell(tmp_path, fixtures, monkeypatch, capsys):
+    """Runs a command among copies of the fixtures, checks its exit code, and returns what it printed."""
+    for path in fixtures.glob("*.parquet"):
+        shutil.copy(path, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def command(line, code=0):
+        found, printed = run(shlex.split(line)), capsys.readouterr()
+        assert found == code, printed.err
+        assert bool(printed.err) == bool(code)
+        return printed.err if code else printed.out
+
+    return command

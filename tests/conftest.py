@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import HealthCheck, settings
+
+import polars_calib  # noqa: F401
+from polars_calib.execution import batches, sorting, spool
+from polars_calib.scoring import counting, ordering
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=[pl.DataFrame, pl.LazyFrame])
+def call(request):
+    """Runs a method on a DataFrame or a LazyFrame, which must give its own kind and the schema that it announced."""
+
+    def run(frame, method, *arguments, **options):
+        frame = pl.DataFrame(frame)
+        result = getattr((frame.lazy() if request.param is pl.LazyFrame else frame).calib, method)(
+            *arguments, **options
+        )
+        assert isinstance(result, request.param)
+        collected = result.lazy().collect()
+        assert collected.schema == result.collect_schema()
+        return collected
+
+    return run
+
+
+@pytest.fixture
+def tiny_memory(monkeypatch):
+    """Makes a few thousand rows take the paths of billions: many batches, spooling and merged sorts."""
+    for module in (batches, counting, ordering):
+        monkeypatch.setattr(module, "BATCH_ROWS", 257)
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
+    monkeypatch.setattr(sorting, "PAGE_ROWS", 64)
+    monkeypatch.setattr(counting, "DENSE_CELLS", 300)
+
+
+def _stored(name):
+    return pytest.fixture(name=name)(lambda: pl.read_parquet(FIXTURES / f"{name}.parquet"))
+
+
+voters, county_totals, forecasters, dirichlet = map(_stored, ["voters", "county_totals", "forecasters", "dirichlet"])
+
+
+@pytest.fixture
+def fixtures():
+    return FIXTURES
+
+
+@pytest.fixture
+def games():
+    """Two continuous forecasters, with groups and weights."""
+    rng = np.random.default_rng(0)
+    p = rng.beta(2, 2, 3000)
+    columns = {"p": p, "q": p**2, "y": rng.random(3000) < p**1.3, "w": rng.integers(0, 4, 3000)}
+    return pl.DataFrame(columns | {"g": rng.choice(["a", "b", "c"], 3000)})
+
+
+def pytest_addoption(parser):
+    parser.addoption("--problems", type=int, default=120, help="how many random problems each solver test runs")

@@ -1,0 +1,117 @@
+import logging
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+from pytest import approx
+
+import polars_calib as calib
+from polars_calib.fitting import newton
+from polars_calib.raking import balancing
+from tests.raking.problems import random_problem, softmax
+
+
+def shifted(areas, rows, classes, mixing):
+    """Rows, and the truth: the rows shifted by area and by ethnicity, which follows area but for `mixing`."""
+    rng, names = np.random.default_rng(3), [f"c{j}" for j in range(classes)]
+    area = rng.integers(0, areas, rows)
+    keys = {"area": area, "ethnicity": np.where(rng.random(rows) < mixing, rng.integers(0, 4, rows), area % 4)}
+    logs = rng.normal(size=(rows, classes))
+    truth = logs + sum(rng.normal(size=(areas, classes))[key] for key in keys.values())
+    frames = (pl.DataFrame(softmax(x), schema=names, orient="row").with_columns(**keys) for x in (logs, truth))
+    return [frame.drop("c1") if classes == 2 else frame for frame in frames]
+
+
+def margins_of(truth, *keys):
+    return [calib.Margin(truth.group_by(key).agg(pl.col("^c\\d+$").mean()), by=key) for key in keys]
+
+
+@pytest.mark.parametrize(
+    "areas, rows, classes, mixing",
+    [(30, 3000, 2, 0.002), (30, 3000, 3, 0.002), (8, 900, 30, 0.5), (100_000, 300_000, 2, 0.01)],
+)
+def test_the_shifts_are_recovered_in_few_passes(call, caplog, areas, rows, classes, mixing):
+    frame, truth = shifted(areas, rows, classes, mixing)
+    with caplog.at_level(logging.INFO, "polars_calib"):
+        assert_frame_equal(call(frame, "rake", margins_of(truth, "area", "ethnicity")), truth, abs_tol=1e-6)
+    assert 0 < caplog.text.count("fitting: pass") < 20
+
+
+def test_margins_may_target_different_classes_and_share_draws(call):
+    frame, truth = shifted(5, 600, 3, 0.5)
+    frame = frame.with_columns(draw=np.arange(600) % 2)
+    first, second = (
+        truth.group_by(key).agg(pl.col(name).mean()).sort(key) for key, name in [("area", "c0"), ("ethnicity", "c1")]
+    )
+    found = call(
+        frame,
+        "rake",
+        [calib.Margin(first, "area"), calib.Margin(second, "ethnicity")],
+        by="draw",
+        classes=["c0", "c1", "c2"],
+    )
+    for table in (first, second):
+        key, name = table.columns
+        assert_frame_equal(found.filter(draw=1).group_by(key).agg(pl.col(name).mean()).sort(key), table, rel_tol=1e-9)
+
+
+@pytest.mark.parametrize("error", [0.0004, 0.1])
+def test_margins_that_disagree_are_refused_or_reconciled(call, error):
+    frame, truth = shifted(10, 1000, 2, 0.5)
+    area, ethnicity = margins_of(truth, "area", "ethnicity")
+    off = ethnicity.targets.with_columns(pl.col("c0") * (1 - error)).sort("ethnicity")
+    margins = [area, calib.Margin(off, "ethnicity")]
+    with pytest.raises(calib.InputError, match=f"{truth['c0'].sum():.3f}"[:-1] + ".*'area'.*'ethnicity'.*reconcile"):
+        call(frame, "rake", margins)
+    found = call(frame, "rake", margins, reconcile=True)
+    assert_frame_equal(
+        found.group_by("area").agg(pl.col("c0").mean()), area.targets, check_row_order=False, rel_tol=1e-9
+    )
+    reached = found.group_by("ethnicity").agg(pl.col("c0").mean()).sort("ethnicity")["c0"]
+    assert np.ptp(np.log(reached / (1 - reached) * (1 - off["c0"]) / off["c0"]).to_numpy()) < 1e-7
+
+
+def test_nested_margins_must_agree_in_each_part(call):
+    frame = {"state": ["x", "x", "y", "y"], "county": [1, 2, 3, 4], "p": [0.5] * 4}
+    counties, states = (
+        pl.DataFrame({"county": [1, 2, 3, 4], "p": [0.2, 0.4, 0.6, 0.8]}),
+        pl.DataFrame({"state": ["x", "y"], "p": [0.4, 0.6]}),
+    )
+    with pytest.raises(calib.InputError, match="in group state='x'"):
+        call(frame, "rake", [calib.Margin(counties, "county"), calib.Margin(states, "state")])
+
+
+def test_margins_that_cannot_hold_together(call):
+    frame = {"a": [0, 0, 1], "b": [0, 1, 1], "p": [0.5] * 3}
+    margins = [
+        calib.Margin(pl.DataFrame({"a": [0, 1], "p": [0.2, 0.9]}), "a"),
+        calib.Margin(pl.DataFrame({"b": [0, 1], "p": [0.9, 0.2]}), "b"),
+    ]
+    with pytest.raises(calib.InfeasibleError, match="cannot all be met"):
+        call(frame, "rake", margins)
+
+
+def test_a_stalled_solver_says_so(call, dirichlet, monkeypatch):
+    monkeypatch.setattr(newton, "_newton_step", lambda problem, model, *_: 0 * model.residual)
+    monkeypatch.setattr(balancing, "QUICK_PASSES", 2)
+    with pytest.raises(calib.ConvergenceError, match="from its targets"):
+        call(dirichlet.head(20), "rake", {"white": 0.3})
+
+
+def test_random_problems_converge_or_raise(request):
+    verdicts = set()
+    for seed in range(request.config.getoption("--problems")):
+        problem = random_problem(seed)
+        problem.check()
+        verdicts.add(problem.reachable)
+    assert verdicts == {True, False, None}
+
+
+def test_the_fit_shows_its_work(voters, county_totals):
+    fit = voters.lazy().calib.fit_rake(county_totals, by="county", kind="ratios")
+    own, row = voters.filter(county="01003"), fit.diagnostics.row(1, named=True)
+    assert (row["rows"], row["weight"], row["white_before"]) == (own.height, own.height, approx(own["white"].mean()))
+    assert row["white_after"] == approx(county_totals["white"][1] / own.height) and row["gap"] < 1e-9
+    by_hand = softmax(np.log(own[fit.columns].to_numpy()) + fit.table[1, fit.columns].to_numpy())
+    assert own.calib.apply(fit)[fit.columns].to_numpy() == approx(by_hand)

@@ -1,0 +1,107 @@
+import shutil
+import sys
+
+import altair as alt
+import numpy as np
+import polars as pl
+import pytest
+import vl_convert
+from playwright.sync_api import sync_playwright
+from pytest import approx
+
+import polars_calib as calib
+
+HOSTILE = ["<b>bold</b>", "</script><script>document.title='run'</script>", "[red]{{ 7 * 7 }}"]
+RACES = {name: name for name in ["white", "black", "other"]}
+
+
+def values(chart):
+    return [row for rows in chart.to_dict()["datasets"].values() for row in rows]
+
+
+def test_the_diagram_shows_the_buckets_and_does_not_grow_with_the_rows(games):
+    chart = games.lazy().calib.plot(["p", "q"], "y", by="g", buckets=calib.Uniform(5))
+    assert isinstance(chart, alt.FacetChart) and "g = c" in vl_convert.vegalite_to_svg(chart.to_dict())
+    points = [row for row in values(chart) if row["x"] is not None]
+    expected = games.calib.buckets(["p", "q"], "y", by="g", buckets=calib.Uniform(5), confidence=0.95)
+    assert [row["observed"] for row in points] == approx(expected["observed"].to_list())
+    assert [row["high"] for row in points] == approx(expected["observed_upper"].to_list())
+    assert len(values(pl.concat([games] * 30).calib.plot(["p", "q"], "y", by="g", buckets=calib.Uniform(5)))) == len(
+        values(chart)
+    )
+    assert len(values(games.calib.plot("p", "y", buckets=calib.Exact(), confidence=None))) < 150
+
+
+@pytest.fixture
+def clicks():
+    """Click-through forecasts in 5,000 groups, of which only the three largest are miscalibrated."""
+    rng, rows = np.random.default_rng(0), 1_000_000
+    group, p = (
+        np.where(rng.random(rows) < 0.15, rng.integers(0, 3, rows), rng.integers(3, 5000, rows)),
+        rng.uniform(2e-4, 4.9e-3, rows),
+    )
+    names = pl.Series([*HOSTILE, *map(str, range(3, 5000))]).gather(group)
+    return pl.DataFrame({"<i>ad</i>": names, "<u>p</u>": p, "y": rng.random(rows) < p * np.where(group < 3, 2, 1)})
+
+
+def test_rare_events_get_log_odds_axes(clicks):
+    points = [row for row in values(clicks.calib.plot("<u>p</u>", "y")) if row["x"] is not None]
+    assert len(points) > 5 and points[0]["x"] == approx(np.log(points[0]["forecast"]), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "fit, text",
+    [
+        (lambda c: c.fit_rake({"white": 0.5, "black": 0, "other": 0.5}, by="county"), "Shift in log odds"),
+        (lambda c: c.fit_recalibration("turnout", "voted", method="isotonic", by="age"), "age = 65+"),
+        (lambda c: c.fit_recalibration(RACES, "race", method="temperature"), "Recalibrated"),
+    ],
+)
+def test_fits_draw(voters, fit, text):
+    assert text in vl_convert.vegalite_to_svg(fit(voters.calib).plot().to_dict())
+
+
+def test_a_missing_extra_is_named(games, monkeypatch):
+    monkeypatch.setitem(sys.modules, "altair", None)
+    with pytest.raises(ImportError, match=r"polars-calib\[plot\]"):
+        games.calib.plot("p", "y")
+
+
+@pytest.mark.parametrize(
+    "forecast, outcome, options",
+    [
+        (RACES, "race", {"by": "age"}),
+        ("turnout", "voted", {"by": "age", "buckets": calib.Isotonic()}),
+        (["turnout", "sure"], "voted", {"rule": "log", "weight": "white"}),
+    ],
+)
+def test_the_report_shows_the_score(voters, tmp_path, forecast, outcome, options):
+    voters = voters.with_columns(sure=1)
+    voters.calib.report(forecast, outcome, path=tmp_path / "r.html", **options)
+    score = voters.calib.score(forecast, outcome, **options | {"by": None})[0, 5]
+    assert f"{score:.3f}" in (page := (tmp_path / "r.html").read_text()) and "NaN" not in page
+
+
+def test_nothing_to_report(games, tmp_path):
+    with pytest.raises(calib.InputError, match="nothing to report"):
+        games.clear().calib.report("p", "y", path=tmp_path / "r.html")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+def test_the_report_in_a_browser(clicks, tmp_path):
+    clicks.calib.report("<u>p</u>", "y", by="<i>ad</i>", path=(path := tmp_path / "r.html"), title=HOSTILE[1])
+    assert path.stat().st_size < 3e6
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        page, requests = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        assert requests == [path.as_uri()] and page.title() == HOSTILE[1]
+        assert page.locator("script, b, i, u").count() == 0 and page.locator("svg").count() >= 6
+        flagged = page.locator("table").last.locator("tr:has(.alarm) th").all_inner_texts()
+        assert sorted(flagged[:3]) == sorted(f"<i>ad</i> = {label}" for label in HOSTILE)
+        assert len(flagged) <= 4  # a raw 5% level would flag about a hundred of the calibrated groups
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,0 +1,57 @@
+import io
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import polars_calib as calib
+
+
+@pytest.mark.parametrize("scheme", [calib.Nearest(), calib.LogOdds(), calib.Exact()], ids=repr)
+@pytest.mark.parametrize("options", [{}, {"rule": "log", "weight": "w"}])
+def test_stored_days_roll_up_to_the_score_of_their_rows(call, games, scheme, options):
+    games = games.with_row_index().with_columns(pl.when(pl.col("index") % 7 > 0, pl.col("index") >= 500).then("p"))
+    days = pl.concat(
+        day.calib.buckets(["p", "q"], "y", by="g", buckets=scheme, **options) for day in games.iter_slices(500)
+    )
+    stored = pl.read_csv(io.StringIO(days.write_csv()), infer_schema_length=None)
+    for by in ("g", None):
+        assert_frame_equal(
+            call(stored, "rollup", by=by), games.calib.score(["p", "q"], "y", by=by, buckets=scheme, **options)
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"per_class": True}, {"rule": "log"}])
+def test_multiclass_tables(call, voters, options):
+    classes = {name: name for name in ["white", "black", "other"]}
+    stored = voters.calib.buckets(classes, "race", by="county", **options)
+    assert_frame_equal(call(stored, "rollup"), voters.calib.score(classes, "race", **options))
+
+
+@pytest.mark.parametrize("other", [{"buckets": calib.Uniform(10)}, {"weight": "w"}, {"rule": "log"}])
+def test_tables_that_do_not_line_up_are_refused(call, games, other):
+    mixed = pl.concat([games.calib.buckets("p", "y"), games.calib.buckets("p", "y", **other)], how="diagonal")
+    with pytest.raises(calib.InputError, match="do not line up"):
+        call(mixed, "rollup")
+
+
+@pytest.mark.parametrize("scheme", [calib.Quantile(5), calib.Isotonic()], ids=repr)
+def test_buckets_cut_from_the_data_cannot_be_pooled(call, games, scheme):
+    stored = games.calib.buckets("p", "y", by="g", buckets=scheme)
+    assert_frame_equal(call(stored, "rollup", by="g"), games.calib.score("p", "y", by="g", buckets=scheme))
+    for table, by in [(stored, None), (pl.concat([stored, stored]), "g")]:
+        with pytest.raises(calib.InputError, match="do not line up"):
+            call(table, "rollup", by=by)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (pl.col("layout").str.replace('"format": 1', '"format": 2'), "format 2"),
+        (pl.col("layout").str.slice(3), "damaged"),
+        (pl.col("weight").shift(1), "damaged"),
+    ],
+)
+def test_newer_and_damaged_tables_are_refused(call, games, change, message):
+    with pytest.raises(calib.InputError, match=message):
+        call(games.calib.buckets("p", "y").with_columns(change), "rollup")

@@ -1,0 +1,69 @@
+import math
+from datetime import date
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+from pytest import approx
+from scipy.special import expit, logit
+
+NAMES = ["brier", "calibration_index", "classification_index"]
+
+
+def measures(**options):
+    return {name: getattr(pl.col("p").calib, name)("y", **options) for name in NAMES}
+
+
+@pytest.mark.parametrize("weight", [None, "w"])
+@pytest.mark.parametrize("engine", ["in-memory", "streaming"])
+def test_expressions_agree_with_score_in_every_context(games, weight, engine):
+    games = games.with_row_index().with_columns(
+        pl.when(pl.col("index") % 11 > 0).then("p"),
+        pl.when(pl.col("index") % 13 > 0).then("y"),
+        day=pl.lit(date(2024, 1, 1)) + pl.duration(days=pl.col("index") // 1000),
+    )
+    lazy, expected = games.lazy(), games.calib.score("p", "y", by="day", weight=weight)["day", *NAMES]
+    for plan in [
+        lazy.group_by("day").agg(**measures(weight=weight)),
+        lazy.group_by_dynamic("day", every="1d").agg(**measures(weight=weight)),
+        lazy.select("day", **{name: value.over("day") for name, value in measures(weight=weight).items()}).unique(
+            "day"
+        ),
+    ]:
+        assert_frame_equal(plan.collect(engine=engine).sort("day"), expected)
+    assert_frame_equal(
+        lazy.select(**measures(weight=weight)).collect(engine=engine), games.calib.score("p", "y", weight=weight)[NAMES]
+    )
+
+
+@pytest.mark.parametrize(
+    "p, y, w", [(70, 1, 1), (math.nan, 1, 1), (-0.1, 0, 1), (0.5, 0.5, 1), (0.5, 1, -1), (0.5, 1, None), (70, 1, 0)]
+)
+def test_invalid_rows_give_nan(p, y, w):
+    frame = pl.DataFrame({"p": [0.5, p], "y": [1.0, y], "w": [1.0, w]}, strict=False)
+    assert np.isnan(frame.select(**measures(weight="w")).to_numpy()).all()
+    assert w != 1 or np.isnan(frame.select(**measures()).to_numpy()).all()
+
+
+def test_logit_shift():
+    frame = pl.DataFrame({"p": [0, 1e-300, 0.2, 1, 1 + 1e-9, None, 2]}, strict=False)
+    found = frame.select(pl.col("p").calib.logit_shift(0.3))["p"].to_list()
+    assert found[:6] == [
+        0,
+        approx(1e-300 * math.exp(0.3), rel=1e-12, abs=0),
+        approx(expit(logit(0.2) + 0.3)),
+        1,
+        1,
+        None,
+    ]
+    assert math.isnan(found[6])
+
+
+def test_logit_shift_applies_a_fitted_table(voters):
+    options = {"targets": {"turnout": 0.5}, "by": "county"}
+    shifts = voters.calib.fit_rake(**options).table.rename({"turnout": "shift"})
+    found = voters.join(shifts, on="county", maintain_order="left").select(
+        pl.col("turnout").calib.logit_shift(pl.col("shift"))
+    )
+    assert_frame_equal(found, voters.calib.rake(**options).select("turnout"))
