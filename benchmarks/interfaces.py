@@ -76,7 +76,7 @@ def indices(*by, **options):
 
 def ipf(key=None, weight=None):
     def work(frame):
-        m, w = frame[list("abc")].cast(pl.Float64).to_numpy(), weight and frame[weight].to_numpy()
+        m, w = frame[list("abc")].cast(pl.Float64).to_numpy(), weight and frame[weight].cast(pl.Float64).to_numpy()
         if key is None:
             return references.numpy_ipf(m, np.array(list(SHARES.values())), w)
         group = frame[key].cast(pl.Categorical).to_physical().to_numpy() if key == "region" else frame[key].to_numpy()
@@ -102,7 +102,7 @@ def cases(frame):
     totals, fit = margins(frame), frame.calib.fit_rake(SHARES, by="region")
     score, rake = (lambda c, **o: c.score("p", "y", **o)), (lambda c, **o: c.rake(SHARES, **o))
     two = [calib.Margin({"p": 0.4}, by="region"), calib.Margin({"p": 0.4}, by="age")]
-    shift = pl.col("p").calib.logit_shift(0.3)
+    shift = pl.col("a").calib.logit_shift(0.3)
     return (
         fit,
         totals,
@@ -164,7 +164,7 @@ def cases(frame):
                 "scikit-learn",
                 sklearn,
                 None,
-                lambda f: f.with_columns(pl.col("p") / 300, y=pl.col("y") & (pl.col("w") > 15)),
+                lambda f: f.with_columns(pl.col("p") / 300, y=pl.col("y") & (pl.int_range(pl.len()) % 300 == 0)),
             ),
             Case("score, intervals", partial(score, confidence=0.95), f"{SCORE} --confidence 0.95", "p y"),
             Case(

@@ -1,6 +1,7 @@
 """The `.calib` namespace of expressions."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -45,14 +46,14 @@ class CalibExpr:
     ) -> pl.Expr:
         """The sum over buckets of (p n - x)^2 / n."""
         error = self._p - _checked(outcome, _OUTCOME)
-        return self._index(error, error, weight, buckets)
+        return self._index(error, lambda mean: mean**2, weight, buckets)
 
     def classification_index(
         self, outcome: Column, *, weight: Column | None = None, buckets: FixedScheme = Nearest(0.01)
     ) -> pl.Expr:
         """The sum over buckets of x (n - x) / n."""
         y = self._p * 0 + _checked(outcome, _OUTCOME)  # null or NaN where the forecast is
-        return self._index(y, 1 - y, weight, buckets)
+        return self._index(y, lambda rate: rate * (1 - rate), weight, buckets)
 
     def logit_shift(self, shift: float | pl.Expr) -> pl.Expr:
         """Add `shift` to the log odds. To find the shift that meets a target, use `rake`."""
@@ -60,14 +61,16 @@ class CalibExpr:
             require_between(shift, "shift", -math.inf, math.inf)
         return (-self._p.log() + (-self._p).log1p() - shift).exp().add(1).pow(-1)
 
-    def _index(self, value: pl.Expr, other: pl.Expr, weight: Column | None, buckets: FixedScheme) -> pl.Expr:
-        """The weighted sum of `value` times the mean of `other` in its bucket."""
-        bucket = self.bucket(buckets)
+    def _index(
+        self, value: pl.Expr, term: Callable[[pl.Expr], pl.Expr], weight: Column | None, buckets: FixedScheme
+    ) -> pl.Expr:
+        """The sum over buckets of their weight times `term` of the mean value."""
         if weight is None:
-            return (value * other.mean().over(bucket)).sum()
-        w = _weight(weight, value)
-        mean = (other * w).sum() / pl.when(w.sum() != 0).then(w.sum()).otherwise(1)
-        return (value.fill_null(0) * w * mean.over(bucket)).sum()
+            share = term(value.mean()) * value.count() / pl.len()
+        else:
+            w = _weight(weight, value)
+            share = term((value * w).sum() / pl.when(w.sum() != 0).then(w.sum()).otherwise(1)) * w.sum() / pl.len()
+        return share.over(self.bucket(buckets)).sum()
 
 
 def _checked(column: Column, rule: rules.Rule) -> pl.Expr:

@@ -7,10 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import polars as pl
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from polars_calib.fitting.fit import Fit
 from polars_calib.inputs.columns import printable
@@ -28,6 +24,8 @@ def cell(value: Any) -> str:
 
 def show(table: pl.DataFrame, labels: Sequence[str]) -> None:
     """Print a table within the terminal's width: on its side if it is short, else in parts that repeat the labels."""
+    from rich.console import Console  # not at the top, to keep --help quick
+
     console = Console(highlight=False)
     columns = [[printable(column.name), *map(cell, column)] for column in table.head(MOST_ROWS)]
     fixed = len(labels)
@@ -46,7 +44,11 @@ def show(table: pl.DataFrame, labels: Sequence[str]) -> None:
         console.print(f"These are the first {MOST_ROWS} of {table.height:,} rows. Use --output to get them all.")
 
 
-def _table(columns: list[list[str]], labels: int) -> Table:
+def _table(columns: list[list[str]], labels: int) -> Any:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for place, column in enumerate(columns):
         justify: Any = "left" if place < labels else "right"

@@ -64,9 +64,16 @@ class Groups:
         numberings = iter(self._numberings)
         numbers = number(next(numberings), codes[0])
         for code in codes[1:]:
-            pairs = numbers << 32 | number(next(numberings), code)
+            pairs = _pair(numbers, number(next(numberings), code))
             numbers = number(next(numberings), pairs)
         return numbers
+
+
+def _pair(first: Array, second: Array) -> Array:
+    """One integer for two numbers; a small one, which is quicker to look up, where the second is under 64."""
+    if second.view(np.uint64).max(initial=0) < 64:
+        return first << 6 | second
+    return np.where(second < 64, first << 6 | second, first << 31 | second | 1 << 62)
 
 
 def _code(keys: pl.Series) -> Array:

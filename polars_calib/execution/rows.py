@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
     def per_row(self, by_cell: Array) -> Array:
         """Each row's own column of an array that has one for each cell."""
-        return by_cell if self.cells is None else by_cell.take(self.cells, axis=-1)
+        return by_cell if self.cells is None else by_cell.take(self.cells, axis=-1, mode="wrap")
 
 
 Kernel = Callable[[Block, Totals, int], None]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from polars_calib.arrays import Array, run_starts
 from polars_calib.execution.batches import for_each
@@ -88,7 +89,10 @@ def _sorted(parts: list[Record]) -> Record:
     def sort(spans: Array) -> None:
         for start, stop in spans.tolist():
             if companions:
-                order = keys[start:stop].argsort()
+                own = keys[start:stop]
+                order = (
+                    pl.Series(own).arg_sort().to_numpy() if len(own) > 1 << 18 else own.argsort()
+                )  # Polars has threads
                 for array in (keys, *companions):
                     array[start:stop] = array[start:stop].take(order)
             else:

@@ -3,6 +3,7 @@
 `np.dot` stands where `@` might, because `@` holds the interpreter lock when its result is short.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -63,23 +64,32 @@ class _Shifted:
     """A block's probabilities as `by_class * matrix * by_row`. With one cell, the matrix is never multiplied out."""
 
     def __init__(self, block: Block, factors: Factors, totals: Totals, size: int) -> None:
-        self.block, self._totals, self._size = block, totals, size
+        self._cells, self._totals, self._size = block.cells, totals, size
         self.matrix, self.by_class = block.values, factors.linear
         total = None if block.cells is not None else np.dot(factors.linear[:, 0], block.values)
-        least = 0 if total is None else total.min(initial=1)
-        if total is None or least < SAFE:
+        if total is None or total.min(initial=1) < SAFE:
             self.matrix, total = unnormalised(block, factors)
             self.by_class = np.ones((len(self.matrix), 1))
-        self.stranded = None if least > 0 or total.all() else total == 0
-        self.by_row = np.reciprocal(total, out=total, where=True if self.stranded is None else ~self.stranded)
-        self.weighted = times(self.by_row, block.weight)
+        if total.min(initial=1) == 0:
+            totals.add("stranded", block.cells, times((total == 0) * 1.0, block.weight), size)
+            total[total == 0] = np.inf
+        self.by_row: Array | None = np.reciprocal(total, out=total)
+        if block.cells is not None:
+            self.matrix *= total
+            self.by_row = None
+        # What a sum of one probability, and of a product of two, must be multiplied by in each row.
+        self.once = block.weight if self.by_row is None else times(self.by_row, block.weight)
 
-    def add(self, name: str, by_row: Array, classes: slice = slice(None), scale: Array | float = 1) -> None:
+    @cached_property
+    def twice(self) -> Array | None:
+        return self.once if self.by_row is None else times(self.by_row, self.once)
+
+    def add(self, name: str, by_row: Array | None, classes: slice = slice(None), scale: Array | float = 1) -> None:
         """Add up `by_class * matrix * by_row` for these classes."""
-        if self.block.cells is None:
+        if self._cells is None and by_row is not None:
             self._totals.merge(name, scale * self.by_class[classes] * np.dot(self.matrix[classes], by_row)[:, None])
         else:
-            self._totals.add(name, self.block.cells, self.matrix[classes] * by_row, self._size)
+            self._totals.add(name, self._cells, times(self.matrix[classes], by_row), self._size)
 
 
 def add_columns(block: Block, totals: Totals, size: int) -> None:
@@ -93,19 +103,14 @@ def add_columns(block: Block, totals: Totals, size: int) -> None:
 def add_shifted(factors: Factors, curvature: str | None, block: Block, totals: Totals, size: int) -> None:
     """The sums of w q_j and, for `curvature`, of w q_j q_k over all "pairs" or of the "squares" alone."""
     q = _Shifted(block, factors, totals, size)
-    q.add("sums", q.weighted)
-    if q.stranded is not None:
-        totals.add("stranded", block.cells, times(q.stranded * 1.0, block.weight), size)
+    q.add("sums", q.once)
     if curvature == "pairs":
-        twice = q.weighted * q.by_row
         for j in range(len(q.matrix) - 1):
-            q.add(f"pairs{j}", q.matrix[j] * twice, slice(j + 1, None), q.by_class[j])
-    elif curvature and block.cells is None:
-        totals.merge(
-            "squares", q.by_class**2 * np.einsum("jn,jn,n->j", q.matrix, q.matrix, q.weighted * q.by_row)[:, None]
-        )
+            q.add(f"pairs{j}", times(q.matrix[j], q.twice), slice(j + 1, None), q.by_class[j])
+    elif curvature and block.cells is None and q.twice is not None:
+        totals.merge("squares", q.by_class**2 * np.einsum("jn,jn,n->j", q.matrix, q.matrix, q.twice)[:, None])
     elif curvature:
-        q.add("squares", q.matrix * (q.weighted * q.by_row))
+        q.add("squares", times(q.matrix, q.twice))
 
 
 def add_product(factors: Factors, direction: Array, block: Block, totals: Totals, size: int) -> None:
@@ -115,7 +120,7 @@ def add_product(factors: Factors, direction: Array, block: Block, totals: Totals
         mean = np.dot((q.by_class * direction)[:, 0], q.matrix)
     else:
         mean = np.einsum("jn,jn->n", q.matrix, block.per_row(direction))
-    q.add("product", mean * q.by_row * q.weighted)
+    q.add("product", times(mean, q.twice))
 
 
 def add_best(direction: Array, block: Block, totals: Totals, size: int) -> None:
