@@ -25,7 +25,7 @@ def blocks(page):
 def commands(kind, text):
     if kind == "console":
         return re.findall(r"^\$ (.*)", text, re.M)
-    return re.findall(r"\.venv/bin/(polars-calib .*)", text)  # the install before it is CI's to test
+    return re.findall(r"\.venv/bin/(polars-calib [^&\n]*)", text)  # the install before it is CI's to test
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)

@@ -46,7 +46,8 @@ print(sorted({"scipy", "altair", "pandas", "dask", "pandera", "pyarrow"} & set(s
 
 def test_the_fixtures_are_what_their_script_writes(fixtures, tmp_path):
     subprocess.run([sys.executable, fixtures / "generate.py", tmp_path], check=True)
-    assert len(written := list(tmp_path.iterdir())) == 4
+    written = list(tmp_path.iterdir())
+    assert len(written) == 4
     for path in written:
         assert_frame_equal(pl.read_parquet(path), pl.read_parquet(fixtures / path.name), rel_tol=1e-12)
 

@@ -33,23 +33,31 @@ def _is_csv(source: str) -> bool:
     return format_of(first) == "csv"
 
 
-def scan(
-    source: str,
-    scheduler: str | None,
-    numbers: Collection[str | None],
-    keys: Mapping[str, pl.DataType | None],
-    output: str | None = None,
-) -> Data:
-    """The input. In a CSV file, only the named columns are parsed; `output` is where a transform writes the rest."""
-    if scheduler:
-        if _is_csv(source):
+class Input:
+    """A command's rows."""
+
+    def __init__(self, source: str, scheduler: str | None) -> None:
+        if scheduler and _is_csv(source):
             raise click.UsageError("--scheduler needs Parquet input.")
-        return Partitions.scan_parquet(source, executor=_connect(scheduler))
-    if not _is_csv(source):
-        return scan_all(source)
-    sheet, parsed = Sheet.open(source), [name for name in numbers if name is not None]
-    typed = [] if output is None else parsed if format_of(output) == "csv" else sheet.sample.columns
-    return sheet.scan(parsed, keys, [name for name in typed if name not in keys])
+        self._data: Sheet | Data = (
+            Partitions.scan_parquet(source, executor=_connect(scheduler))
+            if scheduler
+            else Sheet.open(source)
+            if _is_csv(source)
+            else scan_all(source)
+        )
+        self.columns = self._data.sample.columns if isinstance(self._data, Sheet) else list(schema_of(self._data))
+
+    def scan(
+        self, numbers: Collection[str | None], keys: Mapping[str, pl.DataType | None], output: str | None = None
+    ) -> Data:
+        """In a CSV file, only the named columns are parsed. `output` is where a transform writes the others."""
+        if not isinstance(self._data, Sheet):
+            return self._data
+        parsed = [name for name in numbers if name is not None]
+        sheet = self._data.spelt_as([*parsed, *keys])
+        typed = [] if output is None else parsed if format_of(output) == "csv" else sheet.sample.columns
+        return sheet.scan(parsed, keys, [name for name in typed if name not in keys])
 
 
 def _connect(address: str) -> Any:
@@ -68,12 +76,15 @@ def schema_of(data: Data) -> Schema:
 class TargetFile:
     """Its columns say how to read the data, and the data's key types then say how to read it."""
 
-    def __init__(self, path: str) -> None:
-        self._table = Sheet.open(path) if _is_csv(path) else scan_all(path).collect()
-        if isinstance(self._table, Sheet):
-            sample = self._table.sample  # spreadsheets pad rows with empty cells
-            self.columns = [c.name for c in sample if not (c.count() == 0 and c.name.partition("unnamed_")[0] == "")]
+    def __init__(self, path: str, known: Sequence[str]) -> None:
+        """`known` are the names that mean something here. Other columns without numbers are remarks, and left out."""
+        self._table: Sheet | pl.DataFrame
+        if _is_csv(path):
+            sheet = self._table = Sheet.open(path).spelt_as(known)
+            named = [name for name in known if name and not name.startswith("unnamed_")]
+            self.columns = [name for name in sheet.sample.columns if name in named or not sheet.is_remark(name)]
         else:
+            self._table = scan_all(path).collect()
             self.columns = self._table.columns
 
     def key_types(self, keys: Collection[str]) -> dict[str, pl.DataType]:

@@ -166,7 +166,7 @@ def load_forecasts(options: dict[str, Any], output: str | None = None) -> tuple[
         *map(options.get, ["weight", "trials", "baseline"]),
     ]
     keys: dict[str, pl.DataType | None] = dict.fromkeys([*options["by"], *options.get("cluster", [])])
-    data = files.scan(source, scheduler, numbers, keys | ({outcome: pl.String()} if as_text else {}), output)
+    data = files.Input(source, scheduler).scan(numbers, keys | ({outcome: pl.String()} if as_text else {}), output)
     dtype = dtype_of(files.schema_of(data), outcome, "outcome")
     options["forecast"] = forecast or {_label(label, dtype): column for label, column in labels.items()}
     if "positive" in options:

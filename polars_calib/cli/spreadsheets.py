@@ -7,7 +7,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import polars as pl
@@ -62,6 +62,20 @@ class Sheet:
             pl.Series(name, [(row[j:] or [""])[0] or None for row in rows], pl.String) for j, name in enumerate(names)
         )
         return cls(path, text, sample, separator)
+
+    def spelt_as(self, names: Collection[str]) -> "Sheet":
+        """The sheet with those columns renamed that differ from one of `names` by letter case alone."""
+        ours, theirs = (
+            {name for name in one if name not in other}
+            for one, other in [(self.sample.columns, names), (names, self.sample.columns)]
+        )
+        pairs = [(old, new) for old in ours for new in theirs if old.casefold() == new.casefold()]
+        renames = {old: new for old, new in pairs if sum(old == a or new == b for a, b in pairs) == 1}
+        return replace(self, text=self.text.rename(renames), sample=self.sample.rename(renames))
+
+    def is_remark(self, name: str) -> bool:
+        """Whether no cell of the column's sample is a number."""
+        return not nameless(self.sample[name]).str.contains(r"^[\s\d.,%+eE-]*\d[\s.,%]*$").any()
 
     def scan(
         self, numbers: Collection[str], keys: Mapping[str, pl.DataType | None], others: Collection[str] = ()

@@ -98,7 +98,7 @@ def rollup(source: str, scheduler: str | None, by: tuple[str, ...], output: str 
     Example:
       polars-calib rollup 'day*.parquet' --by season
     """
-    data = files.scan(source, scheduler, ["lower", "upper", "n", "events", *_STORAGE[:-1]], dict.fromkeys(by))
+    data = files.Input(source, scheduler).scan(["lower", "upper", "n", "events", *_STORAGE[:-1]], dict.fromkeys(by))
     _deliver(_call(data, "rollup", by=by), output, [*by, "forecast"])
 
 
@@ -135,7 +135,7 @@ def rank_flips(source: str, scheduler: str | None, output: str | None, **given: 
     Example:
       polars-calib rank-flips raked.parquet --before p --after p_raked
     """
-    data = files.scan(source, scheduler, [*given["before"], *given["after"]], dict.fromkeys(given["by"]))
+    data = files.Input(source, scheduler).scan([*given["before"], *given["after"]], dict.fromkeys(given["by"]))
     _deliver(_call(data, "rank_flips", **given), output, [*given["by"], "column"])
 
 

@@ -25,6 +25,12 @@ def _save(fit: Fit, path: str | None) -> None:
         fit.write_parquet(path)
 
 
+def _names(fixed: Sequence[str], rows: files.Input) -> list[str]:
+    """The spellings that a targets file should follow: those typed on the command line, then the data's."""
+    typed = {name.casefold() for name in fixed}
+    return [*fixed, *(name for name in rows.columns if name.casefold() not in typed)]
+
+
 def _key_types(tables: Sequence[files.TargetFile], keys: Sequence[str]) -> dict[str, pl.DataType | None]:
     return dict.fromkeys(keys) | {name: dtype for table in tables for name, dtype in table.key_types(keys).items()}
 
@@ -77,9 +83,10 @@ def rake(
         raise click.UsageError("Give the targets with either --target or --targets.")
     files.check_rows_output(output, partition_by, scheduler)
     options.require_apart(save_fit, source, output, *targets)
-    tables = [files.TargetFile(path) for path in targets]
+    given_rows = files.Input(source, scheduler)
+    tables = [files.TargetFile(path, _names(by, given_rows)) for path in targets]
     named = [*target, *classes, *(name for table in tables for name in table.columns if name not in by)]
-    data = files.scan(source, scheduler, [*named, given["weight"]], _key_types(tables, by), output)
+    data = given_rows.scan([*named, given["weight"]], _key_types(tables, by), output)
     rows: Source = data if isinstance(data, Partitions) else Local(data)
     for name in named:
         dtype_of(rows.schema, name, "class")
@@ -151,7 +158,9 @@ def apply(
     files.check_rows_output(output, partition_by, scheduler)
     options.require_apart(fit_path, output)
     fit = read_fit(fit_path)
-    data: Any = files.scan(source, scheduler, fit.columns, {name: fit.table[name].dtype for name in fit.by}, output)
+    data: Any = files.Input(source, scheduler).scan(
+        fit.columns, {name: fit.table[name].dtype for name in fit.by}, output
+    )
     with terminal.progress():
         files.write_rows(Calib(data).apply(fit, **given), output, partition_by, source)
 
@@ -181,11 +190,12 @@ def weights(
       polars-calib weights poll.csv out.csv --margins age.csv --margins sex.csv
     """
     files.check_rows_output(output, partition_by, scheduler)
-    tables = [files.TargetFile(path) for path in margins]
+    given_rows = files.Input(source, scheduler)
+    tables = [files.TargetFile(path, _names(["total"], given_rows)) for path in margins]
     for path, table in zip(margins, tables, strict=True):
         dtype_of(dict.fromkeys(table.columns, pl.Null()), "total", "target", path)
     keys = [name for table in tables for name in table.columns if name != "total"]
-    data: Any = files.scan(source, scheduler, [given["weight"]], _key_types(tables, keys), output)
+    data: Any = given_rows.scan([given["weight"]], _key_types(tables, keys), output)
     frames = [table.read(keys, files.schema_of(data)) for table in tables]
     with terminal.progress():
         files.write_rows(Calib(data).rake_weights(frames, **given), output, partition_by, source)

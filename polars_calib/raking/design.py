@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -26,8 +26,14 @@ class Levels:
         """Each level's row of the targets or -1, and its checked values or NaN."""
         rows = Lookup(select(frame, target.keys), self.keys.schema)(self.keys)
         values = np.full((len(target.columns), len(rows)), np.nan)
-        used = frame if frame.height == 1 == len(rows) and rows[0] == 0 else frame[rows[rows >= 0]]
-        values[:, rows >= 0] = guards.read(used, rules.target_values(target.columns))
+        used = frame[rows[rows >= 0]]
+        rule = rules.target_values(target.columns)
+        try:
+            values[:, rows >= 0] = guards.read(used, rule)
+        except guards.BadRows as bad:
+            valid = used.select(pl.all_horizontal(rule.expressions())).to_series().to_numpy()
+            where = describe(self.keys, np.flatnonzero(rows >= 0)[~valid])
+            raise guards.BadRows(replace(bad.fault, advice=f"Fix the targets for {where}.")) from None
         return rows, values
 
 

@@ -22,6 +22,8 @@ SAVED_AS = {
     "spaces": lambda text: text.replace(",", " , "),
     "title": lambda text: "Forecasts 2024\n\n" + text,
     "padded title": lambda text: "Forecasts" + "," * text.split("\n")[0].count(",") + "\n" + text,
+    "capitals": str.upper,
+    "remarks": lambda text: text.replace("\n", ",note\n"),
     "separator hint": lambda text: "sep=;\n" + text.replace(",", ";"),
     "trailing separators": lambda text: text.replace("\n", ",,\n"),
 }
@@ -29,10 +31,10 @@ SAVED_AS = {
 
 def results(shell, save):
     Path("data.csv").write_bytes(save(DATA).encode())
-    Path("targets.csv").write_bytes(save(TARGETS).encode())
+    Path("targets.csv").write_bytes(save(TARGETS).replace("note", "remark").encode())
     shell("score data.csv --forecast p --outcome y --weight w --by zip -o scores.parquet")
     shell("rake data.csv raked.parquet --targets targets.csv --by zip")
-    return pl.read_parquet("scores.parquet"), pl.read_parquet("raked.parquet")["zip", "p"]
+    return pl.read_parquet("scores.parquet"), pl.read_parquet("raked.parquet").rename(str.lower)["zip", "p"]
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -52,7 +54,7 @@ def test_the_result_is_the_clean_files(shell, form):
         (b"zip;p;y;w\n1;1;1;1.500\n", "ambiguous"),
         (DATA.encode("utf-16"), "UTF-8"),
         (DATA.replace("00602", "Añasco").encode("cp1252"), "UTF-8"),
-        (DATA.replace(",p,", ",P,").encode(), "Did you mean 'P'"),
+        (DATA.replace(",p,", ",pr,").encode(), "Did you mean 'pr'"),
         (DATA.replace("0.75", "high").encode(), "'high'"),
         (DATA.replace("0.75", "0,75").encode(), "more cells"),
         (DATA.replace(",w", ",p").encode(), "more than once"),
