@@ -31,7 +31,9 @@ class CalibExpr:
         """The forecast's bucket: its nearest multiple under `Nearest`, and its lower edge under the others."""
         if not isinstance(buckets, FixedScheme):
             raise InputError(f"An expression takes Nearest, Uniform, Edges or LogOdds buckets, not {buckets!r}.")
-        return self._raw.map_batches(partial(_labels, buckets), pl.Float64, is_elementwise=True)
+        return self._raw.pipe_with_dtype(_numeric).map_batches(
+            partial(_labels, buckets), pl.Float64, is_elementwise=True
+        )
 
     def brier(self, outcome: Column, *, weight: Column | None = None) -> pl.Expr:
         """The mean of (forecast - outcome)^2."""
@@ -74,14 +76,16 @@ class CalibExpr:
 
 
 def _checked(column: Column, rule: rules.Rule) -> pl.Expr:
-    values = (literal(column) if isinstance(column, str) else column).pipe_with_dtype(_as_float)
+    if not isinstance(column, Column):
+        raise InputError(f"Outcomes and weights are column names or expressions, not {type(column).__name__}.")
+    values = (literal(column) if isinstance(column, str) else column).pipe_with_dtype(_numeric).cast(pl.Float64)
     return pl.when(rule.holds(values)).then(values).otherwise(values * math.nan)
 
 
-def _as_float(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+def _numeric(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)):
         raise InputError(f"Forecasts, outcomes and weights must be numbers, not {dtype}.")
-    return values.cast(pl.Float64)
+    return values
 
 
 def _weight(weight: Column, values: pl.Expr) -> pl.Expr:

@@ -139,8 +139,8 @@ def write_rows(
         also()
     elif partition_by or not format_of(path):
         keys = key_names(data.collect_schema(), partition_by, role="partition-by")
-        with publishing_folder(path, source=source) as folder:
-            interruptibly(partial(sink_parts, data, folder, keys))
+        with publishing_folder(path, list_files(source)) as folder:
+            interruptibly(partial(sink_parts, folder, keys, 0, data))
             also()
     else:
         with publishing(path) as draft:

@@ -94,8 +94,9 @@ def _schema(name: str, plan: pl.LazyFrame) -> dict[str, pl.DataType]:
         raise InputError(f"Cannot read {name}, which is truncated, damaged or not Parquet: {error}") from error
 
 
-def sink_parts(plan: pl.LazyFrame, folder: str, keys: Sequence[str], number: int = 0) -> None:
+def sink_parts(folder: str, keys: Sequence[str], number: int, frame: pl.DataFrame | pl.LazyFrame) -> None:
     """Write `part-N.parquet` into a folder or, with keys, into Hive folders within it."""
+    plan = frame.lazy()
     if keys:
         paths = partial(_hive_path, number)
         plan.sink_parquet(pl.PartitionBy(folder, key=list(keys), file_path_provider=paths), mkdir=True)

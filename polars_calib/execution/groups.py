@@ -114,7 +114,10 @@ class Lookup:
             theirs = nameless(keys[name].cast(pl.String) if isinstance(keys[name].dtype, TEXT) else keys[name])
             columns.append((ours := theirs.cast(schema[name], strict=False)).alias(name))
             if theirs.dtype != ours.dtype:  # a key that the data's type cannot hold matches nothing
-                usable &= ours.cast(theirs.dtype, strict=False).eq_missing(theirs).to_numpy()
+                same = ours.cast(theirs.dtype, strict=False).eq_missing(theirs)
+                if ours.dtype == pl.Float32:  # or holds as the same decimal
+                    same |= ours.cast(pl.String).cast(theirs.dtype, strict=False).eq_missing(theirs)
+                usable &= same.to_numpy()
         rows = np.flatnonzero(usable)
         numbers = self._groups.add_all(frame_of(columns, keys.height)[rows])
         self._rows = np.full(self._groups.size + 1, -1)

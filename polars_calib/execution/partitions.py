@@ -1,7 +1,9 @@
 """Runs the same passes on several machines, through any `concurrent.futures.Executor`."""
 
 import copy
+import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
@@ -10,17 +12,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, Sums
 from polars_calib.errors import InputError
 from polars_calib.execution.batches import Frame, on_executor
-from polars_calib.execution.datasets import require_same_schema, scan_each, sink_parts
+from polars_calib.execution.datasets import list_files, require_same_schema, scan_each, sink_parts
 from polars_calib.execution.publishing import publishing_folder
-from polars_calib.execution.rows import Kernel, Reading, Rows, sum_frame
+from polars_calib.execution.rows import CHANGED, Kernel, Reading, Rows, sum_frame
 from polars_calib.execution.sources import Source, now
 from polars_calib.execution.totals import Totals
-from polars_calib.execution.transforms import Transform, reporting_faults, transform_stream
+from polars_calib.execution.transforms import Transform, as_plan, reporting_faults, transform_batches
 from polars_calib.inputs.columns import key_names, literal
 
 T = TypeVar("T")
@@ -35,32 +38,18 @@ class _Part:
     plan: pl.LazyFrame
     transforms: tuple[Transform, ...] = ()
 
-    def build(self, written: list[Sums]) -> pl.LazyFrame:
-        """The plan with its transforms, each of which leaves its sums in `written` when it has run."""
+    def build(self, written: Sequence[Totals]) -> pl.LazyFrame:
+        """The plan with its transforms, each of which adds up what it writes."""
         plan = self.plan
-        for transform in self.transforms:
-            plan = transform_stream(
-                plan,
-                plan.collect_schema(),
-                transform.outputs,
-                partial(_same, transform),
-                lambda _, sums: written.append(sums.result()),
-            )
+        for transform, totals in zip(self.transforms, written, strict=True):
+            plan = as_plan(partial(transform_batches, plan, transform, written=totals), plan, transform.outputs)
         return plan
 
 
-def _same(transform: Transform) -> Transform:
-    return transform
-
-
-def _run(job: Callable[[Frame], T], part: _Part) -> T:
-    return job(part.build([]))
-
-
-def _sink(folder: str, partition_by: Sequence[str], numbered: tuple[int, _Part]) -> list[Sums]:
-    number, part = numbered
-    sink_parts(part.build(written := list[Sums]()), folder, partition_by, number)
-    return written
+def _run(task: tuple[Callable[[Frame], T], _Part]) -> tuple[T, list[Sums]]:
+    job, part = task
+    result = job(part.build(written := [Totals() for _ in part.transforms]))
+    return result, [totals.result() for totals in written]
 
 
 def _tally(columns: Sequence[str], frame: Frame) -> tuple[pl.DataFrame, pl.Series]:
@@ -86,56 +75,61 @@ class Partitions(Source):
             raise InputError("`executor` must be a concurrent.futures.Executor, such as `Client().get_executor()`.")
         self._parts, self.executor = [_Part(plan.lazy()) for plan in plans], executor
         self.schema = require_same_schema({f"partition {number}": part.plan for number, part in enumerate(self._parts)})
-        self._input: str | None = None
+        self._files: list[str] = []
 
     @classmethod
     def scan_parquet(cls, source: str | Path, *, executor: Executor, **options: Any) -> "Partitions":
         """One partition for each file of a glob or folder. Hive keys come from the paths; `options` go to Polars."""
+        if {"n_rows", "row_index_name"} & set(options):
+            raise InputError(
+                "`n_rows` and `row_index_name` would apply to each file alone, so `Partitions` refuses them."
+            )
         partitions = cls(scan_each(source, **options), executor=executor)
-        partitions._input = str(source)
+        partitions._files = list_files(source)
         return partitions
-
-    @property
-    def plans(self) -> list[pl.LazyFrame]:
-        return [part.build([]) for part in self._parts]
 
     def sink_parquet(self, directory: str | Path, *, partition_by: str | Sequence[str] = ()) -> None:
         """Write a folder of Parquet files, which appears whole or not at all. Every worker must be able to reach it."""
         keys = key_names(self.schema, partition_by, role="partition_by")
-        transforms = self._parts[0].transforms
-        written = [Totals() for _ in transforms]
-        with reporting_faults(), publishing_folder(directory, source=self._input) as folder:
-            for sums in self._map(partial(_sink, folder, keys), enumerate(self._parts)):
-                for totals, own in zip(written, sums, strict=True):
-                    totals.merge_all(own)
-            for transform, totals in zip(transforms, written, strict=True):
-                transform.verify(totals)
+        with reporting_faults(), publishing_folder(directory, self._files) as folder:
+            list(self._map(partial(sink_parts, folder, keys, number) for number in range(len(self._parts))))
 
-    def _map(self, work: Callable[[Any], T], items: Iterable[Any], ahead: int = TASKS_AHEAD) -> Iterator[T]:
-        with closing(on_executor(self.executor, work, items, ahead)) as results:
-            for done, result in enumerate(results, 1):
+    def _map(self, jobs: Iterable[Callable[[Frame], T]], ahead: int = TASKS_AHEAD) -> Iterator[T]:
+        """Run one job on each partition, then check that the transforms met the rows that they were fitted to."""
+        written = {transform: Totals() for transform in self._parts[0].transforms}
+        with closing(on_executor(self.executor, _run, zip(jobs, self._parts, strict=False), ahead)) as results:
+            for done, (result, sums) in enumerate(results, 1):
                 log.debug("partition %d of %d", done, len(self._parts))
+                for totals, own in zip(written.values(), sums, strict=True):
+                    totals.merge_all(own)
                 yield result
+        for transform, totals in written.items():
+            transform.verify(totals)
 
     def each(self, job: Callable[[Frame], T]) -> Iterator[T]:
-        return self._map(partial(_run, job), self._parts)
+        return self._map(itertools.repeat(job))
 
     def tallies(self, columns: Sequence[str], rows: int) -> Iterator[tuple[pl.DataFrame, pl.Series | None]]:
         # A tally can be as long as its partition, so few may wait here.
-        for frame, repeats in self._map(partial(_run, partial(_tally, columns)), self._parts, ahead=4):
+        for frame, repeats in self._map(itertools.repeat(partial(_tally, columns)), ahead=4):
             yield from (
                 (frame.slice(start, rows), repeats.slice(start, rows)) for start in range(0, frame.height, rows)
             )
 
     @contextmanager
     def hold(self, reading: Reading) -> Iterator[Rows]:
-        found = self.survey(reading)
+        found, checksums = self.survey(reading), list[float]()
 
         def run(kernel: Kernel, active: Array | None) -> Sums:
             totals = Totals()
             for sums in self.each(partial(sum_frame, reading, found.keys, kernel, active)):
                 totals.merge_all(sums)
-            return totals.result(found.keys.height)
+            # Each pass reads the source again. If it keeps changing, no solver can converge, and that is the cause.
+            sums = totals.result(found.keys.height)
+            checksums.append(sums.pop("checksum", np.zeros(1)).sum())
+            if not math.isclose(checksums[0], checksums[-1], rel_tol=1e-10):
+                raise InputError(CHANGED)
+            return sums
 
         yield Rows(found, run)
 

@@ -4,14 +4,14 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from polars_calib.errors import InputError
 
-_OUR_PART = re.compile(r"part-[\d-]+\.parquet")
+_OUR_PART = re.compile(r"([^/=]+=[^/]*/)*part-\d{5,}(-\d{5,})?\.parquet")
 
 
 def is_remote(path: str | Path) -> bool:
@@ -92,10 +92,10 @@ def _removing(store: Any, key: str) -> Iterator[None]:
 
 
 @contextmanager
-def publishing_folder(path: str | Path, *, source: str | None = None) -> Iterator[str]:
+def publishing_folder(path: str | Path, inputs: Sequence[str]) -> Iterator[str]:
     """A folder to fill with `part-N.parquet` files, which replaces `path` if the block ends well.
 
-    An existing folder is replaced only if it holds nothing but such files or, if it is the `source`, Parquet files.
+    An existing folder is replaced only if it is an earlier output, or holds nothing but the `inputs`.
     """
     if is_remote(path):
         with _remote_folder(path) as prefix:
@@ -104,14 +104,14 @@ def publishing_folder(path: str | Path, *, source: str | None = None) -> Iterato
     target = _resolved(path)
     if target.exists() and not target.is_dir():
         raise InputError(f"Cannot write the folder {path}: a file has that name.")
-    is_input = source is not None and target == Path(source).expanduser().resolve()
-    for file in target.rglob("*"):
+    places = (Path(name).parent.resolve() / Path(name).name for name in inputs)
+    read = {place for place in places if place.is_relative_to(target)}
+    for file in (file for file in target.rglob("*") if not file.is_dir() or file.is_symlink()):
+        name = file.relative_to(target).as_posix()
         if not (
-            file.is_dir()
-            or _OUR_PART.fullmatch(file.name)
-            or (is_input and (file.suffix in (".parquet", ".crc") or file.name == "_SUCCESS"))
+            file in read or file.suffix == ".crc" or file.name == "_SUCCESS" if read else _OUR_PART.fullmatch(name)
         ):
-            raise InputError(f"Cannot replace the folder {path}: {file.name} in it would be lost. Choose a new folder.")
+            raise InputError(f"Cannot replace the folder {path}: {name} in it would be lost. Choose a new folder.")
     draft, old = _beside(target), _beside(target)
     try:
         draft.mkdir()

@@ -90,6 +90,8 @@ def _take_stock(kernel: Kernel | None, block: Block, totals: Totals, size: int) 
 
 
 def _with_weight(sums: Sums) -> Sums:
+    if not np.isfinite(sums.get("weight", 0)).all():
+        raise InputError("The weights add up to more than a float can hold. Rescale them.")
     return {"weight": sums["rows"]} | sums
 
 
@@ -127,7 +129,9 @@ def sum_frame(reading: Reading, keys: pl.DataFrame, kernel: Kernel, active: Arra
         cells = lookup(batch) if reading.by else None
         if cells is not None and (cells < 0).any():
             raise InputError(CHANGED)
-        _visit(kernel, reading.read(batch, cells, set()), totals, keys.height, active)
+        block = reading.read(batch, cells, set())
+        totals.merge("checksum", np.abs(block.values[:1]).clip(max=1e3).sum(axis=1))
+        _visit(kernel, block, totals, keys.height, active)
 
     for_each(visit, reading.batches(frame))
     return totals.result(keys.height)

@@ -12,7 +12,7 @@ import polars as pl
 from polars_calib.execution import spool
 from polars_calib.execution.batches import Frame, batches
 from polars_calib.execution.rows import Reading, Rows, Survey, merge_surveys, sum_spool, survey
-from polars_calib.execution.transforms import Transform, reporting_faults, transform_frame, transform_stream
+from polars_calib.execution.transforms import Transform, fitting_stream, reporting_faults, transform_frame
 from polars_calib.inputs.columns import Schema
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Local(Source):
 
     def transform(self, fit: Callable[[], Transform], outputs: Sequence[str]) -> Frame:
         if isinstance(self.frame, pl.LazyFrame):
-            return transform_stream(self.frame, self.schema, outputs, fit, lambda fitted, sums: fitted.verify(sums))
+            return fitting_stream(self.frame, outputs, fit)
         with reporting_faults():
             return transform_frame(self.frame, fit())
 

@@ -1,9 +1,13 @@
 """Writes a fitted transform's columns into a DataFrame, or into a stream."""
 
+import itertools
+import re
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,7 +16,7 @@ from polars.io.plugins import register_io_source
 from polars_calib.arrays import Array
 from polars_calib.execution.batches import batch_rows, batches, for_each, in_threads, log
 from polars_calib.execution.totals import Totals
-from polars_calib.inputs.columns import Schema, frame_of, select
+from polars_calib.inputs.columns import frame_of, select
 from polars_calib.inputs.guards import BadRows
 
 
@@ -59,35 +63,53 @@ def transform_frame(frame: pl.DataFrame, transform: Transform) -> pl.DataFrame:
     return transform.attach(frame, out)
 
 
-def transform_stream(
+def fitting_stream(plan: pl.LazyFrame, outputs: Sequence[str], fit: Callable[[], Transform]) -> pl.LazyFrame:
+    """A plan that fits when it runs, transforms `plan`'s rows, and checks them against the fit after the last one."""
+    shared = _SharedFit(fit, _NAME.findall(plan.explain(optimized=False)))
+
+    def transformed(wanted: list[str] | None) -> Iterator[pl.DataFrame]:
+        with reporting_faults():
+            with shared.running() as transform:
+                log.info("writing")
+                rows = transform_batches(plan, transform, wanted, written := Totals())
+                first = list(itertools.islice(rows, 1))  # the transforms before this one have now taken their fits
+            yield from itertools.chain(first, rows)
+            transform.verify(written)
+
+    return as_plan(transformed, plan, outputs, " ".join([shared.name, *shared.earlier]))
+
+
+def transform_batches(
+    plan: pl.LazyFrame, transform: Transform, wanted: list[str] | None, written: Totals
+) -> Iterator[pl.DataFrame]:
+    names = plan.collect_schema().names()
+    needed = {*transform.inputs, *(names if wanted is None else wanted)}
+    parts = batches(plan, [name for name in names if name in needed] or names[:1], batch_rows(len(transform.outputs)))
+    return in_threads(partial(_transform_batch, transform, written), parts)
+
+
+def as_plan(
+    transformed: Callable[[list[str] | None], Iterator[pl.DataFrame]],
     plan: pl.LazyFrame,
-    schema: Schema,
     outputs: Sequence[str],
-    fit: Callable[[], Transform],
-    finish: Callable[[Transform, Totals], None],
+    detail: str | None = None,
 ) -> pl.LazyFrame:
-    """A plan that fits when it runs, transforms `plan`'s rows, and calls `finish` after the last one."""
-    shared = _SharedFit(fit)
+    """Batches as a plan. Later slices and filters apply to the batches, and never reach `plan`."""
 
     def source(
         wanted: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        with reporting_faults(), shared.running() as transform:
-            log.info("writing")
-            needed = {*transform.inputs, *(schema if wanted is None else wanted)}
-            parts = batches(plan, [name for name in schema if name in needed], batch_rows(len(outputs)))
-            written, left = Totals(), np.inf if limit is None else limit
-            for batch in in_threads(partial(_transform_batch, transform, written), parts):
-                batch = batch.head(int(left)) if left < batch.height else batch
-                left -= batch.height
-                batch = batch if predicate is None else batch.filter(predicate)
-                yield batch if wanted is None else select(batch, wanted)
-                if left <= 0:
-                    return
-            finish(transform, written)
+        left = np.inf if limit is None else limit
+        for batch in transformed(wanted):
+            batch = batch.head(int(left)) if left < batch.height else batch
+            left -= batch.height
+            batch = batch if predicate is None else batch.filter(predicate)
+            yield batch if wanted is None else select(batch, wanted)
+            if left <= 0:
+                return
 
-    result = {**schema, **dict.fromkeys(outputs, pl.Float64())}
-    return register_io_source(source, schema=result, explain_name="polars-calib")
+    schema = {**plan.collect_schema(), **dict.fromkeys(outputs, pl.Float64())}
+    return register_io_source(source, schema=schema, explain_name="polars-calib", explain_detail=detail)
 
 
 def _transform_batch(transform: Transform, written: Totals, batch: pl.DataFrame) -> pl.DataFrame:
@@ -96,35 +118,32 @@ def _transform_batch(transform: Transform, written: Totals, batch: pl.DataFrame)
     return transform.attach(batch, out)
 
 
-_running: set[object] = set()
+_NAME = re.compile(r"fit-[0-9a-f]{12}")
+_running: dict[object, list[str]] = {}  # each transform that is starting, and the names of those before it in its plan
 
 
 class _SharedFit:
-    """Keeps a fit for as long as the streams that were running when it was made.
+    """Keeps a fit while a later transform in the same plan reads its input for the second time.
 
-    A rake reads its input twice, so each rake in a chain would otherwise double the fits before it. The next
-    `collect` fits afresh, and so sees files that have changed.
+    Otherwise each rake in a chain would double the fits before it. The next `collect` fits afresh.
     """
 
-    def __init__(self, fit: Callable[[], Transform]) -> None:
-        self._fit = fit
+    def __init__(self, fit: Callable[[], Transform], earlier: list[str], name: str | None = None) -> None:
+        self._fit, self.earlier, self.name = fit, sorted(set(earlier)), name or f"fit-{uuid.uuid4().hex[:12]}"
         self._lock = threading.Lock()
         self._kept: tuple[Transform, set[object]] | None = None
 
-    def __reduce__(self) -> tuple[type["_SharedFit"], tuple[Callable[[], Transform]]]:
-        return _SharedFit, (self._fit,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SharedFit, (self._fit, self.earlier, self.name)
 
     @contextmanager
     def running(self) -> Iterator[Transform]:
-        _running.add(run := object())
+        _running[run := object()] = self.earlier
         try:
             with self._lock:
-                if self._kept is None or self._kept[1].isdisjoint(_running):
-                    self._kept = (self._fit(), _running.copy())
-                transform = self._kept[0]
+                readers = {other for other, earlier in _running.copy().items() if self.name in earlier}
+                transform, fitted_for = self._kept if self._kept and self._kept[1] & readers else (self._fit(), readers)
+                self._kept = (transform, fitted_for) if readers else None
             yield transform
-        except Exception:
-            self._kept = None
-            raise
         finally:
-            _running.discard(run)
+            del _running[run]

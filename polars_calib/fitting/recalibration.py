@@ -114,21 +114,35 @@ class _Likelihood(newton.Problem):
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
         return self.rows.sum(self.kernel(x, curvature), active)
 
+    @property
+    def as_counts(self) -> Array:
+        """Smoothing reads weights as counts. This lifts those that average under 1, which would smooth too much."""
+        return np.maximum(divide(self.sums["rows"], self.sums["weight"], 1), 1)
+
     def fit(self) -> tuple[Array, Array]:
-        solution = newton.solve(self, self.start, TOL, most_passes=60)
-        # Where the outcomes can be separated, the steps never get shorter: the optimum is at infinity.
-        if (endless := ~self.smoothed & (~(solution.gap <= TOL) | (solution.last_reach > 0.1))).any():
+        allowed = self.free.copy()
+        solution = self._constrained(self.start.copy(), most_passes=60)
+        # Where the outcomes can be separated, the curve grows ever steeper and the steps never get shorter.
+        unsettled = ~(solution.gap <= TOL) | (solution.last_reach > 0.1)
+        if (endless := ~self.smoothed & unsettled & (self.reach(solution.x) > 12)).any() or (solution.gap > TOL).any():
             self.smoothed |= endless
-            solution = newton.solve(self, np.where(endless, self.start, solution.x), TOL)
-        while (negative := solution.x[self.slopes] < 0).any():
-            negative &= solution.x[self.slopes] == solution.x[self.slopes].min(axis=0)
-            self.free[self.slopes] &= ~negative
-            solution.x[self.slopes][negative] = 0
-            solution = newton.solve(self, solution.x, TOL)
+            self.free = np.where(endless, allowed, self.free)
+            solution = self._constrained(np.where(endless, self.start, solution.x), newton.MOST_PASSES)
         if len(failed := np.flatnonzero(~(solution.gap <= TOL))):
             where = describe(self.rows.survey.keys, failed)
             raise ConvergenceError(f'The recalibration of {where} did not converge. Try method="isotonic".')
         return solution.x, self.smoothed
+
+    def _constrained(self, x: Array, most_passes: int) -> newton.Solution:
+        """Solve, then fix each group's most negative slope at 0 and solve it again, until none is negative."""
+        solution = newton.solve(self, x, TOL, most_passes)
+        while (again := (solution.x[self.slopes] < 0).any(axis=0)).any():
+            slopes, x = solution.x[self.slopes], np.where(again, self.start, solution.x)
+            self.free[self.slopes] &= ~(again & (slopes == slopes.min(axis=0)))
+            x[self.slopes] *= self.free[self.slopes] | ~again
+            kept, solution = solution.last_reach, newton.solve(self, x, TOL, most_passes)
+            solution = solution._replace(last_reach=np.where(again, solution.last_reach, kept))
+        return solution
 
 
 class _Logistic(_Likelihood):
@@ -154,7 +168,8 @@ class _Logistic(_Likelihood):
         totals.raise_to("max_low", block.cells, OFFSET - x, size)
 
     def kernel(self, x: Array, curvature: bool) -> Any:
-        low, high = 1 / (self.sums["others"] + 2), 1 - 1 / (self.sums["events"] + 2)  # Platt's targets
+        others, events = (self.sums[name] * self.as_counts for name in ("others", "events"))
+        low, high = 1 / (others + 2), 1 - 1 / (events + 2)  # Platt's targets
         targets = np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]]) if self.smoothed.any() else None
         return partial(_logistic_sums, x, targets, curvature)
 
@@ -204,7 +219,7 @@ class _Temperature(_Likelihood):
         )
 
     def kernel(self, x: Array, curvature: bool) -> Any:
-        return partial(_temperature_sums, x, self.smoothed / (self.sums["weight"] + 2))
+        return partial(_temperature_sums, x, self.smoothed / (self.sums["weight"] * self.as_counts + 2))
 
     def model(self, x: Array, sums: Sums) -> newton.Model:
         return newton.Model(sums["error"][None], self.sums["weight"][None], sums["variance"][None])

@@ -49,14 +49,15 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def names(value: Names | None, role: str) -> list[str]:
-    """One name or several, as a list without repeats."""
-    found = [] if value is None else [value] if isinstance(value, str) else value
-    if not isinstance(found, Iterable) or not all(isinstance(name, str) for name in found):
+def names(value: Names | None, role: str, *, repeats: bool = False) -> list[str]:
+    """One name or several, as a list."""
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    found: list[Any] = [] if value is None else list(value) if several else [value]
+    if not all(isinstance(name, str) for name in found):
         raise InputError(f"`{role}` takes column names, not {value!r}. Add computed columns with `with_columns` first.")
-    if repeated := [name for name, count in Counter(found).items() if count > 1]:
+    if not repeats and (repeated := [name for name, count in Counter(found).items() if count > 1]):
         raise InputError(f"`{role}` names {listing(repeated)} more than once.")
-    return list(found)
+    return found
 
 
 def dtype_of(schema: Schema, name: str, role: str, place: str = "the data") -> pl.DataType:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class Forecasts:
                 "For text labels, name the event with `positive=`."
             )
         for label in self._wanted:
-            if not isinstance(label, (Real, np.bool_) if numeric else str):
+            if not isinstance(label, (Real, Decimal, np.bool_) if numeric else str):
                 raise InputError(f"The label {label!r} cannot occur in {self.outcome!r}, which has type {dtype}.")
         if isinstance(dtype, pl.Enum) and self.positive is not None and self.positive not in dtype.categories:
             self.check_labels(set(dtype.categories), least=0)
@@ -95,8 +96,8 @@ class Forecasts:
             found["sum"] = rules.sum_to_one(self.columns, nullable=True)
             found["label"] = rules.known_label(self.outcome, self.labels)
         elif self.trials is not None:
-            found["outcome"] = rules.counts(self.outcome, nullable=True)
-            found["trials"] = rules.counts(self.trials, nullable=False)
+            found["outcome"] = rules.counts(self.outcome)
+            found["trials"] = rules.counts(self.trials)
             found["events"] = rules.events_within_trials(self.outcome, self.trials)
         elif self.positive is None:
             found["outcome"] = rules.binary_outcome(self.outcome)
@@ -114,7 +115,10 @@ class Forecasts:
         y, trials = self._outcomes(batch, seen)
         weight = None if self.weight is None else guards.read(batch, self.rules["weight"])[0]
         needs = [self.columns] if self.labels else [[name] for name in self.columns]
-        missing = [_missing(batch, [*columns, self.outcome]) for columns in needs]
+        missing = [
+            _missing(batch, [*columns, self.outcome, *([] if self.trials is None else [self.trials])])
+            for columns in needs
+        ]
         if self.skip_weightless and weight is not None and not weight.all():
             missing = [(weight == 0) | (False if rows is None else rows) for rows in missing]
         return Batch(p, y, weight, trials, missing * len(self.columns) if self.labels else missing)

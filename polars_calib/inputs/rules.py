@@ -38,7 +38,9 @@ class Rule:
         return [subject.pipe_with_dtype(self._test).fill_null(self.nullable) for subject in subjects]
 
     def _test(self, subject: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-        numeric = dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)
+        if dtype == pl.Null:
+            return subject.cast(pl.Boolean)
+        numeric = dtype.is_numeric() or dtype == pl.Boolean
         return self.holds(subject.cast(pl.Float64 if numeric else pl.String))
 
 
@@ -75,7 +77,8 @@ def probabilities(columns: Sequence[str], *, nullable: bool) -> Rule:
 def sum_to_one(columns: Sequence[str], *, nullable: bool) -> Rule:
     slack = float(rounding(len(columns)))
     holds = partial(_between, 1 - slack, 1 + slack)
-    advice = "Name every class (`classes=` lists those without a target), or divide each row by its sum."
+    hint = "" if nullable else " (`classes=` lists those without a target)"
+    advice = f"Name every class{hint}, or divide each row by its sum."
     must = f"sum to 1 in each row, within {slack:.3g}"
     return Rule(tuple(columns), must, holds, advice, nullable, interval=True, signs=(1,) * len(columns))
 
@@ -106,8 +109,14 @@ def known_label(column: str, labels: Mapping[Any, str]) -> Rule:
     return Rule((column,), must, partial(_among, list(labels)), "Map every label to a forecast column.", True)
 
 
-def counts(column: str, *, nullable: bool) -> Rule:
-    return Rule((column,), "hold whole numbers of 0 or more", _whole, "Use `weight=` for fractions.", nullable)
+def counts(column: str) -> Rule:
+    return Rule(
+        (column,),
+        "hold whole numbers of 0 or more",
+        _whole,
+        "Round them, or write events and non-events as rows with a `weight=`.",
+        True,
+    )
 
 
 def events_within_trials(outcome: str, trials: str) -> Rule:

@@ -1,6 +1,7 @@
 """The rules as Pandera schemas. Nothing imports this module until it is needed."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,11 +37,21 @@ def _run(rule: Rule, data: pa.PolarsData) -> pl.LazyFrame:
     return data.lazyframe.select(valid=pl.all_horizontal(rule.expressions()))
 
 
-def schema_of(rules: Sequence[Rule], unique: Sequence[str] = ()) -> Schema:
-    columns = {name: pa.Column(nullable=True) for name in [*unique, *(name for r in rules for name in r.columns)]}
+def _types(check: Callable[[Any], Any], data: pa.PolarsData) -> bool:
+    check(data.lazyframe.collect_schema())  # Pandera reports what this raises
+    return True
+
+
+def schema_of(rules: Sequence[Rule], types: Callable[[Any], Any] | None = None, unique: Sequence[str] = ()) -> Schema:
+    """`types` raises if a frame's names or types are wrong."""
+    named = [*unique, *(name for rule in rules for name in rule.columns)]
+    columns = {
+        name: pa.Column(nullable=True) for name in named if not re.fullmatch(r"\^.*\$|\*", name)
+    }  # Pandera's patterns
     claims = [f"{listing(rule.columns)} must {rule.must}" for rule in rules]
     checks = [pa.Check(partial(_run, r), name=claim, error=claim) for r, claim in zip(rules, claims, strict=True)]
-    return Schema(columns, checks=checks, unique=list(unique) or None)
+    first = [pa.Check(partial(_types, types), name="names and types")] if types else []
+    return Schema(columns, checks=first + checks, unique=list(unique) or None)
 
 
 def explain(rule: Rule, rows: pl.DataFrame) -> Exception | None:

@@ -1,5 +1,7 @@
 """Turns shares, totals and ratios into the weighted sum that each class must reach in each level."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import polars as pl
 
@@ -37,11 +39,12 @@ def shares_of(target: Target, values: Array, weight: Array, keys: pl.DataFrame, 
             f" against a weight of {whole[wrong[0]]:.10g}" if target.kind == "totals" else ""
         )
         advice = 'For counts or percentages of which only the proportions matter, pass kind="ratios".'
-        if not complete:
+        if not complete and target.kind == "shares":
             advice = 'Give shares as fractions, not percentages, and counts with kind="totals".'
         raise InputError(
             f"The {target.kind} for {listing(target.columns)} must {must}, but in {describe(keys, wrong)} they sum to "
-            f"{found}. {'Fix those targets.' if target.kind == 'ratios' else advice}"
+            f"{found}. "
+            f"{advice if target.kind == 'shares' or (complete and target.kind == 'totals') else 'Fix those targets.'}"
         )
     return divide(values, total if complete else np.maximum(total, whole))
 
@@ -56,46 +59,52 @@ def fill_implied(shares: Array) -> None:
         np.copyto(shares, np.broadcast_to(rest, shares.shape), where=implied)
 
 
-def align(
-    design: Design, targets: list[Target], totals: Array, weight: Array, labels: list[str], *, reconcile: bool
-) -> None:
-    """Make later margins agree with earlier ones wherever they cover the same rows."""
-    for overlap in design.overlaps():
-        first, second = overlap.totals(np.where(weight > 0, totals, 0))
-        gap = divide(np.abs(first - second), np.maximum(first, second), 0)
-        if not (gap > 1e-13).any():
-            continue
-        j, index = np.unravel_index(np.nanargmax(np.where(gap > SAME, 1, gap)), gap.shape)
-        whole = overlap.totals(weight)[0][index]
-        earlier, later = (targets[place].title for place in overlap.places)
-        disagreement = (
-            f"The margins disagree: {overlap.describe(int(index))}, "
-            f"{labels[j]} totals {first[j, index]:.10g} (a share of "
-            f"{first[j, index] / whole:.10g}) in {earlier} and "
-            f"{second[j, index]:.10g} ({second[j, index] / whole:.10g}) in {later}."
-        )
-        if gap[j, index] > SAME and not reconcile:
-            raise InputError(
-                f"{disagreement} Pass `reconcile=True` to shift later margins until they agree with the first."
-            )
+@dataclass(frozen=True)
+class Agreement:
+    """Brings later margins' totals into line with earlier ones, in place."""
+
+    targets: list[Target]
+    totals: Array
+    weight: Array
+    labels: list[str]
+    reconcile: bool
+
+    def _compare(self, overlap: Overlap) -> tuple[Array, Array, Array]:
+        first, second = overlap.totals(np.where(self.weight > 0, self.totals, 0))
+        return first, second, np.nan_to_num(divide(np.abs(first - second), np.maximum(first, second), 0))
+
+    def check(self, overlap: Overlap) -> None:
+        if not self.reconcile and self._compare(overlap)[2].max() > SAME:
+            raise InputError(f"{self._disagreement(overlap)} Pass `reconcile=True` to shift later margins into line.")
+
+    def _disagreement(self, overlap: Overlap) -> str:
+        first, second, gap = self._compare(overlap)
+        j, index = np.unravel_index(np.argmax(np.where(gap > SAME, 1, gap)), gap.shape)
+        whole = overlap.totals(self.weight)[0][index]
+        sides = [
+            f"{sums[j, index]:.10g} (a share of {sums[j, index] / whole:.10g}) in {self.targets[place].title}"
+            for sums, place in zip((first, second), overlap.places, strict=True)
+        ]
+        return f"The margins disagree: {overlap.describe(int(index))}, {self.labels[j]} totals {' and '.join(sides)}."
+
+    def adjust(self, overlap: Overlap) -> bool:
+        """Rake the later margin's targets, as rows, to the earlier margin's totals."""
+        first, second, gap = self._compare(overlap)
+        if gap.max() <= 1e-12:
+            return False
+        span = overlap.margins[1].span
+        levels = np.flatnonzero(~np.isnan(self.totals[:, span]).all(axis=0))
+        own, weight = self.totals[:, span][:, levels], self.weight[span][levels]
+        unknown = np.isnan(own)
+        rest = divide(weight - np.nansum(own, axis=0), unknown.sum(axis=0), 0)
+        block = Block(np.where(unknown, rest, own) / weight, weight, overlap.sets[1][levels])
+        rows = Rows.of([block], pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_columns)
+        goal = np.where(np.isnan(second) | (rows.survey.sums["weight"] == 0), np.nan, first)
         try:
-            _reconcile(overlap, totals, weight, np.where(np.isnan(second), np.nan, first), labels)
+            shifts = ClassShifts(rows, Design(rows.survey.keys, [["cell"]]), goal, self.labels, 1e-12).run(None).shifts
         except CalibError as error:
-            raise InfeasibleError(
-                f"{disagreement} Zeros in the targets keep any shift from reconciling them."
-            ) from error
-
-
-def _reconcile(overlap: Overlap, totals: Array, weight: Array, goal: Array, labels: list[str]) -> None:
-    """Rake the later margin's targets, as rows, to the earlier margin's totals."""
-    span = overlap.margins[1].span
-    levels = np.flatnonzero(~np.isnan(totals[:, span]).all(axis=0))
-    own, weight = totals[:, span][:, levels], weight[span][levels]
-    unknown = np.isnan(own)
-    rest = divide(weight - np.nansum(own, axis=0), unknown.sum(axis=0), 0)
-    block = Block(np.where(unknown, rest, own) / weight, weight, overlap.sets[1][levels])
-    rows = Rows.of([block], pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_columns)
-    goal = np.where(rows.survey.sums["weight"] > 0, goal, np.nan)
-    shifts = ClassShifts(rows, Design(rows.survey.keys, [["cell"]]), goal, labels, 1e-12).run(None).shifts
-    q, total = kernels.unnormalised(block, kernels.Factors.of(shifts))
-    totals[:, span.start + levels] = np.where(unknown, np.nan, q / total * weight)
+            advice = "Zeros in the targets keep any shift from reconciling them."
+            raise InfeasibleError(f"{self._disagreement(overlap)} {advice}") from error
+        q, total = kernels.unnormalised(block, kernels.Factors.of(shifts))
+        self.totals[:, span.start + levels] = np.where(unknown, np.nan, q / total * weight)
+        return True

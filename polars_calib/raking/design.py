@@ -1,7 +1,6 @@
 """How cells, the distinct combinations of all keys, fall into the levels of each margin."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +11,8 @@ from polars_calib.execution.groups import Groups, Lookup, describe
 from polars_calib.inputs import guards, rules
 from polars_calib.inputs.columns import select
 from polars_calib.raking.margins import Target
+
+MOST_SWEEPS = 500
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,16 @@ class Design:
         ends = (np.tile(first, len(others)), np.concatenate(others))
         return connected_components(coo_array((np.ones(len(ends[0]), bool), ends), (self.size,) * 2), directed=False)
 
-    def overlaps(self) -> Iterator["Overlap"]:
-        for earlier, later in sorted(itertools.combinations(range(len(self.margins)), 2), key=lambda pair: pair[::-1]):
-            first, second = self.margins[earlier], self.margins[later]
-            component = self.components([first, second])[1]
-            used, numbers = np.unique(component[np.r_[first.span, second.span]], return_inverse=True)
-            yield Overlap((earlier, later), (first, second), tuple(np.split(numbers, [first.keys.height])), len(used))
+    def overlaps(self) -> Iterator[list["Overlap"]]:
+        """For each margin but the first, its overlaps with all before it."""
+        for later in range(1, len(self.margins)):
+            yield [self._overlap(earlier, later) for earlier in range(later)]
+
+    def _overlap(self, earlier: int, later: int) -> "Overlap":
+        first, second = self.margins[earlier], self.margins[later]
+        component = self.components([first, second])[1]
+        used, numbers = np.unique(component[np.r_[first.span, second.span]], return_inverse=True)
+        return Overlap((earlier, later), (first, second), tuple(np.split(numbers, [first.keys.height])), len(used))
 
     def describe(self, levels: Array) -> str:
         named = [
@@ -111,3 +116,13 @@ class Overlap:
             return "overall"
         side = int(np.argmin([(sets == index).sum() for sets in self.sets]))
         return f"in {describe(self.margins[side].keys, np.flatnonzero(self.sets[side] == index))}"
+
+
+def align(design: Design, check: Callable[[Overlap], None], adjust: Callable[[Overlap], bool]) -> None:
+    """Make each margin agree with all before it. `adjust` says whether it had to, as it may undo another's work."""
+    for overlaps in design.overlaps():
+        for overlap in overlaps:
+            check(overlap)
+        for _ in range(MOST_SWEEPS):
+            if not sum(map(adjust, overlaps)):
+                break

@@ -22,7 +22,7 @@ class RankFlips:
     """A checked request."""
 
     def __init__(self, schema: Schema, before: Names, after: Names, by: Names | None) -> None:
-        self._before, self._after = names(before, "before"), [after] if isinstance(after, str) else list(after)
+        self._before, self._after = names(before, "before"), names(after, "after", repeats=True)
         if not self._before or len(self._before) != len(self._after):
             raise InputError("`before` and `after` must be two columns, or two equally long lists of columns.")
         require_numbers(schema, [*self._before, *self._after], "ranked")

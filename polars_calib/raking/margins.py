@@ -12,7 +12,16 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.execution.batches import Frame
 from polars_calib.execution.groups import Groups, describe, require_matching_types
-from polars_calib.inputs.columns import Names, Schema, key_names, listing, names, require_choice, require_numbers
+from polars_calib.inputs.columns import (
+    Names,
+    Schema,
+    frame_of,
+    key_names,
+    listing,
+    names,
+    require_choice,
+    require_numbers,
+)
 
 Targets = Mapping[str, float] | Frame
 WeightTargets = Mapping[str, Mapping[Any, float]] | Frame
@@ -78,7 +87,7 @@ def _class_target(schema: Schema, margin: Margin, shared: list[str], kind: str) 
     frame = margin.targets
     if isinstance(frame, Mapping):
         values = _numbers(frame, "targets")
-        frame = pl.DataFrame(values[None], schema=names(list(frame), "targets"), orient="row")
+        frame = frame_of(map(pl.Series, names(list(frame), "targets"), values[:, None]))
     if not isinstance(frame, Frame):
         raise InputError(
             f"`targets` must be a mapping from class column to number, or a Polars frame, not {type(frame).__name__}."
@@ -92,7 +101,10 @@ def _class_target(schema: Schema, margin: Margin, shared: list[str], kind: str) 
         raise InputError(
             f"The targets' {listing(text)} must hold numbers. If it is a key, name it in `by`; else drop it."
         )
-    require_numbers(schema, columns, "class")
+    try:
+        require_numbers(schema, columns, "class")
+    except InputError as error:
+        raise InputError(f"{error} Whatever the targets name must be a class or a `by` key; drop the rest.") from None
     require_matching_types({name: theirs[name] for name in keys}, schema, "the targets")
     return Target(frame, by, keys, columns, kind)
 

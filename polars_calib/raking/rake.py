@@ -30,8 +30,8 @@ from polars_calib.inputs.columns import (
 from polars_calib.inputs.guards import floats
 from polars_calib.raking import kernels
 from polars_calib.raking.class_shifts import ClassShifts
-from polars_calib.raking.class_totals import align, fill_implied, shares_of
-from polars_calib.raking.design import Design
+from polars_calib.raking.class_totals import Agreement, fill_implied, shares_of
+from polars_calib.raking.design import Design, align
 from polars_calib.raking.margins import Margin, Target, Targets, class_targets
 from polars_calib.raking.shifting import MarginShifts, Promise, Shifting
 
@@ -72,11 +72,11 @@ class Rake:
         tol: float,
         reconcile: bool,
     ) -> None:
+        require_numbers(schema, [weight], "weight")
         self._targets = class_targets(schema, targets, by, kind)
         self._targeted = list(dict.fromkeys(name for target in self._targets for name in target.columns))
         self._by = list(dict.fromkeys(name for target in self._targets for name in target.by))
         self._classes = Classes(_class_columns(schema, classes, self._targeted, [*self._by, weight]), weight, floor)
-        require_numbers(schema, [weight], "weight")
         require_unmatched(unmatched)
         require_between(floor, "floor", 0, 0.5)
         require_between(tol, "tol", 1e-13, 0.5)
@@ -118,14 +118,11 @@ class Rake:
         ) as rows:
             design = Design(rows.survey.keys, [target.by for target in self._targets])
             count, weight, before = (design.gather(rows.survey.sums[name]) for name in ("rows", "weight", "sums"))
-            if not np.isfinite(weight).all():
-                raise InputError(
-                    f"The weights in {self._classes.weight!r} add up to more than a float can hold. Rescale them."
-                )
             matched, totals = self._totals(design, frames, count, weight)
             shifts, after = np.zeros_like(totals), before
             if weight.any():
-                align(design, self._targets, totals, weight, self._labels, reconcile=self._reconcile)
+                agreement = Agreement(self._targets, totals, weight, self._labels, self._reconcile)
+                align(design, agreement.check, agreement.adjust)
                 problem = ClassShifts(rows, design, totals, self._labels, self._tol)
                 shifts, by_cell = problem.run(self._steps)
                 shifts, after = _centred(problem, shifts, weight), design.gather(by_cell)
@@ -187,7 +184,8 @@ class Rake:
         stages = [f"{name}_{stage}" for name in self._targeted for stage in ("before", "after", "target")]
         several = ["margin"] * (len(self._targets) > 1)
         key_names(self._schema, self._by, ["rows", "weight", "gap", *stages, *several])
-        names([*several, *self._classes.columns], "classes")
+        if set(several) & set(self._classes.columns):
+            raise InputError("The class column 'margin' is named like the column that numbers the margins. Rename it.")
         raked = self._solve(source)
         shares = divide(
             np.stack([raked.before, raked.after, raked.totals], axis=1)[: len(self._targeted)], raked.weight
@@ -208,7 +206,10 @@ def _class_columns(
 ) -> list[str]:
     """All class columns, those with targets first."""
     if isinstance(classes, pl.Expr):
-        classes = pl.LazyFrame(schema=dict(schema)).select(classes).collect_schema().names()
+        try:
+            classes = pl.LazyFrame(schema=dict(schema)).select(classes).collect_schema().names()
+        except pl.exceptions.ColumnNotFoundError as error:
+            raise InputError(f"`classes` names a column that the data lacks: {str(error).splitlines()[0]}") from error
     listed = targeted if classes is None else names(classes, "classes")
     require_numbers(schema, listed, "class")
     if len(listed) > MOST_CLASSES:

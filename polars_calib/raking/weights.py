@@ -1,6 +1,7 @@
 """Calibrates row weights: rows collapse to cells, the solver runs on those, and each row takes its cell's ratio."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from polars_calib.fitting.matching import Matcher
 from polars_calib.inputs import guards, rules
 from polars_calib.inputs.columns import Schema, require_between, require_new, require_numbers, select
 from polars_calib.raking.balancing import Balancing, Curvature, agree
-from polars_calib.raking.design import Design, Levels
+from polars_calib.raking.design import Design, Levels, Overlap, align
 from polars_calib.raking.margins import Target, WeightTargets, weight_targets
 
 Bounds = tuple[float | None, float | None]
@@ -53,7 +54,7 @@ class Weighting:
         totals = np.concatenate([_level_totals(*margin) for margin in found], axis=1)
         ratio = np.zeros(cells.height)
         if cells.height:
-            self._align(design, totals)
+            align(design, partial(self._require_agreement, totals[0]), partial(_scale_later, totals[0]))
             ratio = _Ratios(design, totals, sums["weight"], self._bounds).run(self._tol)
         return _Reweighting(
             Matcher(cells, self._schema, None), self._weight, self._alias, ratio, sums["weight"], self._tol
@@ -62,18 +63,20 @@ class Weighting:
     def _read(self, batch: pl.DataFrame, cells: Array | None, _: set[Any]) -> Block:
         return Block(np.empty((0, batch.height)), _read_weight(batch, self._weight), cells)
 
-    def _align(self, design: Design, totals: Array) -> None:
-        """Scale later margins to the earlier ones, where their sums differ only by rounding."""
-        for overlap in design.overlaps():
-            first, second = overlap.totals(totals[0])
-            if len(wrong := np.flatnonzero(~agree(first, second, np.add(*overlap.totals(np.ones(design.size)))))):
-                earlier, later = (self.targets[place].title for place in overlap.places)
-                raise InputError(
-                    f"The margins disagree: {overlap.describe(wrong[0])}, {earlier} sums to {first[wrong[0]]:.10g} and "
-                    f"{later} to {second[wrong[0]]:.10g}. That is more "
-                    "than rounding. Scale them to the same population."
-                )
-            totals[0, overlap.margins[1].span] *= divide(first, second, 1)[overlap.sets[1]]
+    def _require_agreement(self, totals: Array, overlap: Overlap) -> None:
+        first, second = overlap.totals(totals)
+        if len(wrong := np.flatnonzero(~agree(first, second, np.add(*overlap.totals(np.ones(len(totals))))))):
+            earlier, later = (self.targets[place].title for place in overlap.places)
+            raise InputError(
+                f"The margins disagree: {overlap.describe(wrong[0])}, {earlier} sums to {first[wrong[0]]:.10g} and "
+                f"{later} to {second[wrong[0]]:.10g}. That is more than rounding. Scale them to the same population."
+            )
+
+
+def _scale_later(totals: Array, overlap: Overlap) -> bool:
+    factor = divide(*overlap.totals(totals), 1)
+    totals[overlap.margins[1].span] *= factor[overlap.sets[1]]
+    return bool((np.abs(factor - 1) > 1e-14).any())
 
 
 def _limits(bounds: Bounds | None) -> tuple[float, float]:

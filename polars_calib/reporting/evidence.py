@@ -28,7 +28,7 @@ class Evidence:
     ) -> None:
         request = partial(Scoring, source.schema, forecasts, rule=rule, per_class=per_class)
         self._source, self.chosen = source, buckets is None
-        request(by=by, buckets=buckets or Nearest(), confidence=confidence).score_schema()
+        request(by=by, buckets=Nearest() if buckets is None else buckets, confidence=confidence).score_schema()
         if buckets is None:
             glance = self._count(request(by=None, buckets=Nearest(), confidence=None))
             buckets = LogOdds() if any(map(_mostly_extreme, glance.cells)) else Nearest()

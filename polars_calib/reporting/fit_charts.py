@@ -8,7 +8,7 @@ import polars as pl
 from polars_calib.execution.groups import labels
 from polars_calib.fitting.curves import Recalibrating
 from polars_calib.fitting.fit import Fit
-from polars_calib.inputs.columns import printable, select
+from polars_calib.inputs.columns import frame_of, printable, select
 from polars_calib.inputs.guards import floats
 from polars_calib.reporting import style
 from polars_calib.reporting.style import Spec, category, number
@@ -83,9 +83,7 @@ def _curves(fit: Fit) -> Spec:
         grid *= min(1.25 * floats(fit.table["forecast"]).max(), 1) or 1
     group, p = np.repeat(np.arange(keys.height), len(grid)), np.tile(grid, keys.height)
     first, *others = fit.columns
-    rows = pl.DataFrame(
-        [*keys[group], pl.Series(first, p), *(pl.Series(name, (1 - p) / len(others)) for name in others)]
-    )
+    rows = frame_of([*keys[group], pl.Series(first, p), *(pl.Series(name, (1 - p) / len(others)) for name in others)])
     out = np.empty((len(fit.columns), len(p)))
     Recalibrating(fit, rows.schema, "", "raise").fill(rows, out, None)
     names = labels(keys)

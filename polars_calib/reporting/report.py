@@ -37,6 +37,7 @@ def write_report(evidence: Evidence, path: str | Path, title: str) -> None:
         for name, cells in zip(counting.forecasts.columns, evidence.overall.cells, strict=True)
         if cells.sums["w"].any()
     ]
+    drawn.sort(key=lambda pair: 0 if counting.joint else ranked["forecast"].index_of(printable(pair[0])) or 0)
     if not drawn:
         raise InputError("There is nothing to report: no row has a forecast, an outcome and a weight above 0.")
     diagrams = [
@@ -75,7 +76,7 @@ def _judged(evidence: Evidence, counted: Counted, alpha: float) -> pl.DataFrame:
             np.where(level > 0, "too low", "too high"),
             np.where(slope < 0, "overconfident", "underconfident"),
         )
-        faults = np.where(np.abs(slope) > np.abs(level), by_slope, by_level)
+        faults = np.where(np.abs(slope) >= np.abs(level), by_slope, by_level)
     adjusted = _benjamini_hochberg(scores["calibration_p_value"].to_numpy())
     return scores.rename({loss + end: "score" + end for end in ("", "_lower", "_upper")}).with_columns(
         forecast=pl.Series([printable(name) for name in scores["forecast"]], dtype=pl.String),

@@ -86,7 +86,7 @@ class Comparison:
             rows, both = block, block.values[0] + block.values[column]
             if np.isnan(both.sum()):
                 rows = block.take(np.flatnonzero(~np.isnan(both)))
-            with np.errstate(invalid="ignore"):
+            with np.errstate(invalid="ignore", over="ignore"):
                 weight, difference = rows.weight, rows.values[column] - rows.values[0]
                 wd = times(difference, weight)
                 terms = {
@@ -114,6 +114,8 @@ class Comparison:
             squares = np.maximum(total(sums["wwdd"]) - 2 * difference * total(wwd) + difference**2 * total(ww), 0)
             units = total(units)
         error = np.where(units > 1, np.sqrt(squares * units / (units - 1)) / weight, np.nan)
+        # Rows that all differ by the same amount show no variance, but are no proof that there is none.
+        error[(difference != 0) & ~(error > 1e-7 * np.abs(difference) / np.sqrt(units))] = np.nan
         half = stdtrit(units - 1, (1 + self.confidence) / 2) * error
         statistic = np.where((difference == 0) & (error == 0), 0, np.abs(difference) / error)
         return {

@@ -68,7 +68,7 @@ class Counting:
         reader = _Reader(self)
         with closing(Spool(0)) as spool:
             share = source.memory / len(self.forecasts.columns)
-            orders = [Ordering(self.terms, self.schema[name], spool, share) for name in self.forecasts.columns]
+            orders = [Ordering(self.terms, spool, share) for _ in self.forecasts.columns]
 
             def encode(tally: tuple[pl.DataFrame, pl.Series | None]) -> list[Any]:
                 found = zip(orders, reader.read(*tally), strict=True)

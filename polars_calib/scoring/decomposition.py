@@ -39,10 +39,13 @@ class Decomposition:
         weight = sums["w"]
         forecast, observed = (np.minimum(divide(sums[name], weight, 0), 1) for name in ("wp", "wy"))
         classification = weight * self.loss.entropy(observed)
-        if self.recalibrates:
-            calibration = sums["wl"] - classification
-        else:
-            calibration = weight * self.loss.divergence(forecast, observed)
+        calibration = sums["wl"] - classification
+        if not self.recalibrates:
+            divergence = weight * self.loss.divergence(forecast, observed)
+            # A mean that rounds to 1 can look like a certain forecast that failed, though no row was one.
+            calibration = (
+                np.where(np.isinf(divergence), calibration, divergence) if np.isinf(divergence.sum()) else divergence
+            )
         rates = {"mean_forecast": forecast, "observed": observed}
         return rates | {"calibration_index": calibration, "classification_index": classification}
 

@@ -1,11 +1,9 @@
 """Buckets that depend on the order of the forecasts, cut from a sort that may be larger than memory."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import polars as pl
 
 from polars_calib.arrays import Array, run_starts
 from polars_calib.execution.batches import BATCH_ROWS, in_threads
@@ -22,9 +20,9 @@ BYTES_PER_ROW = 100  # a run, its sorted copy and the sort's own arrays
 class Ordering:
     """One forecaster's rows on their way through the sort."""
 
-    def __init__(self, terms: Terms, dtype: pl.DataType, spool: Spool, memory: float) -> None:
+    def __init__(self, terms: Terms, spool: Spool, memory: float) -> None:
         self.sorter = Sorter(spool, memory / BYTES_PER_ROW)
-        self._terms, self._dtype, self._weights = terms, dtype, Totals()
+        self._terms, self._weights = terms, Totals()
 
     def encode(self, rows: Observations, groups: int) -> Record:
         """Pack the forecast's bits and the outcome into one integer, which sorts far faster than a pair."""
@@ -42,13 +40,7 @@ class Ordering:
             return Cells(np.zeros(0, np.int64), empty.p, empty.p, sums)
         cells = Cells.join(pieces)
         cells = cells.pool(run_starts(cells.group, cells.lower))
-        cells = cells.pool(scheme.starts(Ties(cells.group, cells.sums["w"], cells.sums["wy"], 0, group_weight)))
-        if self._dtype.is_float() and self._dtype != pl.Float64:
-            cells = replace(cells, lower=self._as_written(cells.lower), upper=self._as_written(cells.upper))
-        return cells
-
-    def _as_written(self, values: Array) -> Array:
-        return pl.Series(values).cast(self._dtype).cast(pl.String).cast(pl.Float64).to_numpy()
+        return cells.pool(scheme.starts(Ties(cells.group, cells.sums["w"], cells.sums["wy"], 0, group_weight)))
 
     def _stretches(self) -> Iterator[tuple[Record, float]]:
         """Stretches of sorted rows, each with the weight that its first group had before it."""
@@ -97,4 +89,4 @@ class Ordering:
 def _denoise(p: Array, highest: float) -> Array:
     """Round forecasts that are within float noise of a short decimal, so that 0.1 + 0.2 ties with 0.3."""
     short = np.rint(p * 1e10) / 1e10
-    return np.where((np.abs(short - p) < 2e-15) & (short > 1e-7) & (short <= highest), short, p + 0.0)
+    return np.where((np.abs(short - p) < 4.5e-16) & (short > 1e-7) & (short <= highest), short, p + 0.0)

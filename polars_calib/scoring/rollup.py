@@ -46,8 +46,8 @@ class Rollup:
         groups, forecast = Groups(self._input, self._by), stored["forecast"].cast(pl.String)
         group, loss = groups.add_all(stored), loss_named(self._rule, joint=layout.classes is not None)
         values = {name: floats(stored[name]) for name in self._numbers}
-        if not all((values[name] >= 0).all() for name in ["n_missing", *self._sums]):
-            raise InputError("A bucket table is damaged: its counts and sums must be numbers of 0 or more.")
+        if forecast.has_nulls() or not all((values[name] >= 0).all() for name in ["n_missing", *self._sums]):
+            raise InputError("A bucket table is damaged: each row needs a forecaster, and sums of 0 or more.")
         sums = {term: values[name] for name, term in self._sums.items()}
         cells, parts, present = Cells(group, values["lower"], values["upper"], sums), {}, []
         for name in layout.classes or forecast.unique(maintain_order=True):

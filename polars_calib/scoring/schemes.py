@@ -186,6 +186,7 @@ class Quantile(OrderedScheme):
 
     def __post_init__(self) -> None:
         require_between(self.n, "n", 1, MOST_BUCKETS, whole=True)
+        object.__setattr__(self, "n", int(self.n))
 
     def starts(self, ties: Ties) -> Array:
         total = ties.group_weight[ties.group]

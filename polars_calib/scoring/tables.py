@@ -117,7 +117,7 @@ class Scoring:
 
     def buckets(self, counted: Counted) -> pl.DataFrame:
         parts = self.parts(counted)
-        found = [self._bucket_rows(part) for part in parts.values()]
+        found = [self._bucket_rows(part, self.counting.schema[name]) for name, part in parts.items()]
         columns: dict[str, Any] = {name: np.concatenate([rows[name] for rows in found]) for name in found[0]}
         forecaster = np.repeat(np.arange(len(found)), [len(rows["n"]) for rows in found])
         order = np.argsort(np.argsort(sort_order(counted.keys))[columns["group"]], kind="stable")
@@ -128,7 +128,7 @@ class Scoring:
         names = [name for name in self.bucket_schema() if name not in self.counting.by]
         return table(counted.keys, columns["group"], {name: columns[name] for name in names})
 
-    def _bucket_rows(self, part: Decomposition) -> Sums:
+    def _bucket_rows(self, part: Decomposition, dtype: pl.DataType) -> Sums:
         cells, sums = part.cells, part.cells.sums
         rows = {
             "group": cells.group,
@@ -139,6 +139,9 @@ class Scoring:
         }
         rows |= part.buckets | {name: sums[term] for name, term in self._stored.items()}
         rows |= {name: np.where(sums["w"] > 0, rows[name], np.nan) for name in ("mean_forecast", "observed")}
+        if isinstance(self.counting.scheme, OrderedScheme) and dtype in (pl.Float32, pl.Float16):
+            for end in ("lower", "upper"):  # as they were written, not as widened
+                rows[end] = pl.Series(rows[end]).cast(dtype).cast(pl.String).cast(pl.Float64).to_numpy()
         if self.confidence is not None:
             size = effective_size(sums["w"], sums["ww"])
             rows["observed_lower"], rows["observed_upper"] = wilson(

@@ -1,5 +1,6 @@
 """Intervals and the calibration test, from sums alone. docs/scoring.md gives the formulas and their sources."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,8 @@ def wilson(rate: Array, n: Array, z: float) -> Interval:
 
 def effective_size(weight: Array, squares: Array) -> Array:
     """How many equally weighted rows would tell as much (Kish)."""
-    return divide(weight * weight, squares)
+    # The test needs the weights' fourth powers, which a float cannot hold outside this range.
+    return np.where((squares > 1e-140) & (squares < 1e140), weight * divide(weight, squares), np.nan)
 
 
 class _Influence(NamedTuple):
@@ -129,17 +131,19 @@ def _wald(estimate: Array, variance: Array, z: float, least: float = 0, most: fl
     return np.maximum(estimate - half, least), np.minimum(estimate + half, most)
 
 
-def _unseen(spread: _Spread, found: Sums, z: float) -> Array:
-    """Variance from z^2 / 2 imagined rows of each outcome, so that a sample without events admits its doubt."""
-    forecast, score = found["mean_forecast"], found[spread.loss.column]
-    outcomes = (np.full(len(score), outcome) for outcome in (False, True))
-    gaps = [np.nan_to_num(spread.loss.of(forecast, y) - score, posinf=0) for y in outcomes]
-    return z * z / 2 * (gaps[0] ** 2 + gaps[1] ** 2) / spread.size**2
+def _unseen(losses: Iterable[Array], score: Array, size: Array, z: float) -> Array:
+    """Variance from z^2 / 2 imagined rows with each of these losses, so a sample without events admits its doubt."""
+    return z * z / 2 * np.sum([np.nan_to_num(loss - score, posinf=0) ** 2 for loss in losses], axis=0) / size**2
+
+
+def _unseen_outcomes(spread: _Spread, found: Sums, z: float) -> Array:
+    losses = (spread.loss.of(found["mean_forecast"], np.full(len(spread.size), y)) for y in (False, True))
+    return _unseen(losses, found[spread.loss.column], spread.size, z)
 
 
 def _whole_scores(spread: _Spread, found: Sums, z: float) -> dict[str, Interval]:
     """The intervals that do not depend on the buckets."""
-    loss, group, unseen = spread.loss, spread.part.cells.group, _unseen(spread, found, z)
+    loss, group, unseen = spread.loss, spread.part.cells.group, _unseen_outcomes(spread, found, z)
     score, uncertainty, base_rate = found[loss.column], found["uncertainty"], found["base_rate"]
     low, high = wilson(base_rate, spread.size, z)
     ratio = (score / uncertainty)[group]
@@ -162,7 +166,7 @@ def _bucket_parts(spread: _Spread, found: Sums, z: float) -> dict[str, Interval]
     resolution = spread.entropy(base_rate[part.cells.group]) - classification
     hidden = _Influence(loss=1.0) - calibration - classification
     floor = spread.second_order()
-    variance = spread.variance(classification) + floor + _unseen(spread, found, z)
+    variance = spread.variance(classification) + floor + _unseen_outcomes(spread, found, z)
     return {
         "calibration": _near_zero(found["calibration"], bias, spread.variance(calibration), floor, z),
         "resolution": _near_zero(found["resolution"], bias - base_bias, spread.variance(resolution), floor, z),
@@ -185,7 +189,12 @@ def _joint_score(spreads: list[_Spread], score: Array, z: float) -> Interval:
     first = spreads[0]
     squares, cross = (sum(s.part.total(s.sums[name]) for s in spreads) for name in ("wwll", "wwl"))
     spread = np.maximum(squares - 2 * score * cross + score * score * first.part.total(first.sums["ww"]), 0)
-    return _wald(score, spread / first.part.weight**2 * first.size / (first.size - 1), z)
+    means = np.stack([s.part.additive["mean_forecast"] for s in spreads])
+    missed, seen = (first.loss.of(means, np.full(means.shape, y)) for y in (False, True))
+    unseen = _unseen(missed.sum(axis=0) - missed + seen, score, first.size, z)
+    return _wald(
+        score, spread / first.part.weight**2 * first.size / (first.size - 1) + unseen, z, most=2 * first.loss.most
+    )
 
 
 class CoxTest(NamedTuple):
@@ -210,7 +219,11 @@ def cox_test(part: Decomposition) -> CoxTest:
     statistic = _tempered(level * np.where(vx < 0, 1, -1), tails) + _tempered(np.abs(slope), tails * (0.5 + 3 * tails))
     # Certain forecasts have no variance: they pass if all came true, and fail outright if one did not.
     p_value = np.where(v > 0, chdtrc(1 + varied, statistic), part.total(part.cells.sums["wl"]) == 0)
-    return CoxTest(level, np.where(v > 0, slope, -np.inf), np.where(part.weight > 0, p_value, np.nan))
+    return CoxTest(
+        level,
+        np.where(v > 0, slope, -np.inf),
+        np.where(effective_size(part.weight, part.total(part.cells.sums["ww"])) > 0, p_value, np.nan),
+    )
 
 
 def _tempered(z: Array, tails: Array) -> Array:

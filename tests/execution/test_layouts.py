@@ -135,3 +135,19 @@ def test_object_storage(bucket, voters, expected):
         assert run(["apply", "s3://data/in/1.parquet", path, "--fit", "s3://data/fit.parquet"]) == 1
     after = {item.key: item.e_tag for item in bucket.objects.all() if item.size}
     assert after.keys() == before.keys() and after["out.parquet"] == before["out.parquet"]
+
+
+@pytest.mark.parametrize(
+    "source, other",
+    [
+        ("lake", "_archive/old.parquet"),
+        ("lake/part-00000.parquet", "part-00001.parquet"),
+        (None, "other/part-00000.parquet"),
+    ],
+)
+def test_files_that_were_not_read_are_never_replaced(voters, fixtures, tmp_path, source, other):
+    for name in ("part-00000.parquet", other):
+        voters.write_parquet(tmp_path / "lake" / name, mkdir=True)
+    source = tmp_path / source if source else fixtures / "voters.parquet"
+    assert run(["rake", str(source), str(tmp_path / "lake"), *TARGET]) == 1
+    assert pl.read_parquet(tmp_path / "lake" / other).equals(voters)

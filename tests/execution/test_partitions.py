@@ -77,6 +77,20 @@ def test_a_changed_source_leaves_no_output(parts, folder, tmp_path):
     with pytest.raises(calib.InputError, match="changed"):
         raked.sink_parquet(tmp_path / "out")
     assert list(tmp_path.iterdir()) == [folder]
+    with pytest.raises(calib.InputError, match="changed"):
+        raked.calib.score("white", "voted")
+
+
+def test_a_plan_that_keeps_changing_is_named_as_the_cause(voters):
+    plan = voters.lazy().filter(pl.int_range(pl.len()).shuffle() < 100)
+    with ThreadPoolExecutor(1) as executor, pytest.raises(calib.InputError, match="not deterministic"):
+        calib.Partitions([plan], executor=executor).calib.fit_rake(SHARES)
+
+
+def test_rows_outside_a_fit_are_counted_across_partitions(parts, voters, tmp_path):
+    fit = voters.filter(pl.col("age") != "65+").calib.fit_rake(SHARES, by="age")
+    with pytest.raises(calib.InputError, match=f"but {voters.filter(age='65+').height:,} rows"):
+        parts.calib.apply(fit).sink_parquet(tmp_path / "out")
 
 
 def test_counts_past_32_bits(client):
@@ -91,7 +105,7 @@ def test_the_command_line_uses_a_scheduler(client, folder, voters, tmp_path):
     assert_frame_equal(pl.read_parquet(tmp_path / "out").sort("voter"), voters.calib.rake({"turnout": 0.5}))
 
 
-def test_a_worker_killed_mid_job(parts, client, voters, tmp_path):
+def test_a_worker_killed_mid_job(folder, client, voters, tmp_path):
     marker = tmp_path / "killed"
 
     def die_once(batch):
@@ -100,7 +114,8 @@ def test_a_worker_killed_mid_job(parts, client, voters, tmp_path):
             os._exit(1)
         return batch
 
-    plans = [parts.plans[0], parts.plans[1].map_batches(die_once), *parts.plans[2:]]
+    plans = [pl.scan_parquet(path) for path in folder.iterdir()]
+    plans[1] = plans[1].map_batches(die_once)
     found = calib.Partitions(plans, executor=client.get_executor()).calib.fit_rake(SHARES, by="county")
     assert marker.exists()
     assert_frame_equal(found.table, voters.calib.fit_rake(SHARES, by="county").table)

@@ -165,3 +165,17 @@ def test_many_groups_across_threads_agree_with_polars():
     frame = frame.with_columns(pl.col("b").cast(str), y=pl.col("p") > 0.5)
     expected = frame.group_by("a", "b").agg(brier=((pl.col("p") - pl.col("y")) ** 2).mean()).sort("a", "b")
     assert_frame_equal(frame.calib.score("p", "y", by=["a", "b"])["a", "b", "brier"], expected)
+
+
+def test_an_abandoned_stream_keeps_no_fit_alive(dirichlet, tiny_memory):
+    targets = [pl.DataFrame({"white": [0.3]})]
+    first = dirichlet.lazy().calib.rake(targets[0].lazy().map_batches(lambda _: targets[-1]))
+    stream = pl.concat([first] * 30).calib.rake({"black": 0.3}).collect_batches(chunk_size=10)
+    next(stream)
+    targets.append(pl.DataFrame({"white": [0.7]}))
+    assert first.collect()["white"].mean() == approx(0.7)
+
+
+def test_a_transform_that_needs_no_column(voters):
+    weighted = voters.lazy().calib.poststratify(pl.DataFrame({"total": [5]}))
+    assert weighted.select(pl.sum("calibrated_weight")).collect().item() == approx(5)

@@ -4,7 +4,7 @@ import pytest
 from polars.testing import assert_frame_equal
 from pytest import approx
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, logit, softmax
+from scipy.special import expit, log_softmax, logit, softmax
 from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 
@@ -100,3 +100,26 @@ def test_weights_repeat_rows(games, method):
     repeated = games[np.repeat(np.arange(games.height), games["w"])]
     weighted = games.calib.fit_recalibration("p", "y", method=method, weight="w")
     assert_frame_equal(weighted.table, repeated.calib.fit_recalibration("p", "y", method=method).table)
+
+
+@pytest.mark.parametrize("method", ["logistic", "beta"])
+@pytest.mark.parametrize("centre, spread", [(-6, 0.1), (0, 0.004)])
+def test_a_narrow_range_is_not_mistaken_for_separable_data(method, centre, spread):
+    rng = np.random.default_rng(0)
+    p = expit(rng.normal(centre, spread, 100_000))
+    frame = pl.DataFrame({"g": np.arange(len(p)) % 20, "p": p, "y": rng.random(len(p)) < p})
+    fit = frame.calib.fit_recalibration("p", "y", method=method, by="g")
+    assert not fit.diagnostics["smoothed"].any()
+    assert frame.calib.apply(fit)["p"].mean() == approx(frame["y"].mean(), rel=1e-6)
+
+
+def test_small_weights_do_not_smooth_more():
+    frame = pl.DataFrame({"p": np.linspace(0.1, 0.2, 98), "y": False, "w": 1 / 98})
+    fit = frame.calib.fit_recalibration("p", "y", method="logistic", weight="w")
+    assert frame.calib.apply(fit)["p"].to_numpy() == approx(0.01)
+
+
+@pytest.mark.parametrize("p", [pl.Series([0.9999998, 0.9999999], dtype=pl.Float32), pl.Series([1 - 1e-15, 1])])
+def test_an_isotonic_fit_passes_through_its_own_points(p):
+    frame = pl.DataFrame({"p": p, "y": [0, 1]})
+    assert frame.calib.apply(frame.calib.fit_recalibration("p", "y", method="isotonic"))["p"].to_list() == [0, 1]

@@ -49,6 +49,7 @@ def test_schemas_pass_good_data(voters, county_totals):
     classes = ["white", "black", "other"]
     for schema, frame in [
         (calib.schemas.forecasts("turnout", "voted"), voters),
+        (calib.schemas.forecasts("^p.*$", "*"), pl.DataFrame({"^p.*$": [0.5], "*": [1], "p2": [7]})),
         (calib.schemas.forecasts(dict(zip(classes, classes, strict=True)), "race"), voters),
         (calib.schemas.class_probabilities(classes, weight="voter"), voters),
         (calib.schemas.targets(classes, by="county"), county_totals),
@@ -60,6 +61,8 @@ def test_schemas_refuse_bad_data(voters, county_totals):
     for schema, frame in [
         (calib.schemas.class_probabilities(["white", "black"]), voters),
         (calib.schemas.class_probabilities("absent"), voters),
+        (calib.schemas.forecasts("turnout", "absent", positive="yes"), voters),
+        (calib.schemas.forecasts("voted", "voted"), voters),
         (calib.schemas.class_probabilities("county"), voters),
         (calib.schemas.targets("white", by="county"), pl.concat([county_totals] * 2)),
     ]:
@@ -150,6 +153,7 @@ def test_column_names_are_literal(call, games, names):
         (pl.Series(["b", None], dtype=pl.Enum(["b"])), pl.Series(["z", None, "b"], dtype=pl.Categorical)),
         (pl.Series(["b", "a"], dtype=pl.Categorical), pl.Series(["z", "a", "b"], dtype=pl.Enum(["z", "a", "b"]))),
         (pl.Series([1, None], dtype=pl.UInt8), pl.Series([257, None, 1])),
+        (pl.Series([0.1, 0.7], dtype=pl.Float32), pl.Series([0.100000001, 0.7, 0.1])),
         (pl.Series([-5, 2**40]), pl.Series([-5.5, 2.0**40, -5.0])),
         (pl.Series([2**63 + 1, 2**63], dtype=pl.UInt64), pl.Series([-1, 2**63, 2**63 + 1], dtype=pl.Int128)),
         (pl.Series([date(2020, 1, 2), date(1960, 1, 1)]), pl.Series([None, date(1960, 1, 1), date(2020, 1, 2)])),

@@ -115,3 +115,16 @@ def test_the_fit_shows_its_work(voters, county_totals):
     assert row["white_after"] == approx(county_totals["white"][1] / own.height) and row["gap"] < 1e-9
     by_hand = softmax(np.log(own[fit.columns].to_numpy()) + fit.table[1, fit.columns].to_numpy())
     assert own.calib.apply(fit)[fit.columns].to_numpy() == approx(by_hand)
+
+
+def test_three_overlapping_margins_that_differ_by_rounding(call, voters):
+    pairs = [["age", "race"], ["age", "county"], ["race", "county"]]
+    shares = [voters.group_by(pair).agg(turnout=pl.col("voted").mean().round(3)).sort(pair) for pair in pairs]
+    raked = call(voters, "rake", list(map(calib.Margin, shares, pairs)), reconcile=True)
+    totals = [voters.group_by(pair).agg(total=(pl.col("turnout") * 50).sum().round()).sort(pair) for pair in pairs]
+    weighted = call(voters, "rake_weights", totals)
+    for pair, share, total, tolerance in zip(pairs, shares, totals, [1e-9, 5e-3, 5e-3], strict=True):
+        assert_frame_equal(raked.group_by(pair).agg(pl.mean("turnout")).sort(pair), share, rel_tol=tolerance)
+        assert_frame_equal(
+            weighted.group_by(pair).agg(total=pl.sum("calibrated_weight")).sort(pair), total, rel_tol=tolerance
+        )

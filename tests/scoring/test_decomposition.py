@@ -144,3 +144,15 @@ def test_counts_pass_32_bits(call):
         {"x": pl.UInt32, "count": pl.UInt32}
     )
     assert call(frame, "score", "p", "x", trials="count")["n"].item() == 3 * (2**32 - 1)
+
+
+def test_a_mean_that_rounds_to_one_is_no_certain_forecast(call):
+    found = call({"p": [1.0] * 100 + [1 - 1e-15], "y": [1] * 100 + [0]}, "score", "p", "y", rule="log").row(
+        0, named=True
+    )
+    assert found["calibration"] + found["classification"] + found["within_bucket"] == approx(found["log_loss"])
+
+
+def test_keys_from_an_iterator_and_counts_from_a_left_join(call):
+    frame = {"g": [1, 2], "p": [0.2, 0.3], "x": [1, None], "count": [3, None]}
+    assert call(frame, "score", "p", "x", trials="count", by=iter(["g"]))["n", "n_missing"].rows() == [(3, 0), (0, 1)]

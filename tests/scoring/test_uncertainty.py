@@ -102,7 +102,9 @@ def test_multiclass_interval(call, voters):
     names = ["white", "black", "other"]
     found = call(voters, "score", dict(zip(names, names, strict=True)), "race", confidence=0.95).row(0, named=True)
     losses = sum((voters[name] - (voters["race"] == name).cast(float)) ** 2 for name in names)
-    assert found["brier_upper"] - found["brier"] == approx(stats.norm.ppf(0.975) * stats.sem(losses))
+    z, imagined = stats.norm.ppf(0.975), ((np.eye(3) - voters[names].mean().to_numpy()) ** 2).sum(axis=1)
+    variance = stats.sem(losses) ** 2 + z * z / 2 * ((imagined - losses.mean()) ** 2).sum() / voters.height**2
+    assert found["brier_upper"] - found["brier"] == approx(z * variance**0.5)
 
 
 @pytest.mark.parametrize("events", [0, 3, 10])
@@ -135,3 +137,19 @@ def test_compare_with_nothing_to_go_on(call):
     assert call(frame, "compare", "q", "y", baseline="p")["difference", "p_value"].row(0) == (0, 1)
     assert call(frame[0], "compare", "q", "y", baseline="p")["lower", "p_value"].row(0) == (None, None)
     assert call(frame.clear(), "compare", "q", "y", baseline="p")["n", "difference"].row(0) == (0, None)
+
+
+def test_a_sample_without_events_claims_no_certainty(call):
+    frame = {"a": [0.9] * 20, "b": [0.1] * 20, "seen": ["a"] * 20, "y": [1] * 20, "w": [1e200] * 20}
+    binary, joint = (
+        call(frame, "score", "a", "y", confidence=0.95),
+        call(frame, "score", {"a": "a", "b": "b"}, "seen", confidence=0.95),
+    )
+    assert (
+        joint["brier_upper"].item() == approx(2 * binary["brier_upper"].item()) and binary["brier_upper"].item() > 0.1
+    )
+    assert call(frame, "compare", "a", "y", baseline="b")["lower", "p_value"].row(0) == (None, None)
+    assert call(frame, "score", "a", "y", weight="w", confidence=0.95)["brier", "calibration_p_value"].row(0) == (
+        approx(0.01),
+        None,
+    )
