@@ -66,4 +66,4 @@ def games():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--problems", type=int, default=120, help="how many random problems each solver test runs")
+    parser.addoption("--problems", type=int, default=200, help="how many random problems each solver test runs")

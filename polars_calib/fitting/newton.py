@@ -47,6 +47,13 @@ class Problem(ABC):
     def reach(self, step: Array) -> Array:
         """For each problem, the most that a step changes any row's log odds."""
 
+    def descends(self, x: Array, step: Array, reach: Array, promised: Array) -> Array:
+        """Whether a Newton step that overshot still lowered the function. `promised` is its first-order gain.
+
+        One that moves no log odds by more than 1 does, since the curvature cannot change fast enough to undo it.
+        """
+        return reach <= 1
+
     def check(self, x: Array, step: Array, active: Array) -> None:  # noqa: B027
         """Called now and then while problems are slow to converge, to raise if they never will."""
 
@@ -85,7 +92,8 @@ def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES
         reusable = ~leapt & (reach < 0.3) & (not problem.exact_curvature or reach * gap < 10 * tol)
         trial_sums = sums | problem.measure(x + step, active, curvature=not reusable[active].all())
         trial = problem.model(x + step, trial_sums)
-        taken = active & (leapt | _descended(problem, trial, step, reach, tol))
+        safe = leapt | problem.descends(x, step, reach, _falls(problem, model, step, tol))
+        taken = active & (safe | (_falls(problem, trial, step, tol) >= 0) | (_gap(problem, trial) <= tol))
         x, last_reach = np.where(taken[problem.owner], x + step, x), np.where(taken, reach, last_reach)
         if taken.all():
             sums, model = trial_sums, trial
@@ -113,13 +121,9 @@ class _Region:
         self._growth = np.where(refused, 1, np.minimum(self._growth * np.where(taken, 1.4, 1), 4))
 
 
-def _descended(problem: Problem, trial: Model, step: Array, reach: Array, tol: float) -> Array:
-    """A convex function that still falls at a step's end has fallen all the way.
-
-    So has one whose Newton step moved no log odds by more than 1, since its curvature cannot change fast enough.
-    """
-    falling = problem.total(_significant(trial, problem.free, tol) * step) >= 0
-    return falling | (reach <= 1) | (_gap(problem, trial) <= tol)
+def _falls(problem: Problem, model: Model, step: Array, tol: float) -> Array:
+    """How fast each function falls along the step. One that still falls at the step's end has fallen all the way."""
+    return problem.total(_significant(model, problem.free, tol) * step)
 
 
 def _gap(problem: Problem, model: Model) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, Sums, divide, times
+from polars_calib.arrays import Array, Sums, divide, sum_by, times
 from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.execution.groups import describe
 from polars_calib.execution.rows import CHANGED, Block, Reading
@@ -114,7 +114,6 @@ class _Ratios(Balancing):
     def __init__(self, design: Design, totals: Array, weight: Array, bounds: tuple[float, float]) -> None:
         super().__init__(design, totals)
         self._weight, (self._low, self._high) = weight, bounds
-        self._bounded = bounds != (0, np.inf)
 
     def run(self, tol: float) -> Array:
         weight, totals = self.design.gather(self._weight), self.totals[0]
@@ -142,6 +141,16 @@ class _Ratios(Balancing):
     def curvature(self, x: Array, sums: Sums) -> Curvature:
         diagonal = self.design.gather(sums["slope"])
         return Curvature(diagonal) if self.design.single else Curvature.of_contrasts(diagonal, np.eye(1), sums["slope"])
+
+    def descends(self, x: Array, step: Array, reach: Array, promised: Array) -> Array:
+        """Bounds put corners in the curvature, so here the function's rise above its tangent is worked out."""
+        before, after = self._ratio(x), self._ratio(x + step)
+        with np.errstate(all="ignore"):
+            inside, beyond = np.log(after / before), self.design.spread(x[0] + step[0]) - np.log(after)
+            clipped = (after == self._low) | (after == self._high)
+            rise = before * (np.expm1(inside) - inside) + np.where(clipped, (after - before) * beyond, 0)
+            rise = np.where(after == before, 0, self._weight * rise)
+        return sum_by(self.cell_owner, rise, self.size) <= 0.9 * promised
 
     def reach(self, step: Array) -> Array:
         return self.by_problem(np.abs(self.design.spread(step[0])))
