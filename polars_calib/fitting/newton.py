@@ -75,13 +75,17 @@ def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES
     """Iterate until every gap is within `tol`. The caller decides what a larger one means."""
     region, leapt, last_reach = _Region(problem.size), np.zeros(problem.size, bool), np.zeros(problem.size)
     sums = problem.measure(x, ~leapt, curvature=True)
-    model = problem.model(x, sums)
+    model, gap, diagonal = problem.model(x, sums), np.full(problem.size, np.inf), not problem.exact_curvature
     for passes in range(1, most_passes + 1):
-        gap = _gap(problem, model)
+        before, gap = gap, _gap(problem, model)
         log.info("fitting: pass %d, gap %.1e", passes, gap.max(initial=0))
         if not (active := ~(gap <= tol)).any():
             break
-        step = _newton_step(problem, model, active, region.radius, gap, tol)
+        # Where each product costs a pass, the diagonal alone serves for as long as it gains a digit a step.
+        diagonal = diagonal and bool((gap < before / 8)[active].all())
+        step = _newton_step(
+            problem, model._replace(product=None) if diagonal else model, active, region.radius, gap, tol
+        )
         step, reach = region.confine(problem, step)
         if passes >= 8 and passes % 4 == 0:
             problem.check(x, step, active)
