@@ -281,7 +281,7 @@ def time_case(folder, case, frame):
         case.name,
         *(ms(seconds) if seconds else "" for seconds in times),
         f"{case.peer} {ms(theirs)}",
-        f"{theirs / times[0]:.2g}x",
+        f"{float(f'{theirs / times[0]:.2g}'):g}x",
     )
 
 

@@ -83,10 +83,11 @@ class Sheet:
         """Parse `numbers` and typed `keys`. Other keys and `others` become numbers only if that loses nothing."""
         present = self.sample.columns
         types = self._lossless([name for name in present if name in others or (name in keys and keys[name] is None)])
+        plain = {name for name in types if name not in numbers}
         types |= {name: pl.Float64() for name in numbers if name in present and name not in types}
         for name in (name for name in present if name in keys and name not in types):
             types[name] = dtype if (dtype := keys[name]) is not None and not isinstance(dtype, TEXT) else pl.String()
-        parser = _Parser(self.source, types, self._decimal_mark([name for name in present if name in numbers]))
+        parser = _Parser(self.source, types, plain, self._decimal_mark([name for name in present if name in numbers]))
         return self.text.map_batches(
             parser, schema={name: types.get(name, pl.String()) for name in present}, streamable=True
         )
@@ -143,7 +144,12 @@ def _layout(path: str, head: str, separator: str) -> tuple[list[str], int, list[
         raise InputError(f"{path} is empty.")
     width = max(widths, key=lambda width: (widths[width], width))
     most = max(_filled(row) for _, row in rows if len(row) == width)
-    line, header = next((n, row) for n, row in rows if len(row) >= width - 1 and _filled(row) > most / 2)
+    # pandas leaves the index's name empty, so the first cell always counts.
+    line, header = next(
+        (n, row)
+        for n, row in rows
+        if _filled(row) and len(row) >= width - 1 and _filled(["index", *row[1:]]) > most / 2
+    )
     names = [cell.strip() for cell in header]
     names = [name or (f"unnamed_{place + 1}" if place else "") for place, name in enumerate(names)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -163,6 +169,7 @@ def _survives(text: pl.Expr, dtype: pl.DataType) -> pl.Expr:
 class _Parser:
     source: str
     types: dict[str, pl.DataType]
+    plain: set[str]  # columns that are known to cast without loss
     decimal_mark: str | None
 
     def __call__(self, batch: pl.DataFrame) -> pl.DataFrame:
@@ -174,7 +181,7 @@ class _Parser:
         dtype = self.types[name]
         if dtype == pl.String:
             return text.str.strip_chars().replace("", None)
-        if dtype.is_numeric() and self.decimal_mark == ".":
+        if name in self.plain or (dtype.is_numeric() and self.decimal_mark == "."):
             quick = text.cast(dtype, strict=False)
             if quick.null_count() == text.null_count():
                 return quick

@@ -25,19 +25,17 @@ def object_store(path: str | Path) -> tuple[Any, str]:
     if not str(path).startswith("s3://"):
         raise InputError(f"Cannot use {path}: only local paths and s3:// are supported here.")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return fs.S3FileSystem(region=region, endpoint_override=os.environ.get("AWS_ENDPOINT_URL")), str(path)[5:].rstrip(
-        "/"
-    )
+    store = fs.S3FileSystem(region=region, endpoint_override=os.environ.get("AWS_ENDPOINT_URL"))
+    return store, str(path).removeprefix("s3://").rstrip("/")
 
 
 def read_bytes(path: str | Path, most: int | None = None) -> bytes:
     if is_remote(path):
         store, key = object_store(path)
-    with (
-        store.open_input_stream(key, compression=None)
-        if is_remote(path)
-        else Path(path).expanduser().open("rb") as stream
-    ):
+        stream = store.open_input_stream(key, compression=None)
+    else:
+        stream = Path(path).expanduser().open("rb")
+    with stream:
         return stream.read(most)
 
 
@@ -102,16 +100,7 @@ def publishing_folder(path: str | Path, inputs: Sequence[str]) -> Iterator[str]:
             yield prefix
         return
     target = _resolved(path)
-    if target.exists() and not target.is_dir():
-        raise InputError(f"Cannot write the folder {path}: a file has that name.")
-    places = (Path(name).parent.resolve() / Path(name).name for name in inputs)
-    read = {place for place in places if place.is_relative_to(target)}
-    for file in (file for file in target.rglob("*") if not file.is_dir() or file.is_symlink()):
-        name = file.relative_to(target).as_posix()
-        if not (
-            file in read or file.suffix == ".crc" or file.name == "_SUCCESS" if read else _OUR_PART.fullmatch(name)
-        ):
-            raise InputError(f"Cannot replace the folder {path}: {name} in it would be lost. Choose a new folder.")
+    _require_replaceable(target, inputs)
     draft, old = _beside(target), _beside(target)
     try:
         draft.mkdir()
@@ -126,6 +115,17 @@ def publishing_folder(path: str | Path, inputs: Sequence[str]) -> Iterator[str]:
             old.rename(target)
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _require_replaceable(target: Path, inputs: Sequence[str]) -> None:
+    if target.exists() and not target.is_dir():
+        raise InputError(f"Cannot write the folder {target}: a file has that name.")
+    places = (Path(name).parent.resolve() / Path(name).name for name in inputs)
+    read = {place for place in places if place.is_relative_to(target)}
+    for file in (file for file in target.rglob("*") if not file.is_dir() or file.is_symlink()):
+        name, marker = file.relative_to(target).as_posix(), file.suffix == ".crc" or file.name == "_SUCCESS"
+        if not ((file in read or marker) if read else _OUR_PART.fullmatch(name)):
+            raise InputError(f"Cannot replace the folder {target}: {name} in it would be lost. Choose a new folder.")
 
 
 @contextmanager

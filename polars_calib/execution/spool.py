@@ -17,6 +17,7 @@ class _Stored(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    original: np.dtype[Any]
 
 
 class Spool:
@@ -51,8 +52,9 @@ class Spool:
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(prefix="polars-calib-")  # noqa: SIM115
-            stored = _Stored(self._file.seek(0, 2), array.shape, array.dtype)
-            self._file.write(np.ascontiguousarray(array).data)
+            narrow = _narrowed(array)
+            stored = _Stored(self._file.seek(0, 2), array.shape, narrow.dtype, array.dtype)
+            self._file.write(np.ascontiguousarray(narrow).data)
             self._file.flush()
         except OSError as error:
             advice = f"Cannot spool rows to {tempfile.gettempdir()} ({error.strerror}). Point TMPDIR at a larger disk"
@@ -62,4 +64,14 @@ class Spool:
     def _read(self, stored: _Stored) -> Array:
         assert self._file is not None
         with self._lock:  # mapping moves the file's position
-            return np.asarray(np.memmap(self._file, stored.dtype, "r", stored.offset, stored.shape))
+            mapped = np.memmap(self._file, stored.dtype, "r", stored.offset, stored.shape)
+        return np.asarray(mapped, stored.original)
+
+
+def _narrowed(array: Array) -> Array:
+    """Values that came as Float32 go to disk as Float32."""
+    with np.errstate(over="ignore"):
+        if array.dtype == np.float64 and all(np.float32(value) == value for value in array.flat[:4]):
+            narrow = array.astype(np.float32)
+            return narrow if np.array_equal(narrow, array) else array
+    return array

@@ -53,6 +53,19 @@ class ClassShifts(Balancing):
             return None
         return solution.x if (solution.gap <= 1e-4).all() else None
 
+    def centred(self, shifts: Array, weight: Array) -> Array:
+        """Make later margins average 0. Where all levels have targets, an amount can move between margins freely."""
+        first, *later = self.design.margins
+        for margin in later:
+            owner, own = self.owner[margin.span], shifts[:, margin.span]
+            mass = self.free[:, margin.span] * weight[margin.span]
+            moment = sum_by(owner, np.where(mass > 0, own, 0) * mass, self.size)
+            pinned = sum_by(self.owner, np.isnan(self.totals) & (weight > 0), self.size) > 0
+            mean = np.where(pinned, 0, divide(moment, sum_by(owner, mass, self.size), 0))
+            own -= mean[:, owner]
+            shifts[:, first.span] += mean[:, self.owner[first.span]]
+        return shifts
+
     def _iterate(self, steps: int, sums: Array) -> Balanced:
         x, everything = np.zeros_like(self.totals), np.ones(self.size, bool)
         for margin in self.design.margins * steps:

@@ -1,4 +1,4 @@
-"""Raking class probabilities, from the arguments to a `Fit` or a transform."""
+"""Raking class probabilities, from the arguments to the solved shifts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, divide, sum_by
+from polars_calib.arrays import Array
 from polars_calib.errors import InputError
-from polars_calib.execution.groups import describe, sort_order, table
+from polars_calib.execution.groups import describe
 from polars_calib.execution.rows import Block, Reading
 from polars_calib.execution.sources import Source
 from polars_calib.fitting.fit import Fit
@@ -25,7 +25,6 @@ from polars_calib.inputs.columns import (
     output_names,
     require_between,
     require_numbers,
-    select,
 )
 from polars_calib.inputs.guards import floats
 from polars_calib.raking import kernels
@@ -33,25 +32,11 @@ from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.raking.class_totals import Agreement, fill_implied, shares_of
 from polars_calib.raking.design import Design, align
 from polars_calib.raking.margins import Margin, Target, Targets, class_targets
-from polars_calib.raking.shifting import MarginShifts, Promise, Shifting
+from polars_calib.raking.raked import Raked, share_columns
+from polars_calib.raking.shifting import Shifting
 
 MOST_CLASSES = 20_000
 MOST_STEPS = 100_000
-
-
-@dataclass(frozen=True)
-class Raked:
-    """Arrays of the solver's classes by the levels of all margins."""
-
-    design: Design
-    rows: Array
-    weight: Array
-    matched: Array
-    totals: Array
-    before: Array
-    after: Array
-    shifts: Array
-    blocks: list[Block] | None
 
 
 class Rake:
@@ -113,9 +98,8 @@ class Rake:
     def _solve(self, source: Source) -> Raked:
         frames = [target.collect() for target in self._targets]
         read = _Read(self._classes, len(self._targeted))
-        with source.hold(
-            Reading(self._schema, self._by, self._classes.inputs, read, kernels.add_columns, len(self.outputs))
-        ) as rows:
+        reading = Reading(self._schema, self._by, self._classes.inputs, read, kernels.add_columns, len(self.outputs))
+        with source.hold(reading) as rows:
             design = Design(rows.survey.keys, [target.by for target in self._targets])
             count, weight, before = (design.gather(rows.survey.sums[name]) for name in ("rows", "weight", "sums"))
             matched, totals = self._totals(design, frames, count, weight)
@@ -125,11 +109,11 @@ class Rake:
                 align(design, agreement.check, agreement.adjust)
                 problem = ClassShifts(rows, design, totals, self._labels, self._tol)
                 shifts, by_cell = problem.run(self._steps)
-                shifts, after = _centred(problem, shifts, weight), design.gather(by_cell)
-            blocks = (
-                rows.blocks() if len(self._labels) >= len(self.outputs) else None
-            )  # pooled classes must be read again
-        return Raked(design, count, weight, matched, totals, before, after, shifts, blocks)
+                shifts, after = problem.centred(shifts, weight), design.gather(by_cell)
+            pooled = len(self._labels) < len(self.outputs)  # then the blocks lack columns that must be written
+            blocks = None if pooled else rows.blocks()
+        sums = (count, weight, matched, totals, before, after, shifts)
+        return Raked(self._classes, len(self._targeted), design, blocks, *sums)
 
     def _totals(self, design: Design, frames: list[pl.DataFrame], count: Array, weight: Array) -> tuple[Array, Array]:
         matched, shares = np.zeros(design.size, bool), np.full((len(self._labels), design.size), np.nan)
@@ -149,56 +133,17 @@ class Rake:
         fill_implied(shares)
         return matched, np.where(weight > 0, shares * weight, np.nan)
 
-    def _column_shifts(self, raked: Raked) -> Array:
-        """The shift of each class column: against the pooled rest where there is one, else around 0."""
-        shifts, columns = raked.shifts, len(self._classes.columns)
-        if columns == 1:
-            shifts = shifts[:1] - shifts[1:]
-        else:
-            finite = np.isfinite(shifts)
-            middle = divide(np.where(finite, shifts, 0).sum(axis=0), finite.sum(axis=0), 0)
-            origin = np.where(finite[-1], shifts[-1], middle) if columns > len(self._targeted) else middle
-            shifts = (shifts - origin)[np.minimum(np.arange(columns), len(shifts) - 1)]
-        return np.where(np.isnan(raked.totals).all(axis=0), np.nan, shifts)
-
     def transform(self, source: Source) -> Shifting:
-        return self._shifting(self._solve(source))
-
-    def _shifting(self, raked: Raked) -> Shifting:
-        shifts, count = self._column_shifts(raked), len(self._targeted)
-        margins = [MarginShifts(levels.keys, shifts[:, levels.span]) for levels in raked.design.margins]
-        expected = np.where(np.isnan(raked.totals), np.nan, raked.after)[:count]
-        sums = [expected[:, levels.span] for levels in raked.design.margins]
-        promise = Promise(
-            raked.rows[raked.design.margins[0].span].sum(),
-            count,
-            sums,
-            self._tol,
-            raked.blocks,
-            [levels.of_cell for levels in raked.design.margins],
-        )
-        return Shifting(self._schema, self._classes, margins, self.outputs, None, promise)
+        return self._solve(source).shifting(self._schema, self.outputs, self._tol)
 
     def fit(self, source: Source) -> tuple[Fit, Shifting]:
         """The fit, and the transform that checks it against the rows that it writes."""
-        stages = [f"{name}_{stage}" for name in self._targeted for stage in ("before", "after", "target")]
         several = ["margin"] * (len(self._targets) > 1)
-        key_names(self._schema, self._by, ["rows", "weight", "gap", *stages, *several])
+        key_names(self._schema, self._by, ["rows", "weight", "gap", *share_columns(self._targeted), *several])
         if set(several) & set(self._classes.columns):
             raise InputError("The class column 'margin' is named like the column that numbers the margins. Rename it.")
         raked = self._solve(source)
-        shares = divide(
-            np.stack([raked.before, raked.after, raked.totals], axis=1)[: len(self._targeted)], raked.weight
-        )
-        gap = np.where(raked.totals > 0, divide(np.abs(raked.after - raked.totals), raked.totals, 0), 0).max(axis=0)
-        diagnostics = {"rows": raked.rows.astype(np.int64), "weight": raked.weight}
-        diagnostics |= dict(zip(stages, shares.reshape(len(stages), -1), strict=True)) | {"gap": gap}
-        shifts = dict(zip(self._classes.columns, self._column_shifts(raked), strict=True))
-        fitted, diagnosed = (_stack(raked, self._by, columns) for columns in (shifts, diagnostics))
-        margins = [target.by for target in self._targets]
-        return Fit("rake", self._classes.columns, margins, fitted, diagnosed, self._classes.floor), self._shifting(
-            raked
-        )
+        return raked.fit(), raked.shifting(self._schema, self.outputs, self._tol)
 
 
 def _class_columns(
@@ -231,32 +176,3 @@ class _Read:
         if len(values) > self.targeted + 1:
             values = np.concatenate([values[: self.targeted], values[self.targeted :].sum(axis=0, keepdims=True)])
         return Block(values, weight, cells)
-
-
-def _centred(problem: ClassShifts, shifts: Array, weight: Array) -> Array:
-    """Later margins average 0. Where all levels have targets, an amount can move between margins to no effect."""
-    first, *later = problem.design.margins
-    fixed = sum_by(problem.owner, np.isnan(problem.totals) & (weight > 0), problem.size) > 0 if later else None
-    for margin in later:
-        owner, own = problem.owner[margin.span], shifts[:, margin.span]
-        mass = problem.free[:, margin.span] * weight[margin.span]
-        mean = divide(
-            sum_by(owner, np.where(mass > 0, own, 0) * mass, problem.size), sum_by(owner, mass, problem.size), 0
-        )
-        mean[fixed] = 0
-        own -= mean[:, owner]
-        shifts[:, first.span] += mean[:, problem.owner[first.span]]
-    return shifts
-
-
-def _stack(raked: Raked, by: list[str], columns: dict[str, Array]) -> pl.DataFrame:
-    """One row for each level with a target. Several margins stand one below another, numbered in `margin`."""
-    parts = []
-    for place, levels in enumerate(raked.design.margins):
-        order = sort_order(levels.keys)
-        order = order[raked.matched[levels.span][order]]
-        number = {} if raked.design.single else {"margin": np.full(len(order), place)}
-        parts.append(
-            table(levels.keys, order, number | {name: values[levels.span][order] for name, values in columns.items()})
-        )
-    return parts[0] if raked.design.single else select(pl.concat(parts, how="diagonal"), ["margin", *by, *columns])

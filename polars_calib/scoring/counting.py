@@ -80,12 +80,14 @@ class Counting:
             return reader.counted([order.cells(scheme, reader.empty, reader.groups.size) for order in orders])
 
     def _merge(self, parts: Iterable[Counted]) -> Counted:
-        merged, *_ = waiting = [next(parts := iter(parts))]
+        """Add up partitions' sums whenever those that wait outweigh the total so far, which bounds time and memory."""
+        waiting: list[Counted] = []
         for part in parts:
             waiting.append(part)
-            if sum(len(counted.cells[0].group) for counted in waiting[1:]) > len(merged.cells[0].group):
-                waiting = [merged := self._add_up(waiting)]
-        return merged if len(waiting) == 1 else self._add_up(waiting)
+            merged, *others = (len(counted.cells[0].group) for counted in waiting)
+            if sum(others) > merged:
+                waiting = [self._add_up(waiting)]
+        return waiting[0] if len(waiting) == 1 else self._add_up(waiting)
 
     def _add_up(self, parts: list[Counted]) -> Counted:
         groups = Groups(self.schema, self.by)

@@ -82,3 +82,9 @@ def test_other_columns_pass_through_unchanged(shell):
     ]
     shell("rake data.csv out.parquet --target p=0.65")
     assert pl.read_parquet("out.parquet").row(0)[:5] == ("00601", "1.50", "a, b", "12345678901234567890", 3)
+
+
+def test_an_unnamed_index_and_a_bystander_that_looks_like_thousands(shell):
+    Path("data.csv").write_text(";p\n1.234;0,2\n2.345;0,5\n")
+    shell("rake data.csv out.parquet --target p=0.65")
+    assert pl.read_parquet("out.parquet").to_dict(as_series=False) == {"": [1.234, 2.345], "p": approx([0.5, 0.8])}

@@ -179,3 +179,11 @@ def test_an_abandoned_stream_keeps_no_fit_alive(dirichlet, tiny_memory):
 def test_a_transform_that_needs_no_column(voters):
     weighted = voters.lazy().calib.poststratify(pl.DataFrame({"total": [5]}))
     assert weighted.select(pl.sum("calibrated_weight")).collect().item() == approx(5)
+
+
+@pytest.mark.parametrize("values", [[0.5, 0.25, 1, 0, 2**-30], [0.5, 0.25, 1, 0, 0.1], [1e300] * 5])
+def test_the_spool_loses_no_digit(values):
+    kept = spool.Spool(0)
+    (found,) = kept[kept.append([np.array(values)])]
+    assert found.dtype == np.float64 and found.tolist() == values
+    kept.close()
