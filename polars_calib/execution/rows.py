@@ -16,6 +16,7 @@ from polars_calib.execution.spool import Spool
 from polars_calib.execution.totals import Totals
 from polars_calib.inputs.columns import Schema
 
+MOST_SAMPLED = 4_000_000  # values, so that a sample's memory does not grow with the rows
 CHANGED = (
     "The data changed between two reads, so the result would miss its targets. Either a file was rewritten, or the "
     "plan is not deterministic (an unseeded sample, say). Seed it, or collect or sink it first."
@@ -165,7 +166,9 @@ class Rows:
         rows, size = self.survey.sums["rows"], self.survey.keys.height
         if self.spool is None or rows.min(initial=np.inf) < max(100_000, 5_000 * variables) or not size:
             return None
-        spool, wanted = self.spool, min(rows.sum() / 32, 100_000 * size)
+        spool, wanted = self.spool, min(rows.sum() / 32, 100_000 * size, MOST_SAMPLED / variables)
+        if wanted < 1000 * size:
+            return None
         chosen = range(0, len(spool), max(len(spool) // 64, 1))
         each = int(wanted / len(chosen)) + 1
         parts = [
