@@ -5,9 +5,9 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks import interfaces, peers, scale
+from benchmarks import interfaces, peers, release, scale
 
-SUITES = {"peers": peers.run, "interfaces": interfaces.run, "scale": scale.run}
+SUITES = {"peers": peers.run, "interfaces": interfaces.run, "scale": scale.run, "release": release.run}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables of timings.")

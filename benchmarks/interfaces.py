@@ -264,17 +264,24 @@ def command(folder, line):
     )
 
 
-def time_case(folder, case, frame):
+def prepared(folder, case, frame, interface):
+    """The case's work through one interface, or None if it has no such form."""
     frame, path = case.shape(frame[case.columns.split()]), folder / "in.parquet"
+    if interface == "DataFrame":
+        return partial(case.call, frame.calib)
+    if interface == "expression":
+        return case.expression and partial(case.expression, frame)
     frame.write_parquet(path)
+    if interface == "command":
+        return case.command and command(folder, case.command.format(path))
     scan = pl.scan_parquet(path)
+    return lambda: case.call(scan.calib).collect()
+
+
+def time_case(folder, case, frame):
+    interfaces = [prepared(folder, case, frame, name) for name in ("DataFrame", "LazyFrame", "expression", "command")]
+    frame, scan = case.shape(frame[case.columns.split()]), pl.scan_parquet(folder / "in.parquet")
     plain = scan.collect if case.peer == "read" else partial(scan.sink_parquet, folder / "out.parquet")
-    interfaces = [
-        partial(case.call, frame.calib),
-        lambda: case.call(scan.calib).collect(),
-        case.expression and partial(case.expression, frame),
-        case.command and command(folder, case.command.format(path)),
-    ]
     times = [work and best(work, budget=0.5)[0] for work in interfaces]
     theirs = best(partial(case.work, frame) if case.work else plain, budget=0.5)[0]
     row(

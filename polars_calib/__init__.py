@@ -4,12 +4,12 @@ import polars as _pl
 
 from polars_calib import schemas
 from polars_calib.errors import CalibError, ConvergenceError, InfeasibleError, InputError
-from polars_calib.execution.partitions import Partitions
 from polars_calib.expressions import CalibExpr
-from polars_calib.fitting.fit import Fit, read_fit
+from polars_calib.fit import Fit, read_fit
+from polars_calib.inputs.margins import Margin
 from polars_calib.namespace import Calib
-from polars_calib.raking.margins import Margin
 from polars_calib.scoring.schemes import Edges, Exact, Isotonic, LogOdds, Nearest, Quantile, Uniform
+from polars_calib.streaming.partitions import Partitions
 
 __version__ = "0.1.0"
 __all__ = [

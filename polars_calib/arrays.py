@@ -16,8 +16,8 @@ def divide(top: Array, bottom: Array, otherwise: float = np.nan) -> Array:
     return quotient if bottom.all() else np.where(bottom == 0, otherwise, quotient)
 
 
-def times(values: Array, factor: Array | None) -> Array:
-    """`values * factor`, where no factor means 1."""
+def times(values: Any, factor: Any | None) -> Any:
+    """`values * factor`, where no factor means 1. They may be arrays or expressions."""
     return values if factor is None else values * factor
 
 

@@ -1,30 +1,35 @@
 """The `.calib` namespace of frames."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.execution.partitions import Partitions
-from polars_calib.execution.sources import Local, Source, now
-from polars_calib.fitting.curves import Recalibrating
-from polars_calib.fitting.fit import Fit
-from polars_calib.fitting.matching import require_unmatched
-from polars_calib.fitting.recalibration import fit_recalibration
-from polars_calib.inputs.columns import Names
+from polars_calib.fit import Fit
+from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys, find_numbers, find_optional_number
 from polars_calib.inputs.forecasts import Forecast, Forecasts
-from polars_calib.raking.flips import RankFlips
-from polars_calib.raking.margins import Margin, Targets, WeightTargets
-from polars_calib.raking.rake import Rake
-from polars_calib.raking.shifting import Shifting
-from polars_calib.raking.weights import Bounds, Weighting
-from polars_calib.scoring.comparison import Comparison
-from polars_calib.scoring.rollup import Rollup
+from polars_calib.inputs.margins import Margin, Targets, WeightTargets, weight_targets
+from polars_calib.inputs.options import require_unmatched
+from polars_calib.raking.flips import rank_flips
+from polars_calib.raking.rake import Rake, RakeOptions
+from polars_calib.raking.shifting import applying_rake
+from polars_calib.recalibration.curves import applying_curves
+from polars_calib.recalibration.learning import fit_recalibration
+from polars_calib.reporting.evidence import Evidence
+from polars_calib.reporting.reliability import reliability_chart
+from polars_calib.reporting.report import write_report
+from polars_calib.scoring.bucket_table import bucket_table
+from polars_calib.scoring.comparison import Comparison, baseline_first
+from polars_calib.scoring.losses import loss_named
+from polars_calib.scoring.rollup import rollup
 from polars_calib.scoring.schemes import Nearest, Scheme
-from polars_calib.scoring.tables import Scoring
+from polars_calib.scoring.scores import Scoring
+from polars_calib.storage.sinks import sink_parquet
+from polars_calib.streaming.partitions import Partitions
+from polars_calib.streaming.sources import Eager, Lazy, Source
+from polars_calib.weights.weighting import Bounds, Weighting, limits
 
 if TYPE_CHECKING:
     import altair as alt
@@ -37,7 +42,7 @@ class Calib(Generic[FrameT]):
 
     A DataFrame gives a DataFrame and a LazyFrame a LazyFrame. Names, types and arguments are checked at the call, and
     values when the rows are read. Transforms keep the rows, their order and the other columns. Summaries are sorted by
-    their keys.
+    their keys. An argument that names a column also takes an expression, and one that names several takes selectors.
     """
 
     def __init__(self, frame: FrameT) -> None:
@@ -47,17 +52,20 @@ class Calib(Generic[FrameT]):
 
     @property
     def _source(self) -> Source:
-        # A clone, so that a lazy result is not affected by later changes to the frame.
-        return self._frame if isinstance(self._frame, Partitions) else Local(self._frame.clone())
+        if isinstance(self._frame, Partitions):
+            return self._frame
+        if isinstance(self._frame, pl.DataFrame):
+            return Eager(self._frame)
+        return Lazy(self._frame)
 
     def score(
         self,
         forecast: Forecast,
-        outcome: str,
+        outcome: IntoColumn,
         *,
-        by: Names | None = None,
-        weight: str | None = None,
-        trials: str | None = None,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
         positive: Any = None,
         buckets: Scheme = Nearest(0.01),
         rule: str = "brier",
@@ -97,18 +105,25 @@ class Calib(Generic[FrameT]):
         >>> [round(value, 2) for value in scores["calibration_index", "classification_index"].row(0)]
         [0.29, 1.95]
         """
-        source, forecasts = self._source, Forecasts.named(forecast, outcome, weight, trials, positive)
-        scoring = Scoring(source.schema, forecasts, by, buckets, rule, per_class, confidence)
-        return source.summary(lambda: scoring.scores(scoring.counting.run(source)), scoring.score_schema())
+        source = self._source
+        scoring = Scoring(
+            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            by=find_keys(source.schema, by),
+            scheme=buckets,
+            rule=rule,
+            per_class=per_class,
+            confidence=confidence,
+        )
+        return scoring.run(source)
 
     def buckets(
         self,
         forecast: Forecast,
-        outcome: str,
+        outcome: IntoColumn,
         *,
-        by: Names | None = None,
-        weight: str | None = None,
-        trials: str | None = None,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
         positive: Any = None,
         buckets: Scheme = Nearest(0.01),
         rule: str = "brier",
@@ -116,25 +131,31 @@ class Calib(Generic[FrameT]):
         confidence: float | None = None,
     ) -> FrameT:
         """One row for each non-empty bucket, with the sums that `rollup` needs. Takes the arguments of `score`."""
-        source, forecasts = self._source, Forecasts.named(forecast, outcome, weight, trials, positive)
-        scoring = Scoring(source.schema, forecasts, by, buckets, rule, per_class, confidence)
-        return source.summary(lambda: scoring.buckets(scoring.counting.run(source)), scoring.bucket_schema())
+        source = self._source
+        scoring = Scoring(
+            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            by=find_keys(source.schema, by),
+            scheme=buckets,
+            rule=rule,
+            per_class=per_class,
+            confidence=confidence,
+        )
+        return bucket_table(scoring, source)
 
-    def rollup(self, *, by: Names | None = None) -> FrameT:
+    def rollup(self, *, by: IntoColumns | None = None) -> FrameT:
         """From concatenated `buckets` tables, the `score` of their rows. Tables that don't line up are an error."""
         source = self._source
-        rollup = Rollup(source.schema, by)
-        return source.summary(partial(rollup.run, source), rollup.schema)
+        return rollup(source, find_keys(source.schema, by))
 
     def compare(
         self,
-        forecasts: Names,
-        outcome: str,
+        forecasts: IntoColumns,
+        outcome: IntoColumn,
         *,
-        baseline: str,
-        by: Names | None = None,
-        weight: str | None = None,
-        cluster: Names | None = None,
+        baseline: IntoColumn,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        cluster: IntoColumns | None = None,
         positive: Any = None,
         rule: str = "brier",
         confidence: float = 0.95,
@@ -145,18 +166,23 @@ class Calib(Generic[FrameT]):
         such as the updates of one game.
         """
         source = self._source
-        comparison = Comparison.checked(
-            source.schema, forecasts, outcome, baseline, by, weight, cluster, positive, rule, confidence
+        columns = baseline_first(source.schema, forecasts, baseline)
+        comparison = Comparison(
+            forecasts=Forecasts.of_columns(source.schema, columns, outcome, weight=weight, positive=positive),
+            by=find_keys(source.schema, by),
+            cluster=find_keys(source.schema, cluster, role="cluster"),
+            loss=loss_named(rule),
+            confidence=confidence,
         )
-        return source.summary(partial(comparison.run, source), comparison.schema)
+        return comparison.run(source)
 
     def rake(
         self,
         targets: Targets | Margin | Sequence[Margin],
         *,
-        by: Names | None = None,
-        weight: str | None = None,
-        classes: Names | pl.Expr | None = None,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        classes: IntoColumns | None = None,
         kind: str = "shares",
         suffix: str = "",
         unmatched: str = "raise",
@@ -164,6 +190,7 @@ class Calib(Generic[FrameT]):
         steps: int | None = None,
         tol: float = 1e-9,
         reconcile: bool = False,
+        on_fit: Callable[[Fit], object] | None = None,
     ) -> FrameT:
         """Shift class probabilities until their weighted means meet the targets, or raise.
 
@@ -192,6 +219,8 @@ class Calib(Generic[FrameT]):
             The largest gap between a share and its target, relative to the target.
         reconcile
             Shift later margins' targets until they agree with the first.
+        on_fit
+            Called with the `Fit` once it is found, before any row is written. For a LazyFrame that is at collect.
 
         Examples
         --------
@@ -199,17 +228,30 @@ class Calib(Generic[FrameT]):
         >>> raked["p"].round(6).to_list()
         [0.5, 0.8]
         """
-        source = self._source
-        rake = Rake(source.schema, targets, by, weight, classes, kind, suffix, unmatched, floor, steps, tol, reconcile)
-        return source.transform(partial(rake.transform, source), rake.outputs)
+        options = RakeOptions(
+            by=by,
+            weight=weight,
+            classes=classes,
+            kind=kind,
+            suffix=suffix,
+            unmatched=unmatched,
+            floor=floor,
+            steps=steps,
+            tol=tol,
+            reconcile=reconcile,
+        )
+        rake = Rake(self._source, targets, options)
+        if on_fit is None:
+            return rake.transform()
+        return rake.transform(lambda record: on_fit(Fit.of(record)))
 
     def fit_rake(
         self,
         targets: Targets | Margin | Sequence[Margin],
         *,
-        by: Names | None = None,
-        weight: str | None = None,
-        classes: Names | pl.Expr | None = None,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        classes: IntoColumns | None = None,
         kind: str = "shares",
         suffix: str = "",
         unmatched: str = "raise",
@@ -219,26 +261,34 @@ class Calib(Generic[FrameT]):
         reconcile: bool = False,
     ) -> Fit:
         """Find the shifts of `rake` now, to inspect, store or `apply`. A fit keeps no `suffix`: give it to `apply`."""
-        source = self._source
-        rake = Rake(source.schema, targets, by, weight, classes, kind, suffix, unmatched, floor, steps, tol, reconcile)
-        return now(partial(rake.fit, source))[0]
+        options = RakeOptions(
+            by=by,
+            weight=weight,
+            classes=classes,
+            kind=kind,
+            suffix=suffix,
+            unmatched=unmatched,
+            floor=floor,
+            steps=steps,
+            tol=tol,
+            reconcile=reconcile,
+        )
+        return Fit.of(Rake(self._source, targets, options).fit())
 
     def fit_recalibration(
         self,
         forecast: Forecast,
-        outcome: str,
+        outcome: IntoColumn,
         *,
         method: str,
-        by: Names | None = None,
-        weight: str | None = None,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
         positive: Any = None,
     ) -> Fit:
         """Learn a curve from outcomes: "isotonic", "logistic", "beta" or, for a multiclass mapping, "temperature"."""
-        return now(
-            partial(
-                fit_recalibration, self._source, Forecasts.named(forecast, outcome, weight, None, positive), method, by
-            )
-        )
+        source = self._source
+        forecasts = Forecasts.find(source.schema, forecast, outcome, weight=weight, positive=positive)
+        return Fit.of(fit_recalibration(source, forecasts, method, find_keys(source.schema, by)))
 
     def apply(self, fit: Fit, *, suffix: str = "", unmatched: str = "raise") -> FrameT:
         """Apply any `Fit`, in one streaming pass. A group that it lacks is an error unless `unmatched="keep"`."""
@@ -246,50 +296,61 @@ class Calib(Generic[FrameT]):
             raise InputError(f"`apply` takes a Fit, not {type(fit).__name__}. Load a stored one with `calib.read_fit`.")
         require_unmatched(unmatched)
         source = self._source
-        transform = (Shifting.of if fit.method == "rake" else Recalibrating)(fit, source.schema, suffix, unmatched)
-        return source.transform(lambda: transform, transform.outputs)
+        applying = applying_rake if fit.method == "rake" else applying_curves
+        return source.transform(applying(fit, source.schema, suffix=suffix, unmatched=unmatched))
 
-    def rank_flips(self, before: Names, after: Names, *, by: Names | None = None) -> FrameT:
+    def rank_flips(self, before: IntoColumns, after: IntoColumns, *, by: IntoColumns | None = None) -> FrameT:
         """Count exactly the pairs of rows that `before` and `after` put in opposite order. Holds them in memory."""
         source = self._source
-        flips = RankFlips(source.schema, before, after, by)
-        return source.summary(partial(flips.run, source), flips.schema)
+        return rank_flips(
+            source,
+            before=find_numbers(source.schema, before, "before"),
+            after=find_numbers(source.schema, after, "after", repeats=True),
+            by=find_keys(source.schema, by),
+        )
 
     def poststratify(
-        self, targets: WeightTargets, *, weight: str | None = None, alias: str = "calibrated_weight"
+        self, targets: WeightTargets, *, weight: IntoColumn | None = None, alias: str = "calibrated_weight"
     ) -> FrameT:
         """Add weights that meet one margin: a frame of keys and `total`, or {column: {level: total}}."""
         source = self._source
-        weighting = Weighting(source.schema, targets, weight, None, alias, 1e-9)
-        if len(weighting.targets) > 1:
+        margins = weight_targets(source.schema, targets)
+        if len(margins) > 1:
             raise InputError(
                 "`poststratify` takes one margin. Use `rake_weights` for several, or a frame of joint totals."
             )
-        return source.transform(partial(weighting.transform, source), [alias])
+        design_weight = find_optional_number(source.schema, weight, "weight")
+        return Weighting(source=source, targets=margins, weight=design_weight, alias=alias).transform()
 
     def rake_weights(
         self,
         margins: WeightTargets | Sequence[WeightTargets],
         *,
-        weight: str | None = None,
+        weight: IntoColumn | None = None,
         bounds: Bounds | None = None,
         alias: str = "calibrated_weight",
         tol: float = 1e-9,
     ) -> FrameT:
         """Add weights that sum to the totals of several margins. `bounds` limits new weight / old weight."""
         source = self._source
-        return source.transform(
-            partial(Weighting(source.schema, margins, weight, bounds, alias, tol).transform, source), [alias]
+        weighting = Weighting(
+            source=source,
+            targets=weight_targets(source.schema, margins),
+            weight=find_optional_number(source.schema, weight, "weight"),
+            alias=alias,
+            bounds=limits(bounds),
+            tol=tol,
         )
+        return weighting.transform()
 
     def plot(
         self,
         forecast: Forecast,
-        outcome: str,
+        outcome: IntoColumn,
         *,
-        by: Names | None = None,
-        weight: str | None = None,
-        trials: str | None = None,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
         positive: Any = None,
         buckets: Scheme | None = None,
         rule: str = "brier",
@@ -298,21 +359,26 @@ class Calib(Generic[FrameT]):
         log_odds: bool | None = None,
     ) -> "alt.TopLevelMixin":
         """A reliability diagram, as an Altair chart. By default, buckets and axes are chosen to suit the forecasts."""
-        from polars_calib.reporting.evidence import Evidence
-        from polars_calib.reporting.reliability import reliability_chart
-
-        forecasts = Forecasts.named(forecast, outcome, weight, trials, positive)
-        return reliability_chart(Evidence(self._source, forecasts, by, buckets, rule, per_class, confidence), log_odds)
+        source = self._source
+        scoring = Scoring(
+            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            by=find_keys(source.schema, by),
+            scheme=Nearest() if buckets is None else buckets,
+            rule=rule,
+            per_class=per_class,
+            confidence=confidence,
+        )
+        return reliability_chart(Evidence(source, scoring, choose_buckets=buckets is None), log_odds)
 
     def report(
         self,
         forecast: Forecast,
-        outcome: str,
+        outcome: IntoColumn,
         *,
         path: str | Path,
-        by: Names | None = None,
-        weight: str | None = None,
-        trials: str | None = None,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
         positive: Any = None,
         buckets: Scheme | None = None,
         rule: str = "brier",
@@ -321,8 +387,30 @@ class Calib(Generic[FrameT]):
         title: str = "Calibration report",
     ) -> None:
         """Write one HTML file that opens offline, with scores, diagrams and the worst segments."""
-        from polars_calib.reporting.evidence import Evidence
-        from polars_calib.reporting.report import write_report
+        source = self._source
+        scoring = Scoring(
+            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            by=find_keys(source.schema, by),
+            scheme=Nearest() if buckets is None else buckets,
+            rule=rule,
+            per_class=per_class,
+            confidence=confidence,
+        )
+        write_report(Evidence(source, scoring, choose_buckets=buckets is None), path, title)
 
-        forecasts = Forecasts.named(forecast, outcome, weight, trials, positive)
-        write_report(Evidence(self._source, forecasts, by, buckets, rule, per_class, confidence), path, title)
+    def sink_parquet(self, path: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
+        """Write a Parquet file or folder that appears whole or not at all. If the job fails, an old one stays.
+
+        Parameters
+        ----------
+        path
+            A file, which may be the plan's own input. Without an extension, or with `partition_by`, a folder.
+        partition_by
+            The keys of Hive folders.
+        overwrite
+            Replace a folder that this package did not write, and lose all that is in it.
+        """
+        if isinstance(self._frame, Partitions):
+            self._frame.sink_parquet(path, partition_by=partition_by, overwrite=overwrite)
+        else:
+            sink_parquet(self._frame.lazy(), path, partition_by=partition_by, overwrite=overwrite)

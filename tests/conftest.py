@@ -6,8 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import polars_calib  # noqa: F401
-from polars_calib.execution import batches, sorting, spool
-from polars_calib.scoring import counting, ordering
+from polars_calib import frames
+from polars_calib.scoring import ordering
+from polars_calib.streaming import cell_sums, passes, sorting, spool
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -37,11 +38,15 @@ def call(request):
 @pytest.fixture
 def tiny_memory(monkeypatch):
     """Makes a few thousand rows take the paths of billions: many batches, spooling and merged sorts."""
-    for module in (batches, counting, ordering):
-        monkeypatch.setattr(module, "BATCH_ROWS", 257)
+    monkeypatch.setattr(passes, "BATCH_ROWS", 257)
+    monkeypatch.setattr(ordering, "STRETCH_ROWS", 129)
+    monkeypatch.setattr(frames, "FEW_ROWS", 0)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
     monkeypatch.setattr(sorting, "PAGE_ROWS", 64)
-    monkeypatch.setattr(counting, "DENSE_CELLS", 300)
+    monkeypatch.setattr(cell_sums, "MOST_DENSE_VALUES", 2000)
+    monkeypatch.setattr(cell_sums, "MOST_WAITING_VALUES", 2000)
+    with pl.Config(streaming_chunk_size=500):
+        yield
 
 
 def _stored(name):

@@ -4,6 +4,7 @@ import csv
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import click
 import polars as pl
@@ -11,6 +12,8 @@ import polars as pl
 from polars_calib import __version__
 from polars_calib.cli import summaries, terminal, transforms
 from polars_calib.errors import CalibError
+from polars_calib.storage.datasets import naming_damage
+from polars_calib.storage.publishing import drafts
 
 BAD_DATA, INTERRUPTED = 1, 130
 _EXPECTED = (CalibError, OSError, ImportError, csv.Error, pl.exceptions.PolarsError, pl.exceptions.PanicException)
@@ -37,13 +40,14 @@ for _module in (summaries, transforms):
 
 
 def run(arguments: list[str]) -> int:
+    files_read: dict[str, pl.LazyFrame] = {}
     try:
-        return cli.main(arguments, "polars-calib", standalone_mode=False) or 0
+        with naming_damage(files_read):
+            return cli.main(arguments, "polars-calib", standalone_mode=False, obj=files_read) or 0
     except click.ClickException as error:
         error.show()
         return error.exit_code
-    except click.Abort:
-        terminal.complain("Interrupted.")
+    except click.Abort:  # Polars heard the interruption first
         return INTERRUPTED
     except _EXPECTED as error:
         terminal.complain(f"Error: {_explain(error)}")
@@ -61,7 +65,14 @@ def _explain(error: BaseException) -> str:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are cleared away
-    if (code := run(sys.argv[1:])) == INTERRUPTED:
-        os._exit(code)  # a write may still be running in another thread
+    """Signal handlers run only in the main thread, and only between calls, so the command runs in another."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = ThreadPoolExecutor(1).submit(run, sys.argv[1:]).result()
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    if code == INTERRUPTED:
+        drafts.abandon()
+        terminal.complain("Interrupted.")
+        os._exit(code)  # without waiting for the threads that are still at work
     sys.exit(code)

@@ -2,21 +2,21 @@
 
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 import polars as pl
 
+from polars_calib import Calib, InputError, Partitions
 from polars_calib.cli.spreadsheets import Sheet, as_text_cells
-from polars_calib.errors import InputError
-from polars_calib.execution.datasets import list_files, scan_all, sink_parts
-from polars_calib.execution.partitions import Partitions
-from polars_calib.execution.publishing import publishing, publishing_folder
-from polars_calib.inputs.columns import Schema, key_names
+from polars_calib.frames import Schema
+from polars_calib.inputs.columns import find_keys, names_of
+from polars_calib.storage.datasets import Dataset, list_files
+from polars_calib.storage.publishing import publishing
 
 FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".tsv": "csv", ".txt": "csv", ".json": "json"}
 Data = pl.LazyFrame | Partitions
@@ -33,20 +33,25 @@ def _is_csv(source: str) -> bool:
     return format_of(first) == "csv"
 
 
+def _scan(source: str) -> pl.LazyFrame:
+    dataset = Dataset(source)
+    click.get_current_context().obj.update(dataset.alone)  # so that a damaged one can be named
+    return dataset.scan()
+
+
 class Input:
     """A command's rows."""
 
     def __init__(self, source: str, scheduler: str | None) -> None:
-        if scheduler and _is_csv(source):
-            raise click.UsageError("--scheduler needs Parquet input.")
-        self._data: Sheet | Data = (
-            Partitions.scan_parquet(source, executor=_connect(scheduler))
-            if scheduler
-            else Sheet.open(source)
-            if _is_csv(source)
-            else scan_all(source)
-        )
-        self.columns = self._data.sample.columns if isinstance(self._data, Sheet) else list(schema_of(self._data))
+        self._data: Sheet | Data
+        if _is_csv(source):
+            if scheduler:
+                raise click.UsageError("--scheduler needs Parquet input.")
+            self._data = Sheet.open(source)
+            self.columns = self._data.sample.columns
+            return
+        self._data = Partitions.scan_parquet(source, executor=_connect(scheduler)) if scheduler else _scan(source)
+        self.columns = list(schema_of(self._data))
 
     def scan(
         self, numbers: Collection[str | None], keys: Mapping[str, pl.DataType | None], output: str | None = None
@@ -84,7 +89,7 @@ class TargetFile:
             named = [name for name in known if name and not name.startswith("unnamed_")]
             self.columns = [name for name in sheet.sample.columns if name in named or not sheet.is_remark(name)]
         else:
-            self._table = scan_all(path).collect()
+            self._table = _scan(path).collect()
             self.columns = self._table.columns
 
     def key_types(self, keys: Collection[str]) -> dict[str, pl.DataType]:
@@ -93,7 +98,7 @@ class TargetFile:
     def read(self, keys: Collection[str], schema: Schema) -> pl.DataFrame:
         if not isinstance(self._table, Sheet):
             return self._table
-        own = key_names(schema, [name for name in self.columns if name in keys], role="key")
+        own = names_of(find_keys(schema, [name for name in self.columns if name in keys], role="key"))
         table = self._table.scan(
             [name for name in self.columns if name not in own], {name: schema[name] for name in own}
         )
@@ -120,43 +125,49 @@ def _separator(path: str) -> str:
     return "\t" if path.lower().endswith(".tsv") else ","
 
 
-def check_rows_output(path: str, partition_by: Sequence[str], scheduler: str | None) -> None:
-    folder = bool(partition_by or scheduler)
-    if (
-        format_of(path) == "json"
-        or (folder and format_of(path) == "csv")
-        or (not folder and Path(path).suffix and not format_of(path))
-    ):
-        raise click.UsageError(f"Cannot write rows to {path}: use .parquet, .csv or, for Parquet files, a folder.")
+@dataclass(frozen=True, kw_only=True)
+class RowsOutput:
+    """Where a transform writes its rows."""
 
+    path: str
+    partition_by: Sequence[str]
+    overwrite: bool
+    source: str
+    scheduler: str | None
 
-def write_rows(
-    data: Data, path: str, partition_by: Sequence[str], source: str, also: Callable[[], None] = lambda: None
-) -> None:
-    """Write a transform's rows. `also` writes a second output, after the rows and before they replace anything."""
-    if isinstance(data, Partitions):
-        data.sink_parquet(path, partition_by=partition_by)
-        also()
-    elif partition_by or not format_of(path):
-        keys = key_names(data.collect_schema(), partition_by, role="partition-by")
-        with publishing_folder(path, list_files(source)) as folder:
-            interruptibly(partial(sink_parts, folder, keys, 0, data))
-            also()
-    else:
-        with publishing(path) as draft:
-            sink = (
-                data.sink_parquet
-                if format_of(path) == "parquet"
-                else partial(data.sink_csv, separator=_separator(path))
+    def __post_init__(self) -> None:
+        folder = bool(self.partition_by or self.scheduler)
+        kind = format_of(self.path)
+        unknown_file = not folder and kind is None and bool(Path(self.path).suffix)
+        if kind == "json" or (folder and kind == "csv") or unknown_file:
+            raise click.UsageError(
+                f"Cannot write rows to {self.path}: use .parquet, .csv or, for Parquet files, a folder."
             )
-            interruptibly(partial(sink, draft))
-            also()
+
+    def write(self, data: Any) -> None:
+        if format_of(self.path) == "csv":
+            with publishing(self.path) as draft:
+                data.sink_csv(draft, separator=_separator(self.path))
+        else:
+            overwrite = self.overwrite or self._holds_only_the_input()
+            Calib(data).sink_parquet(self.path, partition_by=self.partition_by, overwrite=overwrite)
+
+    def _holds_only_the_input(self) -> bool:
+        """Then replacing the folder loses nothing, since all its rows are written again."""
+        folder = Path(self.path).expanduser().resolve()
+        if not folder.is_dir():
+            return False
+        read = {Path(name).parent.resolve() / Path(name).name for name in list_files(self.source)}
+        present = [file for file in folder.rglob("*") if file.is_symlink() or not file.is_dir()]
+        data = [file for file in present if file.suffix != ".crc" and file.name != "_SUCCESS"]
+        return bool(data) and read.issuperset(data)
 
 
-def interruptibly(work: Callable[[], Any]) -> Any:
-    """Signal handlers run only in the main thread, and only between calls, so long calls go to another."""
-    pool = ThreadPoolExecutor(1)
-    try:
-        return pool.submit(work).result()
-    finally:
-        pool.shutdown(wait=False)
+@contextmanager
+def saving_fit(path: str | None) -> Iterator[Path | None]:
+    """Where to store a fit, which appears at `path` only once the block has written the rows."""
+    if path is None:
+        yield None
+        return
+    with publishing(path) as draft:
+        yield draft

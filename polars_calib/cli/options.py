@@ -8,20 +8,12 @@ from typing import Any
 import click
 import polars as pl
 
+from polars_calib import InputError
 from polars_calib.cli import files
-from polars_calib.errors import InputError
 from polars_calib.inputs.columns import dtype_of
 from polars_calib.scoring import schemes
 
-SCHEMES: dict[str, Any] = {
-    "nearest": schemes.Nearest,
-    "uniform": schemes.Uniform,
-    "edges": schemes.Edges,
-    "logodds": schemes.LogOdds,
-    "quantile": schemes.Quantile,
-    "exact": schemes.Exact,
-    "isotonic": schemes.Isotonic,
-}
+SCHEMES = {name.lower(): scheme for name, scheme in schemes.SCHEMES.items()}
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -108,6 +100,7 @@ output = click.option(
 partition_by = click.option(
     "--partition-by", multiple=True, metavar="COLUMN", help="Write OUTPUT as Hive folders of this key."
 )
+overwrite = click.option("--overwrite", is_flag=True, help="Replace an OUTPUT folder that another tool wrote.")
 suffix = click.option("--suffix", default="", help="Write the results beside their columns instead of over them.")
 save_fit = click.option("--save-fit", metavar="FILE", help="Store the fit, for `apply`.")
 unmatched = click.option(

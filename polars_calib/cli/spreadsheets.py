@@ -13,9 +13,10 @@ from functools import partial
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.execution.datasets import list_files
-from polars_calib.execution.publishing import read_bytes
-from polars_calib.inputs.columns import TEXT, frame_of, listing, literal, nameless
+from polars_calib.frames import TEXT, frame_of, literal, nameless
+from polars_calib.storage.datasets import list_files
+from polars_calib.storage.publishing import read_bytes
+from polars_calib.text import listing
 
 SAMPLE_BYTES = 1 << 20
 MISSING = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]

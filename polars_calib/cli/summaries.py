@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 
 from polars_calib.cli import files, options, terminal
-from polars_calib.execution.groups import describe
-from polars_calib.inputs.columns import listing, select
-from polars_calib.scoring.tables import LOSS_SUMS, STORED_SUMS
+from polars_calib.frames import select
+from polars_calib.keys import describe
+from polars_calib.scoring.bucket_table import LOSS_SUMS, STORED_SUMS
+from polars_calib.text import listing
 
 GATE_FAILED = 3
 _STORAGE = [*STORED_SUMS, *LOSS_SUMS.values(), "n_missing", "group_n", "layout"]
@@ -19,7 +20,7 @@ def _deliver(
     result: pl.DataFrame | pl.LazyFrame, output: str | None, labels: list[str], hidden: list[str] | None = None
 ) -> pl.DataFrame:
     with terminal.progress():
-        table: pl.DataFrame = files.interruptibly(result.lazy().collect)
+        table = result.lazy().collect()
     if output:
         files.write_summary(table, output)
     else:

@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.fitting.fit import Fit
-from polars_calib.inputs.columns import printable
+from polars_calib import Fit
+from polars_calib.text import printable
 
 MOST_ROWS = 200
 MOST_SHARES = 24

@@ -1,28 +1,33 @@
 """Commands that write the rows again, with new or changed columns."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import click
 import polars as pl
 
+from polars_calib import Calib, Fit, Margin, read_fit
 from polars_calib.cli import files, options, terminal
-from polars_calib.execution.partitions import Partitions
-from polars_calib.execution.sources import Local, Source, now
-from polars_calib.fitting.curves import PARAMETERS
-from polars_calib.fitting.fit import Fit, read_fit
 from polars_calib.inputs.columns import dtype_of
-from polars_calib.namespace import Calib
-from polars_calib.raking.margins import KINDS, Margin
-from polars_calib.raking.rake import Rake
+from polars_calib.inputs.margins import KINDS
+from polars_calib.recalibration.curves import PARAMETERS
 
-rows_to_rows = options.together(options.source, click.argument("output"), options.partition_by)
+rows_to_rows = options.together(options.source, click.argument("output"), options.partition_by, options.overwrite)
 
 
-def _save(fit: Fit, path: str | None) -> None:
-    if path:
-        fit.write_parquet(path)
+def _take_output(given: dict[str, Any]) -> files.RowsOutput:
+    """Remove the options that say where rows go, and give them as one object."""
+    return files.RowsOutput(
+        path=given.pop("output"),
+        partition_by=given.pop("partition_by"),
+        overwrite=given.pop("overwrite"),
+        source=given["source"],
+        scheduler=given["scheduler"],
+    )
+
+
+def _take_input(given: dict[str, Any]) -> files.Input:
+    return files.Input(given.pop("source"), given.pop("scheduler"))
 
 
 def _names(fixed: Sequence[str], rows: files.Input) -> list[str]:
@@ -62,10 +67,6 @@ def _key_types(tables: Sequence[files.TargetFile], keys: Sequence[str]) -> dict[
 @click.option("--reconcile", is_flag=True, help="Shift later margins to agree with the first.")
 @options.save_fit
 def rake(
-    source: str,
-    scheduler: str | None,
-    output: str,
-    partition_by: Sequence[str],
     target: dict[str, float],
     targets: Sequence[str],
     by: Sequence[str],
@@ -81,28 +82,27 @@ def rake(
     """
     if bool(target) == bool(targets):
         raise click.UsageError("Give the targets with either --target or --targets.")
-    files.check_rows_output(output, partition_by, scheduler)
-    options.require_apart(save_fit, source, output, *targets)
-    given_rows = files.Input(source, scheduler)
-    tables = [files.TargetFile(path, _names(by, given_rows)) for path in targets]
+    output = _take_output(given)
+    options.require_apart(save_fit, output.source, output.path, *targets)
+    rows = _take_input(given)
+    tables = [files.TargetFile(path, _names(by, rows)) for path in targets]
     named = [*target, *classes, *(name for table in tables for name in table.columns if name not in by)]
-    data = given_rows.scan([*named, given["weight"]], _key_types(tables, by), output)
-    rows: Source = data if isinstance(data, Partitions) else Local(data)
+    data: Any = rows.scan([*named, given["weight"]], _key_types(tables, by), output.path)
+    schema = files.schema_of(data)
     for name in named:
-        dtype_of(rows.schema, name, "class")
+        dtype_of(schema, name, "class")
     shared = [name for name in by if not any(name in table.columns for table in tables)]
-    margins = [Margin(table.read(by, rows.schema), [name for name in by if name in table.columns]) for table in tables]
-    request = Rake(rows.schema, margins or target, by=shared, classes=classes or None, **given)
-    with terminal.progress():
-        fit, shifting = now(partial(request.fit, rows))
-        files.write_rows(
-            rows.transform(lambda: shifting, request.outputs),
-            output,
-            partition_by,
-            source,
-            partial(_save, fit, save_fit),
-        )
-    terminal.show_rake(fit)
+    margins = [Margin(table.read(by, schema), [name for name in by if name in table.columns]) for table in tables]
+    fits: list[Fit] = []
+    with terminal.progress(), files.saving_fit(save_fit) as fit_path:
+
+        def keep(fit: Fit) -> None:
+            fits.append(fit)
+            if fit_path:
+                fit.write_parquet(fit_path)
+
+        output.write(Calib(data).rake(margins or target, by=shared, classes=classes or None, on_fit=keep, **given))
+    terminal.show_rake(fits[0])
 
 
 @click.command()
@@ -113,9 +113,8 @@ def rake(
 @options.save_fit
 @options.suffix
 @options.partition_by
-def recalibrate(
-    output: str | None, save_fit: str | None, suffix: str, partition_by: Sequence[str], **given: Any
-) -> None:
+@options.overwrite
+def recalibrate(save_fit: str | None, suffix: str, **given: Any) -> None:
     """Learn a recalibration from outcomes, and store or apply it.
 
     \b
@@ -123,21 +122,20 @@ def recalibrate(
       polars-calib recalibrate past.parquet --forecast p --outcome won \\
         --method isotonic --save-fit fit.parquet
     """
-    if not (output or save_fit):
+    path = given["output"]
+    if not (path or save_fit):
         raise click.UsageError("Give an OUTPUT for the recalibrated rows, --save-fit, or both.")
-    if output:
-        files.check_rows_output(output, partition_by, given["scheduler"])
-    options.require_apart(save_fit, given["source"], output)
-    data, arguments = options.load_forecasts(given, output)
+    output = _take_output(given) if path else None
+    options.require_apart(save_fit, given["source"], path)
+    fitting = {name: value for name, value in given.items() if name not in ("partition_by", "overwrite")}
+    data, arguments = options.load_forecasts(fitting, path)
     calib: Calib[Any] = Calib(data)
-    with terminal.progress():
+    with terminal.progress(), files.saving_fit(save_fit) as fit_path:
         fit = calib.fit_recalibration(**arguments)
+        if fit_path:
+            fit.write_parquet(fit_path)
         if output:
-            files.write_rows(
-                calib.apply(fit, suffix=suffix), output, partition_by, given["source"], partial(_save, fit, save_fit)
-            )
-        else:
-            _save(fit, save_fit)
+            output.write(calib.apply(fit, suffix=suffix))
     terminal.show(fit.diagnostics if fit.method == "isotonic" else fit.table, fit.by)
 
 
@@ -146,23 +144,19 @@ def recalibrate(
 @click.option("--fit", "fit_path", required=True, metavar="FILE", help="A fit stored with --save-fit.")
 @options.suffix
 @options.unmatched
-def apply(
-    source: str, scheduler: str | None, output: str, partition_by: Sequence[str], fit_path: str, **given: Any
-) -> None:
+def apply(fit_path: str, **given: Any) -> None:
     """Apply a stored rake or recalibration.
 
     \b
     Example:
       polars-calib apply today.parquet out.parquet --fit fit.parquet
     """
-    files.check_rows_output(output, partition_by, scheduler)
-    options.require_apart(fit_path, output)
+    output = _take_output(given)
+    options.require_apart(fit_path, output.path)
     fit = read_fit(fit_path)
-    data: Any = files.Input(source, scheduler).scan(
-        fit.columns, {name: fit.table[name].dtype for name in fit.by}, output
-    )
+    data: Any = _take_input(given).scan(fit.columns, {name: fit.table[name].dtype for name in fit.by}, output.path)
     with terminal.progress():
-        files.write_rows(Calib(data).apply(fit, **given), output, partition_by, source)
+        output.write(Calib(data).apply(fit, **given))
 
 
 @click.command()
@@ -180,22 +174,20 @@ def apply(
 @click.option("--bounds", type=(float, float), metavar="LOW HIGH", help="Limits on new weight / old weight.")
 @click.option("--alias", default="calibrated_weight", show_default=True, help="The new column's name.")
 @options.tol
-def weights(
-    source: str, scheduler: str | None, output: str, partition_by: Sequence[str], margins: Sequence[str], **given: Any
-) -> None:
+def weights(margins: Sequence[str], **given: Any) -> None:
     """Calibrate row weights to population totals.
 
     \b
     Example:
       polars-calib weights poll.csv out.csv --margins age.csv --margins sex.csv
     """
-    files.check_rows_output(output, partition_by, scheduler)
-    given_rows = files.Input(source, scheduler)
-    tables = [files.TargetFile(path, _names(["total"], given_rows)) for path in margins]
+    output = _take_output(given)
+    rows = _take_input(given)
+    tables = [files.TargetFile(path, _names(["total"], rows)) for path in margins]
     for path, table in zip(margins, tables, strict=True):
         dtype_of(dict.fromkeys(table.columns, pl.Null()), "total", "target", path)
     keys = [name for table in tables for name in table.columns if name != "total"]
-    data: Any = given_rows.scan([given["weight"]], _key_types(tables, keys), output)
+    data: Any = rows.scan([given["weight"]], _key_types(tables, keys), output.path)
     frames = [table.read(keys, files.schema_of(data)) for table in tables]
     with terminal.progress():
-        files.write_rows(Calib(data).rake_weights(frames, **given), output, partition_by, source)
+        output.write(Calib(data).rake_weights(frames, **given))

@@ -1,42 +1,50 @@
-"""Which columns hold class probabilities, and how a batch of them is read."""
+"""The columns that hold class probabilities, and what they must hold."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
-from polars_calib.inputs import guards, rules
+from polars_calib.inputs import rules
+from polars_calib.inputs.columns import Column
 
 
 @dataclass(frozen=True)
 class Classes:
-    columns: list[str]
-    weight: str | None = None
+    """One column is a binary problem: its other class is 1 - p."""
+
+    columns: list[Column]
+    weight: Column | None = None
     floor: float = 0.0
 
     @property
-    def inputs(self) -> list[str]:
-        return self.columns if self.weight is None else [*self.columns, self.weight]
+    def binary(self) -> bool:
+        return len(self.columns) == 1
 
-    @cached_property
-    def rules(self) -> dict[str, rules.Rule]:
-        found = {"classes": rules.probabilities(self.columns, nullable=False)}
-        if len(self.columns) > 1:
-            found["sum"] = rules.sum_to_one(self.columns, nullable=False)
+    @property
+    def inputs(self) -> list[Column]:
+        if self.weight is None:
+            return self.columns
+        return [*self.columns, self.weight]
+
+    @property
+    def rules(self) -> list[rules.Rule]:
+        found = [rules.probabilities(column, nullable=False) for column in self.columns]
+        if not self.binary:
+            found.append(rules.sum_to_one(self.columns, hint=" (`classes=` lists those without a target)"))
         if self.weight is not None:
-            found["weight"] = rules.weights(self.weight)
+            found.append(rules.weights(self.weight))
         return found
 
-    def read(self, batch: pl.DataFrame) -> tuple[Array, Array | None]:
-        """A checked matrix of classes by rows, and the weights. One column gives two classes: p and 1 - p."""
-        if len(self.columns) == 1:
-            p = guards.read(batch, self.rules["classes"])[0]
-            values = np.stack([p, 1 - p])
-        else:
-            values = guards.read(batch, self.rules["classes"])
-            guards.check(batch, self.rules["sum"], values)
-        if self.floor:
-            values = np.clip(values, self.floor, 1 - self.floor if len(self.columns) == 1 else 1)
-        return values, None if self.weight is None else guards.read(batch, self.rules["weight"])[0]
+    @cached_property
+    def given(self) -> list[pl.Expr]:
+        """The probabilities as they came, but within [0, 1]."""
+        return [rules.clipped(column.floats) for column in self.columns]
+
+    @cached_property
+    def floored(self) -> list[pl.Expr]:
+        """The probabilities that are shifted."""
+        if not self.floor:
+            return self.given
+        ceiling = 1 - self.floor if self.binary else 1
+        return [column.floats.clip(self.floor, ceiling) for column in self.columns]

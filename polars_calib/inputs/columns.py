@@ -1,121 +1,166 @@
-"""Checks of names, types and arguments: all that can be known without reading a row."""
+"""From the names, expressions and selectors that users pass to columns, without reading a row."""
 
 import difflib
+import uuid
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from numbers import Real
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
 from polars_calib.errors import InputError
+from polars_calib.frames import Schema, hidden, literal
+from polars_calib.text import listing
 
-Names = str | Sequence[str]
-Schema = Mapping[str, pl.DataType]
-TEXT = (pl.String, pl.Categorical, pl.Enum)
-
-
-def literal(name: str) -> pl.Expr:
-    """The column of exactly this name; `pl.col` would read `*` and `^...$` as patterns."""
-    return pl.selectors.by_name(name).as_expr()
+IntoColumn = str | pl.Expr
+IntoColumns = IntoColumn | Iterable[IntoColumn]
 
 
-def frame_of(columns: Iterable[pl.Series], height: int = 0) -> pl.DataFrame:
-    """A frame of these columns; `height` counts only if there are none."""
-    named = {column.name: column for column in columns}
-    if not named:
-        return pl.DataFrame(schema={}, height=height)
-    return pl.DataFrame(named if "" in named else list(named.values()))  # a list is faster, but renames ""
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A column of the data, or one that is computed from it."""
+
+    name: str  # what results and messages call it
+    dtype: pl.DataType
+    source: str  # what the plan calls it
+    computed: pl.Expr | None = None  # adds it to the plan, perhaps with others
+
+    @property
+    def values(self) -> pl.Expr:
+        return literal(self.source)
+
+    @property
+    def floats(self) -> pl.Expr:
+        if self.dtype == pl.Float64:
+            return self.values
+        return self.values.cast(pl.Float64)
+
+    def same_as(self, other: "Column") -> bool:
+        if self.computed is None or other.computed is None:
+            return self.source == other.source
+        return self.name == other.name and self.computed.meta.undo_aliases().meta.eq(other.computed.meta.undo_aliases())
 
 
-def nameless(column: pl.Series) -> pl.Series:
-    """Most Series methods go through `pl.col(name)`, and fail on a name that looks like a pattern."""
-    return column.alias("")
+def with_computed(rows: pl.LazyFrame, columns: Iterable[Column]) -> pl.LazyFrame:
+    computed = {id(column.computed): column.computed for column in columns if column.computed is not None}
+    if not computed:
+        return rows
+    return rows.with_columns(computed.values())
 
 
-def select(frame: pl.DataFrame, columns: Iterable[str]) -> pl.DataFrame:
-    """These columns, by their literal names."""
-    columns = list(columns)
-    return frame if columns == frame.columns else frame_of([frame.get_column(name) for name in columns], frame.height)
+def names_of(columns: Iterable[Column]) -> list[str]:
+    return [column.name for column in columns]
 
 
-def listing(values: Iterable[Any], most: int = 5) -> str:
-    shown = [repr(value) for value in values]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+def schema_of(columns: Iterable[Column]) -> dict[str, pl.DataType]:
+    return {column.name: column.dtype for column in columns}
 
 
-def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that it cannot steer a terminal or break a page."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def as_list(given: Any) -> list[Any]:
+    """None, one argument or several, as a list."""
+    if given is None:
+        return []
+    if isinstance(given, Iterable) and not isinstance(given, IntoColumn):
+        return list(given)
+    return [given]
 
 
-def names(value: Names | None, role: str, *, repeats: bool = False) -> list[str]:
-    """One name or several, as a list."""
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    found: list[Any] = [] if value is None else list(value) if several else [value]
-    if not all(isinstance(name, str) for name in found):
-        raise InputError(f"`{role}` takes column names, not {value!r}. Add computed columns with `with_columns` first.")
-    if not repeats and (repeated := [name for name, count in Counter(found).items() if count > 1]):
-        raise InputError(f"`{role}` names {listing(repeated)} more than once.")
+def find_columns(schema: Schema, given: IntoColumns | None, role: str, *, repeats: bool = False) -> list[Column]:
+    found = [column for argument in as_list(given) for column in _expand(schema, argument, role)]
+    repeated = [name for name, count in Counter(names_of(found)).items() if count > 1]
+    if repeated and not repeats:
+        raise InputError(f"`{role}` names {listing(repeated)} more than once. Give an expression its own `alias`.")
     return found
 
 
+def find_column(schema: Schema, given: IntoColumn, role: str) -> Column:
+    found = _expand(schema, given, role)
+    if len(found) > 1:
+        raise InputError(f"The {role} must be one column, but {given} gives {listing(names_of(found))}.")
+    return found[0]
+
+
+def _expand(schema: Schema, argument: Any, role: str) -> list[Column]:
+    if isinstance(argument, str):
+        return [Column(argument, dtype_of(schema, argument, role), argument)]
+    if not isinstance(argument, pl.Expr):
+        raise InputError(f"`{role}` takes a column name or an expression, not {argument!r}.")
+    try:
+        outputs = pl.LazyFrame(schema=dict(schema)).select(argument).collect_schema()
+    except pl.exceptions.PolarsError as error:
+        raise InputError(f"`{role}` does not fit the data: {str(error).splitlines()[0]}") from error
+    if not outputs:
+        raise InputError(f"`{role}` selects no column: {argument}. The columns are {listing(schema, 12)}.")
+    if argument.meta.is_column_selection():
+        return [Column(name, dtype, name) for name, dtype in outputs.items()]
+    # A name of its own lets it stand beside the column that it is named after.
+    prefix = hidden(f"{uuid.uuid4().hex[:8]} ")
+    computed = argument.name.prefix(prefix)
+    return [Column(name, dtype, prefix + name, computed) for name, dtype in outputs.items()]
+
+
 def dtype_of(schema: Schema, name: str, role: str, place: str = "the data") -> pl.DataType:
-    if not isinstance(name, str):
-        raise InputError(f"The {role} must be one column name, not {name!r}.")
     if name in schema:
         return schema[name]
     folded = {known.casefold(): known for known in schema}
     nearest = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.5)
-    hint = f"Did you mean {folded[nearest[0]]!r}?" if nearest else f"The columns are {listing(schema, 12)}."
+    hint = f"The columns are {listing(schema, 12)}."
+    if nearest:
+        hint = f"Did you mean {folded[nearest[0]]!r}?"
     raise InputError(f"There is no {role} column {name!r} in {place}. {hint}")
 
 
-def require_numbers(schema: Schema, columns: Iterable[str | None], role: str, place: str = "the data") -> None:
-    for name in columns:
-        if name is not None and not ((dtype := dtype_of(schema, name, role, place)).is_numeric() or dtype == pl.Null):
+def holds_numbers(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype == pl.Null
+
+
+def require_numbers(columns: Schema, role: str, place: str = "the data") -> None:
+    for name, dtype in columns.items():
+        if not holds_numbers(dtype):
             raise InputError(f"The {role} column {name!r} in {place} must hold numbers, not {dtype}. Cast it first.")
 
 
-def key_names(schema: Schema, by: Names | None, results: Collection[str] = (), role: str = "by") -> list[str]:
-    """The group keys, once it is clear that they exist and leave room for the result's columns."""
-    keys = names(by, role)
-    for name in keys:
-        dtype = dtype_of(schema, name, role)
-        if dtype.is_nested() or dtype == pl.Object:
-            raise InputError(f"The {role} column {name!r} has type {dtype}, which cannot be a key.")
-        if name in results:
-            raise InputError(f"The {role} column {name!r} is named like a result column. Rename it first.")
+def find_numbers(schema: Schema, given: IntoColumns | None, role: str, *, repeats: bool = False) -> list[Column]:
+    found = find_columns(schema, given, role, repeats=repeats)
+    require_numbers(schema_of(found), role)
+    return found
+
+
+def find_optional_number(schema: Schema, given: IntoColumn | None, role: str) -> Column | None:
+    if given is None:
+        return None
+    column = find_column(schema, given, role)
+    require_numbers(schema_of([column]), role)
+    return column
+
+
+def find_keys(schema: Schema, given: IntoColumns | None, role: str = "by") -> list[Column]:
+    keys = find_columns(schema, given, role)
+    for key in keys:
+        if key.dtype.is_nested() or key.dtype == pl.Object:
+            raise InputError(f"The {role} column {key.name!r} has type {key.dtype}, which cannot be a key.")
     return keys
 
 
+def require_room(keys: Iterable[Column], results: Collection[str]) -> None:
+    """Keys stand beside the result's columns, so their names must differ."""
+    for key in keys:
+        if key.name in results:
+            raise InputError(f"The by column {key.name!r} is named like a result column. Rename it first.")
+
+
 def require_new(schema: Schema, outputs: Iterable[str], option: str) -> None:
-    if taken := [name for name in outputs if name in schema]:
+    taken = [name for name in outputs if name in schema]
+    if taken:
         raise InputError(f"The data already has {listing(taken)}. Choose another `{option}`, or drop the column.")
 
 
-def output_names(schema: Schema, columns: Sequence[str], suffix: str) -> list[str]:
+def output_names(schema: Schema, columns: Sequence[Column], suffix: str) -> list[str]:
     """Where a transform writes: over its inputs or, with a suffix, beside them."""
     if not isinstance(suffix, str):
         raise InputError(f"`suffix` must be text, not {suffix!r}.")
-    outputs = [name + suffix for name in columns]
+    outputs = [column.name + suffix for column in columns]
     if suffix:
         require_new(schema, outputs, "suffix")
     return outputs
-
-
-def require_choice(value: Any, option: str, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"`{option}` must be one of {listing(choices, 10)}, not {value!r}.")
-
-
-def require_between(value: Any, option: str, low: float, high: float, *, whole: bool = False) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not low <= float(value) <= high
-        or (whole and value % 1)
-    ):
-        raise InputError(
-            f"`{option}` must be a {'whole ' * whole}number from {low:.12g} to {high:.12g}, not {value!r}."
-        )

@@ -1,179 +1,198 @@
-"""Which columns hold forecasts and outcomes, and how a batch of them is read."""
+"""The columns that hold forecasts and outcomes, what they must hold, and what each row observes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
 from polars_calib.errors import InputError
-from polars_calib.inputs import guards, rules
-from polars_calib.inputs.columns import TEXT, Names, Schema, dtype_of, listing, nameless, names, require_numbers
+from polars_calib.frames import TEXT, Schema
+from polars_calib.inputs import rules
+from polars_calib.inputs.columns import (
+    Column,
+    IntoColumn,
+    IntoColumns,
+    find_column,
+    find_columns,
+    find_optional_number,
+    names_of,
+    require_numbers,
+)
+from polars_calib.text import listing
 
-Forecast = Names | Mapping[Any, str]
-
-
-class Observations(NamedTuple):
-    """One forecaster's usable rows. An optional array is None where it would be constant."""
-
-    p: Array
-    y: Array
-    group: Array | None = None
-    weight: Array | None = None
-    copies: Array | None = None  # how many trials each row stands for
-    joint_loss: Array | None = None  # a multiclass row's loss over all its classes
-
-    def take(self, rows: Array | slice) -> "Observations":
-        return Observations(*(None if array is None else array[rows] for array in self))  # type: ignore[arg-type]
-
-    @property
-    def mass(self) -> Array | None:
-        """Weight times copies."""
-        if self.weight is None or self.copies is None:
-            return self.copies if self.weight is None else self.weight
-        return self.weight * self.copies
+Forecast = IntoColumns | Mapping[Any, IntoColumn]
+LABELS_SHOWN = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Forecasts:
-    columns: list[str]
-    outcome: str
-    labels: dict[Any, str] | None = None  # multiclass: outcome label to column
-    weight: str | None = None
-    trials: str | None = None
+    columns: list[Column]
+    outcome: Column
+    labels: list[Any] | None = None  # of a multiclass forecast: the outcome label of each column
+    weight: Column | None = None
+    trials: Column | None = None
     positive: Any = None
-    skip_weightless: bool = False  # whether rows of weight 0 are left out like missing ones
+
+    def __post_init__(self) -> None:
+        if len(self.columns) < (1 if self.labels is None else 2):
+            raise InputError("`forecast` needs a column, or a mapping of two or more outcome labels to columns.")
+        if self.labels is not None and len(self.labels) != len(self.columns):
+            raise InputError("A multiclass mapping needs exactly one column for each outcome label.")
+        if sum(option is not None for option in (self.labels, self.trials, self.positive)) > 1:
+            raise InputError("A multiclass mapping, `trials=` and `positive=` each say what the outcome is. Use one.")
 
     @classmethod
-    def named(
-        cls, forecast: Forecast, outcome: str, weight: str | None, trials: str | None, positive: Any
+    def find(
+        cls,
+        schema: Schema,
+        forecast: Forecast,
+        outcome: IntoColumn,
+        *,
+        weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
+        positive: Any = None,
     ) -> "Forecasts":
-        labels = dict(forecast) if isinstance(forecast, Mapping) else None
-        columns = names(list(labels.values()) if labels is not None else forecast, "forecast")  # type: ignore[arg-type]
-        if len(columns) < (1 if labels is None else 2):
-            raise InputError("`forecast` needs a column, or a mapping of two or more outcome labels to columns.")
-        if (labels is not None) + (trials is not None) + (positive is not None) > 1:
-            raise InputError("A multiclass mapping, `trials=` and `positive=` each say what the outcome is. Use one.")
-        return cls(columns, outcome, labels, weight, trials, positive)
+        columns, labels = split_labels(forecast)
+        found = find_columns(schema, columns, "forecast")
+        return cls.of_columns(schema, found, outcome, labels=labels, weight=weight, trials=trials, positive=positive)
 
-    def check(self, schema: Schema) -> "Forecasts":
-        require_numbers(schema, self.columns, "forecast")
-        require_numbers(schema, [self.weight], "weight")
-        require_numbers(schema, [self.trials], "trials")
-        dtype = dtype_of(schema, self.outcome, "outcome")
-        numeric = dtype.is_numeric() or dtype == pl.Boolean
-        if dtype == pl.Null:
-            return self
-        if not numeric and not (isinstance(dtype, TEXT) and self._wanted):
-            raise InputError(
-                f"The outcome column {self.outcome!r} must be Boolean or hold 0 and 1, not {dtype}. "
-                "For text labels, name the event with `positive=`."
-            )
-        for label in self._wanted:
-            if not isinstance(label, (Real, Decimal, np.bool_) if numeric else str):
-                raise InputError(f"The label {label!r} cannot occur in {self.outcome!r}, which has type {dtype}.")
-        if isinstance(dtype, pl.Enum) and self.positive is not None and self.positive not in dtype.categories:
-            self.check_labels(set(dtype.categories), least=0)
-        return self
-
-    @property
-    def _wanted(self) -> list[Any]:
-        return list(self.labels or ([] if self.positive is None else [self.positive]))
-
-    @property
-    def inputs(self) -> list[str]:
-        return [*self.columns, self.outcome, *(name for name in (self.weight, self.trials) if name is not None)]
-
-    @cached_property
-    def rules(self) -> dict[str, rules.Rule]:
-        found = {"forecast": rules.probabilities(self.columns, nullable=True)}
-        if self.labels:
-            found["sum"] = rules.sum_to_one(self.columns, nullable=True)
-            found["label"] = rules.known_label(self.outcome, self.labels)
-        elif self.trials is not None:
-            found["outcome"] = rules.counts(self.outcome)
-            found["trials"] = rules.counts(self.trials)
-            found["events"] = rules.events_within_trials(self.outcome, self.trials)
-        elif self.positive is None:
-            found["outcome"] = rules.binary_outcome(self.outcome)
-        elif not isinstance(self.positive, str):
-            found["outcome"] = rules.any_label(self.outcome)
-        if self.weight is not None:
-            found["weight"] = rules.weights(self.weight)
+    @classmethod
+    def of_columns(
+        cls,
+        schema: Schema,
+        columns: list[Column],
+        outcome: IntoColumn,
+        *,
+        labels: list[Any] | None = None,
+        weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
+        positive: Any = None,
+    ) -> "Forecasts":
+        for column in columns:
+            require_numbers({column.name: column.dtype}, "forecast")
+        found = cls(
+            columns=columns,
+            outcome=find_column(schema, outcome, "outcome"),
+            labels=labels,
+            weight=find_optional_number(schema, weight, "weight"),
+            trials=find_optional_number(schema, trials, "trials"),
+            positive=positive,
+        )
+        found._check_outcome_type()
         return found
 
-    def read(self, batch: pl.DataFrame, seen: set[Any]) -> "Batch":
-        """Check a batch and return its arrays. `seen` gathers the labels that `check_labels` needs."""
-        p = guards.read(batch, self.rules["forecast"])
-        if self.labels:
-            guards.check(batch, self.rules["sum"], p)
-        y, trials = self._outcomes(batch, seen)
-        weight = None if self.weight is None else guards.read(batch, self.rules["weight"])[0]
-        needs = [self.columns] if self.labels else [[name] for name in self.columns]
-        missing = [
-            _missing(batch, [*columns, self.outcome, *([] if self.trials is None else [self.trials])])
-            for columns in needs
-        ]
-        if self.skip_weightless and weight is not None and not weight.all():
-            missing = [(weight == 0) | (False if rows is None else rows) for rows in missing]
-        return Batch(p, y, weight, trials, missing * len(self.columns) if self.labels else missing)
-
-    def _outcomes(self, batch: pl.DataFrame, seen: set[Any]) -> tuple[Array, Array | None]:
-        outcome = nameless(batch.get_column(self.outcome))
-        if self.trials is not None:
-            events, trials = guards.read(batch, self.rules["outcome"]), guards.read(batch, self.rules["trials"])
-            guards.check(batch, self.rules["events"], np.concatenate([trials, events]))
-            return events, trials[0]
-        if not self._wanted:
-            if outcome.dtype == pl.Boolean:
-                return (outcome.fill_null(False) if outcome.has_nulls() else outcome).to_numpy()[None], None
-            return guards.read(batch, self.rules["outcome"]) == 1, None
-        outcome = outcome.cast(pl.String if isinstance(self._wanted[0], str) else pl.Float64)
-        if self.labels:
-            guards.check_labels(batch, self.rules["label"], outcome)
-        elif "outcome" in self.rules:
-            guards.read(batch, self.rules["outcome"])
-        labels = [label if isinstance(label, str) else float(label) for label in self._wanted]
-        y = np.stack([outcome.eq_missing(label).to_numpy() for label in labels])
-        if self.positive is not None and self.positive not in seen:
-            seen.update([self.positive] if y.any() else outcome.drop_nulls().unique().head(5) if len(seen) < 5 else [])
-        return y, None
-
-    def check_labels(self, seen: set[Any], least: int = 2) -> None:
-        """Refuse a `positive` that never occurs among several labels: most likely it is misspelt."""
-        if self.positive is not None and self.positive not in seen and len(seen) >= least:
+    def _check_outcome_type(self) -> None:
+        name, dtype = self.outcome.name, self.outcome.dtype
+        if dtype == pl.Null:
+            return
+        numeric = dtype.is_numeric() or dtype == pl.Boolean
+        if not numeric and not (isinstance(dtype, TEXT) and self._named_labels):
             raise InputError(
-                f"`positive={self.positive!r}` never occurs in {self.outcome!r}, which holds {listing(sorted(seen))}. "
-                "Check its spelling. If there really are no events, pass a Boolean outcome."
+                f"The outcome column {name!r} must be Boolean or hold 0 and 1, not {dtype}. "
+                "For text labels, name the event with `positive=`."
             )
+        label_types = (Real, Decimal, np.bool_) if numeric else str
+        for label in self._named_labels:
+            if not isinstance(label, label_types):
+                raise InputError(f"The label {label!r} cannot occur in {name!r}, which has type {dtype}.")
+        if isinstance(dtype, pl.Enum) and self.positive is not None and self.positive not in dtype.categories:
+            raise self._misspelt(dtype.categories)
+
+    @property
+    def _named_labels(self) -> list[Any]:
+        if self.positive is not None:
+            return [self.positive]
+        return self.labels or []
+
+    @property
+    def names(self) -> list[str]:
+        return names_of(self.columns)
+
+    @property
+    def inputs(self) -> list[Column]:
+        optional = [column for column in (self.weight, self.trials) if column is not None]
+        return [*self.columns, self.outcome, *optional]
+
+    @property
+    def rules(self) -> list[rules.Rule]:
+        found = [rules.probabilities(column, nullable=True) for column in self.columns]
+        if self.labels is not None:
+            found.append(rules.sum_to_one(self.columns))
+            found.append(rules.known_label(self.outcome, self.labels, self.occurred))
+        elif self.trials is not None:
+            found.append(rules.counts(self.outcome))
+            found.append(rules.counts(self.trials))
+            found.append(rules.events_within_trials(self.outcome, self.trials))
+        elif self.positive is None:
+            if self.outcome.dtype != pl.Boolean:
+                found.append(rules.binary_outcome(self.outcome))
+        elif not isinstance(self.positive, str):
+            found.append(rules.any_label(self.outcome))
+        if self.weight is not None:
+            found.append(rules.weights(self.weight))
+        return found
+
+    @property
+    def probabilities(self) -> list[pl.Expr]:
+        return [rules.clipped(column.floats) for column in self.columns]
+
+    @property
+    def complete(self) -> pl.Expr:
+        """Whether a row has all its forecasts and its outcome."""
+        return pl.all_horizontal(column.values.is_not_null() for column in [*self.columns, self.outcome])
+
+    @property
+    def event(self) -> pl.Expr:
+        """Whether a binary forecast's event happened."""
+        if self.positive is not None:
+            return self._outcome_labels == _comparable(self.positive)
+        if self.outcome.dtype == pl.Boolean:
+            return self.outcome.values
+        return self.outcome.floats == 1
+
+    @property
+    def occurred(self) -> pl.Expr:
+        """The place of the class that occurred among a multiclass forecast's columns."""
+        labels = [_comparable(label) for label in self._named_labels]
+        places = list(range(len(labels)))
+        return self._outcome_labels.replace_strict(labels, places, default=None, return_dtype=pl.Int32)
+
+    @property
+    def _outcome_labels(self) -> pl.Expr:
+        if isinstance(self._named_labels[0], str):
+            return self.outcome.values.cast(pl.String)
+        return self.outcome.floats
+
+    def labels_in(self, rows: pl.LazyFrame) -> set[Any]:
+        """A few of the outcome's labels, with `positive` if it occurs."""
+        labels = rows.select(label=self._outcome_labels).drop_nulls().unique()
+        first = labels.sort(pl.col("label") != _comparable(self.positive), "label").head(LABELS_SHOWN)
+        return set(first.collect(engine="streaming")["label"])
+
+    def check_positive(self, seen: set[Any]) -> None:
+        """Refuse a `positive` that never occurs among several labels: most likely it is misspelt."""
+        if _comparable(self.positive) not in seen and len(seen) >= 2:
+            raise self._misspelt(seen)
+
+    def _misspelt(self, labels: Iterable[Any]) -> InputError:
+        return InputError(
+            f"`positive={self.positive!r}` never occurs in {self.outcome.name!r}, which holds "
+            f"{listing(sorted(labels))}. Check its spelling. If there really are no events, pass a Boolean outcome."
+        )
 
 
-def _missing(batch: pl.DataFrame, columns: Sequence[str]) -> Array | None:
-    series = [batch.get_column(name) for name in columns]
-    return guards.nulls(series) if any(column.has_nulls() for column in series) else None
+def split_labels(forecast: Forecast) -> tuple[IntoColumns, list[Any] | None]:
+    """The columns and, for a multiclass mapping, their outcome labels."""
+    if isinstance(forecast, Mapping):
+        return list(forecast.values()), list(forecast)
+    return forecast, None
 
 
-class Batch(NamedTuple):
-    p: Array  # one row for each forecast column
-    y: Array  # one row, or one for each class; event counts where there are trials
-    weight: Array | None
-    trials: Array | None
-    missing: list[Array | None]  # for each forecast column, the rows to leave out
-
-    def observations(self, group: Array | None, joint_loss: Array | None = None) -> Iterator[Observations]:
-        for p, y, missing in zip(self.p, np.broadcast_to(self.y, self.p.shape), self.missing, strict=True):
-            rows = Observations(p, y, group, self.weight, self.trials, joint_loss)
-            rows = rows if missing is None else rows.take(~missing)
-            yield rows if rows.copies is None else _split(rows, rows.copies)
-
-
-def _split(rows: Observations, trials: Array) -> Observations:
-    """Each counted row as two: its non-events and its events."""
-    count = np.concatenate([trials - rows.y, rows.y])
-    used = np.flatnonzero(count)
-    return rows.take(used % max(len(trials), 1))._replace(y=used >= len(trials), copies=count[used])
+def _comparable(label: Any) -> str | float:
+    if isinstance(label, str):
+        return label
+    return float(label)

@@ -1,47 +1,57 @@
-"""The one statement of what input values may be.
+"""The one statement of what input values may be. Each rule becomes a check of a Pandera schema."""
 
-`polars_calib.schemas` wraps these rules as Pandera checks, and `guards` runs them inside each pass. For that,
-every predicate uses only operators that NumPy arrays and Polars expressions share.
-"""
-
-import math
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
-from polars_calib.inputs.columns import listing, literal
+from polars_calib.errors import CalibError, InputError
+from polars_calib.inputs.columns import Column, names_of
+from polars_calib.text import listing
+
+if TYPE_CHECKING:
+    from polars_calib.inputs.validation import Schema
 
 CLIP = 1e-6  # how far outside [0, 1] a probability is clipped rather than refused
+FIX_OR_DROP = "Fix or drop those rows."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
-    columns: tuple[str, ...]
-    must: str
-    holds: Callable[[Any], Any]
+    claim: str
+    holds: pl.Expr  # false on the rows that break the rule; null breaks nothing
     advice: str
-    nullable: bool = False
-    interval: bool = False  # true of all values if it is true of the smallest and the largest
-    signs: tuple[int, ...] | None = None  # if given, the rule is about the columns' signed sum
-    fraction: bool = False  # values up to 100 suggest percentages
+    example: pl.Expr  # what a message shows of such a row
+    columns: Sequence[Column] = ()  # the input that it judges; no later filter on these may get past it
+    percentages: bool = False  # whether values up to 100 suggest percentages
+    error: type[CalibError] = InputError
 
-    def expressions(self) -> list[pl.Expr]:
-        """Boolean expressions that are true on valid rows."""
-        subjects = [literal(name) for name in self.columns]
-        if self.signs:
-            terms = [subject.cast(pl.Float64) * sign for subject, sign in zip(subjects, self.signs, strict=True)]
-            subjects = [pl.sum_horizontal(terms, ignore_nulls=False)]
-        return [subject.pipe_with_dtype(self._test).fill_null(self.nullable) for subject in subjects]
 
-    def _test(self, subject: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-        if dtype == pl.Null:
-            return subject.cast(pl.Boolean)
-        numeric = dtype.is_numeric() or dtype == pl.Boolean
-        return self.holds(subject.cast(pl.Float64 if numeric else pl.String))
+def as_schema(rules: Sequence[Rule]) -> "Schema":
+    from polars_calib.inputs.validation import schema_of  # Pandera is slow to import, so that waits for its first use
+
+    return schema_of(rules)
+
+
+def is_probability(values: pl.Expr) -> pl.Expr:
+    return values.is_between(-CLIP, 1 + CLIP)
+
+
+def is_size(values: pl.Expr) -> pl.Expr:
+    return values.is_between(0, sys.float_info.max).fill_null(False)
+
+
+def is_binary(values: pl.Expr) -> pl.Expr:
+    return (values == 0) | (values == 1)
+
+
+def clipped(probability: pl.Expr) -> pl.Expr:
+    # Polars skips a branch that no row takes, which makes this five times as fast as `clip` alone.
+    outside = ~probability.is_between(0, 1)
+    return pl.when(outside).then(probability.clip(0, 1)).otherwise(probability)
 
 
 def rounding(count: Any) -> Any:
@@ -49,82 +59,74 @@ def rounding(count: Any) -> Any:
     return np.minimum(0.005 * count, 0.05) + 1e-7
 
 
-def _between(low: float, high: float, value: Any) -> Any:
-    return (value >= low) & (value <= high)
+def _about(column: Column, must: str, holds: pl.Expr, advice: str, *, percentages: bool = False) -> Rule:
+    claim = f"Column {column.name!r} must {must}"
+    return Rule(claim, holds, advice, example=column.values, columns=[column], percentages=percentages)
 
 
-def _binary(value: Any) -> Any:
-    return (value == 0) | (value == 1)
+def probabilities(column: Column, *, nullable: bool) -> Rule:
+    holds = is_probability(column.floats)
+    advice = "Fix or drop those rows; a missing value must be null, not NaN."
+    if not nullable:
+        holds = holds.fill_null(False)
+        advice = FIX_OR_DROP
+    return _about(column, "hold probabilities from 0 to 1", holds, advice, percentages=True)
 
 
-def _whole(value: Any) -> Any:
-    return _between(0, 2.0**53, value) & (value % 1 == 0)
-
-
-def _among(labels: Sequence[Any], value: Any) -> Any:
-    return value.is_in([label if isinstance(label, str) else float(label) for label in labels])
-
-
-_size = partial(_between, 0, math.nextafter(math.inf, 0))
-
-
-def probabilities(columns: Sequence[str], *, nullable: bool) -> Rule:
-    holds = partial(_between, -CLIP, 1 + CLIP)
-    advice = "Fix or drop those rows" + ("; a missing value must be null, not NaN." if nullable else ".")
-    return Rule(tuple(columns), "hold probabilities from 0 to 1", holds, advice, nullable, interval=True, fraction=True)
-
-
-def sum_to_one(columns: Sequence[str], *, nullable: bool) -> Rule:
+def sum_to_one(columns: Sequence[Column], *, hint: str = "") -> Rule:
     slack = float(rounding(len(columns)))
-    holds = partial(_between, 1 - slack, 1 + slack)
-    hint = "" if nullable else " (`classes=` lists those without a target)"
-    advice = f"Name every class{hint}, or divide each row by its sum."
-    must = f"sum to 1 in each row, within {slack:.3g}"
-    return Rule(tuple(columns), must, holds, advice, nullable, interval=True, signs=(1,) * len(columns))
+    total = pl.sum_horizontal([column.floats for column in columns], ignore_nulls=False)
+    return Rule(
+        claim=f"Columns {listing(names_of(columns))} must sum to 1 in each row, within {slack:.3g}",
+        holds=total.is_between(1 - slack, 1 + slack),
+        advice=f"Name every class{hint}, or divide each row by its sum.",
+        example=total,
+        columns=columns,
+    )
 
 
-def weights(column: str) -> Rule:
-    return Rule((column,), "hold finite weights of 0 or more", _size, "Fix or drop those rows.", interval=True)
+def weights(column: Column) -> Rule:
+    return _about(column, "hold finite weights of 0 or more", is_size(column.floats), FIX_OR_DROP)
 
 
-def target_values(columns: Sequence[str]) -> Rule:
-    return Rule(tuple(columns), "hold finite targets of 0 or more", _size, "Fix those targets.", interval=True)
+def target_values(column: Column) -> Rule:
+    return _about(column, "hold finite targets of 0 or more", is_size(column.floats), "Fix those targets.")
 
 
-def binary_outcome(column: str) -> Rule:
+def binary_outcome(column: Column) -> Rule:
     advice = (
         "For other labels, name the event with `positive=`. For ties coded 0.5, filter them out to drop them, "
         "or pass `positive=1` to count them as non-events."
     )
-    return Rule((column,), "hold 0 or 1", _binary, advice, nullable=True)
+    return _about(column, "hold 0 or 1", is_binary(column.floats), advice)
 
 
-def any_label(column: str) -> Rule:
-    holds = partial(_between, -math.inf, math.inf)
-    return Rule((column,), "hold labels, not NaN", holds, "A missing outcome must be null.", True, interval=True)
+def any_label(column: Column) -> Rule:
+    return _about(column, "hold labels, not NaN", column.floats.is_not_nan(), "A missing outcome must be null.")
 
 
-def known_label(column: str, labels: Mapping[Any, str]) -> Rule:
-    must = f"hold one of the labels {listing(labels)}"
-    return Rule((column,), must, partial(_among, list(labels)), "Map every label to a forecast column.", True)
+def known_label(column: Column, labels: Sequence[Any], place: pl.Expr) -> Rule:
+    """`place` is the label's place among the labels, or null."""
+    holds = place.is_not_null() | column.values.is_null()
+    return _about(column, f"hold one of the labels {listing(labels)}", holds, "Map every label to a forecast column.")
 
 
-def counts(column: str) -> Rule:
+def counts(column: Column) -> Rule:
+    holds = column.floats.is_between(0, 2.0**53) & (column.floats.floor() == column.floats)
+    advice = "Round them, or write events and non-events as rows with a `weight=`."
+    return _about(column, "hold whole numbers of 0 or more", holds, advice)
+
+
+def events_within_trials(outcome: Column, trials: Column) -> Rule:
     return Rule(
-        (column,),
-        "hold whole numbers of 0 or more",
-        _whole,
-        "Round them, or write events and non-events as rows with a `weight=`.",
-        True,
+        claim=f"Columns {trials.name!r}, {outcome.name!r} must show no more events than trials",
+        holds=outcome.floats <= trials.floats,
+        advice="With `trials=`, the outcome is the number of events among that many trials.",
+        example=outcome.values,
+        columns=[trials, outcome],
     )
 
 
-def events_within_trials(outcome: str, trials: str) -> Rule:
-    advice = "With `trials=`, the outcome is the number of events among that many trials."
-    must = "show no more events than trials"
-    return Rule((trials, outcome), must, _size, advice, nullable=True, interval=True, signs=(1, -1))
-
-
-def orderable(columns: Sequence[str]) -> Rule:
-    holds = partial(_between, -math.inf, math.inf)
-    return Rule(tuple(columns), "hold numbers, not null or NaN", holds, "Drop those rows.", interval=True)
+def orderable(column: Column) -> Rule:
+    holds = column.floats.is_not_nan().fill_null(False)
+    return _about(column, "hold numbers, not null or NaN", holds, "Drop those rows.")

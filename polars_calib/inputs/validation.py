@@ -1,6 +1,5 @@
-"""The rules as Pandera schemas. Nothing imports this module until it is needed."""
+"""The Pandera schemas that hold the rules. Nothing imports this module until it is needed."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,48 +9,93 @@ import polars as pl
 from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError
 
-from polars_calib.inputs.columns import listing
+from polars_calib.frames import is_pattern
+from polars_calib.inputs.guard import VALID, behind_guard
 from polars_calib.inputs.rules import Rule
 
 
+class RuleCheck(pa.Check):
+    """A check whose expression a plan can evaluate too."""
+
+    def __init__(self, rule: Rule) -> None:
+        super().__init__(partial(_evaluate, rule), name=rule.claim, error=rule.claim)
+        self.rule = rule
+
+    @classmethod
+    def get_backend(cls, check_obj: Any) -> Any:
+        return pa.Check.get_backend(check_obj)  # Pandera looks it up by the exact class
+
+
+def _evaluate(rule: Rule, data: pa.PolarsData) -> pl.LazyFrame:
+    return data.lazyframe.select(valid=rule.holds.fill_null(True))
+
+
 class Schema(pa.DataFrameSchema):
-    """A schema that checks a LazyFrame's values as they stream by; Pandera alone checks only its names."""
+    """A schema that checks a LazyFrame's values as they stream by. Pandera alone checks only its names."""
 
     @classmethod
     def get_backend(cls, *args: Any, **options: Any) -> Any:
         return pa.DataFrameSchema.get_backend(*args, **options)  # Pandera looks it up by the exact class
 
-    def validate(self, check_obj: Any, *args: Any, **options: Any) -> Any:
-        def validate_values(frame: pl.DataFrame) -> pl.DataFrame:
-            with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
-                return pa.DataFrameSchema.validate(self, frame, *args, **options)
+    @property
+    def rules(self) -> list[Rule]:
+        return [check.rule for check in self.checks if isinstance(check, RuleCheck)]
 
+    def validate(
+        self,
+        check_obj: Any,
+        head: int | None = None,
+        tail: int | None = None,
+        sample: int | None = None,
+        random_state: int | None = None,
+        lazy: bool = False,
+        inplace: bool = False,
+    ) -> Any:
+        """Check a DataFrame now, or a LazyFrame when it is collected.
+
+        A report of all failures (`lazy=True`), a subset of the rows and unique keys each need the whole frame, so
+        with them a LazyFrame is held in memory.
+        """
+        subset = {"head": head, "tail": tail, "sample": sample}
+        validate = partial(self._validate_values, **subset, random_state=random_state, lazy=lazy)
         if not isinstance(check_obj, pl.LazyFrame):
-            return validate_values(check_obj)
-        schema = validate_values(pl.DataFrame(schema=check_obj.collect_schema())).schema
-        # Uniqueness spans batches. Only targets ask for it, and they are small.
-        return check_obj.map_batches(validate_values, schema=schema, streamable=not self.unique)
+            return validate(check_obj, inplace=inplace)
+        schema = self._validate_values(pl.DataFrame(schema=check_obj.collect_schema()), lazy=lazy).schema
+        row_by_row = not self.unique and all(size is None for size in subset.values())
+        checked = check_obj.map_batches(
+            partial(_marked_valid, validate),
+            schema={**schema, VALID: pl.Boolean},
+            streamable=row_by_row and not lazy,
+            predicate_pushdown=row_by_row,
+        )
+        judged = [column.source for rule in self.rules for column in rule.columns]
+        return behind_guard(checked, [*judged, *(name for name in self.columns if name in schema)])
+
+    def _validate_values(self, frame: pl.DataFrame, **options: Any) -> pl.DataFrame:
+        with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
+            return super().validate(frame, **options)
 
 
-def _run(rule: Rule, data: pa.PolarsData) -> pl.LazyFrame:
-    return data.lazyframe.select(valid=pl.all_horizontal(rule.expressions()))
+def _marked_valid(validate: Callable[[pl.DataFrame], pl.DataFrame], batch: pl.DataFrame) -> pl.DataFrame:
+    return validate(batch).with_columns(pl.lit(True).alias(VALID))
 
 
-def _types(check: Callable[[Any], Any], data: pa.PolarsData) -> bool:
-    check(data.lazyframe.collect_schema())  # Pandera reports what this raises
+def schema_of(rules: Sequence[Rule]) -> Schema:
+    return Schema(checks=[RuleCheck(rule) for rule in rules])
+
+
+def public_schema(
+    schema: Schema, names: Sequence[str], check_types: Callable[[Any], Any], unique: Sequence[str] = ()
+) -> Schema:
+    """The schema, with the checks of names and types that a method makes at the call. `check_types` raises."""
+    columns = {name: pa.Column(nullable=True) for name in names if not is_pattern(name)}
+    types = pa.Check(partial(_types_fit, check_types), name="names and types")
+    return Schema(columns, checks=[types, *schema.checks], unique=list(unique) or None)
+
+
+def _types_fit(check_types: Callable[[Any], Any], data: pa.PolarsData) -> bool:
+    check_types(data.lazyframe.collect_schema())  # Pandera reports what this raises
     return True
-
-
-def schema_of(rules: Sequence[Rule], types: Callable[[Any], Any] | None = None, unique: Sequence[str] = ()) -> Schema:
-    """`types` raises if a frame's names or types are wrong."""
-    named = [*unique, *(name for rule in rules for name in rule.columns)]
-    columns = {
-        name: pa.Column(nullable=True) for name in named if not re.fullmatch(r"\^.*\$|\*", name)
-    }  # Pandera's patterns
-    claims = [f"{listing(rule.columns)} must {rule.must}" for rule in rules]
-    checks = [pa.Check(partial(_run, r), name=claim, error=claim) for r, claim in zip(rules, claims, strict=True)]
-    first = [pa.Check(partial(_types, types), name="names and types")] if types else []
-    return Schema(columns, checks=first + checks, unique=list(unique) or None)
 
 
 def explain(rule: Rule, rows: pl.DataFrame) -> Exception | None:

@@ -1,1 +1,1 @@
-"""Calibrates class probabilities and row weights to known totals."""
+"""Shifts class probabilities to known totals, and counts the ranks that this flips."""

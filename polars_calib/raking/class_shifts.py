@@ -6,16 +6,18 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.errors import InfeasibleError
-from polars_calib.execution.groups import describe
-from polars_calib.execution.rows import Rows
-from polars_calib.fitting import newton
-from polars_calib.raking import kernels
-from polars_calib.raking.balancing import Balanced, Balancing, Curvature
-from polars_calib.raking.design import Design, Levels
-from polars_calib.raking.kernels import Factors
+from polars_calib.keys import describe
+from polars_calib.solver import kernels, newton
+from polars_calib.solver.balancing import Balanced, Balancing, Curvature
+from polars_calib.solver.design import Design, Levels
+from polars_calib.solver.kernels import Factors
+from polars_calib.solver.rows import Rows
 
 MOST_DENSE_CLASSES = 24  # past this, products with the Hessian cost less than forming it
 MOST_DENSE_ENTRIES = 10_000_000
+FEW_CLASSES = 4  # whose Hessians are formed for any number of cells
+SAMPLE_TOLERANCE = 1e-4
+SAMPLE_PASSES = 12
 
 
 class ClassShifts(Balancing):
@@ -25,33 +27,40 @@ class ClassShifts(Balancing):
 
     def __init__(self, rows: Rows, design: Design, totals: Array, labels: list[str], tol: float) -> None:
         super().__init__(design, totals)
-        self._rows, self._labels, self._tol = rows, labels, tol
-        count = len(totals)
-        self.exact_curvature = count <= 4 or (
-            count <= MOST_DENSE_CLASSES and count**2 * design.cells.height <= MOST_DENSE_ENTRIES
-        )
+        self._rows = rows
+        self._labels = labels
+        self._tol = tol
+        self._hessians_fit = len(totals) ** 2 * design.cells.height <= MOST_DENSE_ENTRIES
+        self.exact_curvature = len(totals) <= FEW_CLASSES or (len(totals) <= MOST_DENSE_CLASSES and self._hessians_fit)
 
     def run(self, steps: int | None) -> Balanced:
-        columns = self._rows.survey.sums["sums"]
-        if (self.free & (self.design.gather(columns) == 0)).any():
-            self._check_sets(np.where(self.free & (self.design.gather(columns) == 0), 1.0, 0), np.ones(self.size, bool))
+        columns = self._rows.sums["sums"]
+        absent = self.free & (self.design.gather(columns) == 0)
+        if absent.any():
+            self._check_sets(absent * 1.0, np.ones(self.size, bool))
         if steps is not None:
             return self._iterate(steps, columns)
         start = self._sampled_start()
-        return self.solve(self.start(columns) if start is None else start, self._tol)
+        if start is None:
+            start = self.start(columns)
+        return self.solve(start, self._tol)
 
     def _sampled_start(self) -> Array | None:
         """The shifts that a sample needs, which are about three digits of the answer."""
-        sample = self._rows.sample(kernels.add_columns, len(self.totals)) if self.design.single else None
-        if sample is None or not (sums := sample.survey.sums)["sums"][self.free].all():
+        if not self.design.single:
             return None
-        totals = self.totals * divide(sums["weight"], self._rows.survey.sums["weight"])
-        problem = ClassShifts(sample, self.design, totals, self._labels, 1e-4)
+        sample = self._rows.sample(kernels.add_columns, len(self.totals))
+        if sample is None or not sample.sums["sums"][self.free].all():
+            return None
+        totals = self.totals * divide(sample.sums["weight"], self._rows.sums["weight"])
+        problem = ClassShifts(sample, self.design, totals, self._labels, SAMPLE_TOLERANCE)
         try:
-            solution = newton.solve(problem, problem.start(sums["sums"]), 1e-4, most_passes=12)
+            solution = newton.solve(problem, problem.start(sample.sums["sums"]), SAMPLE_TOLERANCE, SAMPLE_PASSES)
         except InfeasibleError:  # the rows that make it possible may not be in the sample
             return None
-        return solution.x if (solution.gap <= 1e-4).all() else None
+        if not (solution.gap <= SAMPLE_TOLERANCE).all():
+            return None
+        return solution.x
 
     def centred(self, shifts: Array, weight: Array) -> Array:
         """Make later margins average 0. Where all levels have targets, an amount can move between margins freely."""
@@ -67,7 +76,8 @@ class ClassShifts(Balancing):
         return shifts
 
     def _iterate(self, steps: int, sums: Array) -> Balanced:
-        x, everything = np.zeros_like(self.totals), np.ones(self.size, bool)
+        x = np.zeros_like(self.totals)
+        everything = np.ones(self.size, bool)
         for margin in self.design.margins * steps:
             step = np.where(self.totals == 0, -np.inf, self.scaling(self.design.gather(sums)))
             x[:, margin.span] += step[:, margin.span]
@@ -75,11 +85,13 @@ class ClassShifts(Balancing):
         return Balanced(x, sums)
 
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
-        kind = None if not curvature else "pairs" if self.exact_curvature else "squares"
-        sums = self._rows.sum(
-            partial(kernels.add_shifted, Factors.of(self.design.spread(x)), kind), active[self.cell_owner]
-        )
-        if (stranded := sums.pop("stranded", np.zeros(0))).any():
+        kind = None
+        if curvature:
+            kind = "pairs" if self.exact_curvature else "squares"
+        kernel = partial(kernels.add_shifted, Factors.of(self.design.spread(x)), kind)
+        sums = self._rows.sum(kernel, active[self.cell_owner])
+        stranded = sums.pop("stranded", np.zeros(0))
+        if stranded.any():
             cells = np.flatnonzero(stranded)
             zero = np.flatnonzero(self.design.spread(x)[:, cells[0]] == -np.inf)
             raise InfeasibleError(
@@ -100,7 +112,8 @@ class ClassShifts(Balancing):
 
             return Curvature(self.design.gather(sums["sums"] - sums["squares"]), product)
         # The diagonal is the sum of the other entries. As sum(w q) - sum(w q^2) it would cancel where q is near 1.
-        count, (first, second) = len(x), np.triu_indices(len(x), 1)
+        count = len(x)
+        first, second = np.triu_indices(count, 1)
         blocks = np.zeros((count, count, self.design.size))
         blocks[first, second] = blocks[second, first] = -self.design.gather(sums["pairs"])
         blocks[range(count), range(count)] = -blocks.sum(axis=0)
@@ -110,7 +123,7 @@ class ClassShifts(Balancing):
 
     def persevere(self) -> None:
         super().persevere()
-        self.exact_curvature |= len(self.totals) ** 2 * self.design.cells.height <= MOST_DENSE_ENTRIES
+        self.exact_curvature |= self._hessians_fit
 
     def reach(self, step: Array) -> Array:
         return self.by_problem(np.ptp(self.design.spread(step), axis=0))
@@ -138,7 +151,8 @@ class ClassShifts(Balancing):
             # The same gap seen from the other classes, which may be so small that only they can show it.
             short[:-1] |= (np.cumsum(given[::-1], axis=0) > np.cumsum(asked[::-1], axis=0) * (1 + self._tol))[-2::-1]
             short[-1] = False
-            if (short := short & active[self.owner[margin.span]]).any():
+            short &= active[self.owner[margin.span]]
+            if short.any():
                 raise self._shortfall(margin, short, order, asked, given)
 
     def _shortfall(self, margin: Levels, short: Array, order: Array, asked: Array, given: Array) -> InfeasibleError:

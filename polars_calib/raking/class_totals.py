@@ -7,46 +7,54 @@ import polars as pl
 
 from polars_calib.arrays import Array, divide
 from polars_calib.errors import CalibError, InfeasibleError, InputError
-from polars_calib.execution.groups import describe
-from polars_calib.execution.rows import Block, Rows
-from polars_calib.inputs.columns import listing
+from polars_calib.inputs.margins import Target
 from polars_calib.inputs.rules import CLIP, rounding
-from polars_calib.raking import kernels
-from polars_calib.raking.balancing import agree
+from polars_calib.keys import describe
 from polars_calib.raking.class_shifts import ClassShifts
-from polars_calib.raking.design import Design, Overlap
-from polars_calib.raking.margins import Target
+from polars_calib.solver import kernels
+from polars_calib.solver.balancing import agree
+from polars_calib.solver.design import Design, Overlap
+from polars_calib.solver.rows import Block, Rows
+from polars_calib.text import listing
 
 SAME = 1e-6  # margins this close differ only by the precision in which their targets were stored
 
 
 def shares_of(target: Target, values: Array, weight: Array, keys: pl.DataFrame, *, complete: bool) -> Array:
     """Checked shares, of the target's columns by levels. `complete` says that every class has a target."""
-    total, count = values.sum(axis=0), len(values)
+    total = values.sum(axis=0)
     whole = weight if target.kind == "totals" else np.ones(len(weight))
-    if target.kind == "ratios":
-        valid, must = total > 0, "sum to more than 0"
-    elif target.kind == "totals":
-        valid = agree(total, whole, count) if complete else total <= whole * (1 + CLIP)
-        must = f"sum to {'' if complete else 'at most '}the weight of the rows"
-    else:
-        valid = (
-            np.abs(total - 1) <= rounding(count) if complete else total <= 1 + (CLIP if count == 1 else rounding(count))
-        )
-        must = "sum to 1" if complete else "sum to at most 1"
-    if len(wrong := np.flatnonzero(~valid & ~np.isnan(total) & ((weight > 0) | (target.kind == "totals")))):
-        found = f"{total[wrong[0]]:.10g}" + (
-            f" against a weight of {whole[wrong[0]]:.10g}" if target.kind == "totals" else ""
-        )
-        advice = 'For counts or percentages of which only the proportions matter, pass kind="ratios".'
-        if not complete and target.kind == "shares":
-            advice = 'Give shares as fractions, not percentages, and counts with kind="totals".'
+    valid, must, advice = _expected_sum(target.kind, total, whole, classes=len(values), complete=complete)
+    matters = (weight > 0) | (target.kind == "totals")
+    wrong = np.flatnonzero(~valid & ~np.isnan(total) & matters)
+    if len(wrong):
+        found = f"{total[wrong[0]]:.10g}"
+        if target.kind == "totals":
+            found += f" against a weight of {whole[wrong[0]]:.10g}"
         raise InputError(
             f"The {target.kind} for {listing(target.columns)} must {must}, but in {describe(keys, wrong)} they sum to "
-            f"{found}. "
-            f"{advice if target.kind == 'shares' or (complete and target.kind == 'totals') else 'Fix those targets.'}"
+            f"{found}. {advice}"
         )
-    return divide(values, total if complete else np.maximum(total, whole))
+    if complete:
+        return divide(values, total)
+    return divide(values, np.maximum(total, whole))
+
+
+def _expected_sum(kind: str, total: Array, whole: Array, *, classes: int, complete: bool) -> tuple[Array, str, str]:
+    """Which levels' targets have the sum that they should, what that is, and what to do if not."""
+    fix = "Fix those targets."
+    use_ratios = 'For counts or percentages of which only the proportions matter, pass kind="ratios".'
+    if kind == "ratios":
+        return total > 0, "sum to more than 0", fix
+    if kind == "totals" and complete:
+        return agree(total, whole, classes), "sum to the weight of the rows", use_ratios
+    if kind == "totals":
+        return total <= whole * (1 + CLIP), "sum to at most the weight of the rows", fix
+    if complete:
+        return np.abs(total - 1) <= rounding(classes), "sum to 1", use_ratios
+    slack = CLIP if classes == 1 else rounding(classes)
+    use_fractions = 'Give shares as fractions, not percentages, and counts with kind="totals".'
+    return total <= 1 + slack, "sum to at most 1", use_fractions
 
 
 def fill_implied(shares: Array) -> None:
@@ -98,10 +106,10 @@ class Agreement:
         unknown = np.isnan(own)
         rest = divide(weight - np.nansum(own, axis=0), unknown.sum(axis=0), 0)
         block = Block(np.where(unknown, rest, own) / weight, weight, overlap.sets[1][levels])
-        rows = Rows.of([block], pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_columns)
-        goal = np.where(np.isnan(second) | (rows.survey.sums["weight"] == 0), np.nan, first)
+        rows = Rows.of(block, pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_columns)
+        goal = np.where(np.isnan(second) | (rows.sums["weight"] == 0), np.nan, first)
         try:
-            shifts = ClassShifts(rows, Design(rows.survey.keys, [["cell"]]), goal, self.labels, 1e-12).run(None).shifts
+            shifts = ClassShifts(rows, Design(rows.keys, [["cell"]]), goal, self.labels, 1e-12).run(None).shifts
         except CalibError as error:
             advice = "Zeros in the targets keep any shift from reconciling them."
             raise InfeasibleError(f"{self._disagreement(overlap)} {advice}") from error

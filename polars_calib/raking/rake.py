@@ -1,8 +1,8 @@
 """Raking class probabilities, from the arguments to the solved shifts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,169 +10,212 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
-from polars_calib.execution.groups import describe
-from polars_calib.execution.rows import Block, Reading
-from polars_calib.execution.sources import Source
-from polars_calib.fitting.fit import Fit
-from polars_calib.fitting.matching import require_unmatched
+from polars_calib.frames import Schema, floats, hidden
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import (
-    Names,
-    Schema,
-    key_names,
-    listing,
-    names,
+    Column,
+    IntoColumn,
+    IntoColumns,
+    find_numbers,
+    find_optional_number,
+    names_of,
     output_names,
-    require_between,
-    require_numbers,
+    require_room,
 )
-from polars_calib.inputs.guards import floats
-from polars_calib.raking import kernels
+from polars_calib.inputs.margins import Margin, Target, Targets, all_keys, class_targets
+from polars_calib.inputs.options import require_between, require_tolerance, require_unmatched
+from polars_calib.keys import describe
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.raking.class_totals import Agreement, fill_implied, shares_of
-from polars_calib.raking.design import Design, align
-from polars_calib.raking.margins import Margin, Target, Targets, class_targets
-from polars_calib.raking.raked import Raked, share_columns
-from polars_calib.raking.shifting import Shifting
+from polars_calib.raking.raked import Raked, row_checksum, share_columns
+from polars_calib.raking.shifting import shift_schema, shifted
+from polars_calib.solver import kernels
+from polars_calib.solver.design import Design, Levels, align
+from polars_calib.solver.rows import WEIGHT, Reading, hold
+from polars_calib.storage.fits import FitRecord
+from polars_calib.streaming.passes import Selection
+from polars_calib.streaming.sources import Source
+from polars_calib.streaming.transforms import FittedTransform, Transform
+from polars_calib.text import listing
 
 MOST_CLASSES = 20_000
 MOST_STEPS = 100_000
 
 
+@dataclass(frozen=True, kw_only=True)
+class RakeOptions:
+    """The keyword arguments of `Calib.rake`."""
+
+    by: IntoColumns | None
+    weight: IntoColumn | None
+    classes: IntoColumns | None
+    kind: str
+    suffix: str
+    unmatched: str
+    floor: float
+    steps: int | None
+    tol: float
+    reconcile: bool
+
+    def __post_init__(self) -> None:
+        require_unmatched(self.unmatched)
+        require_between(self.floor, "floor", 0, 0.5)
+        require_tolerance(self.tol)
+        if self.steps is not None:
+            require_between(self.steps, "steps", 1, MOST_STEPS, whole=True)
+
+
 class Rake:
     """A checked request. The solver sees the classes that have targets, and all the others pooled as one more."""
 
-    def __init__(
-        self,
-        schema: Schema,
-        targets: Targets | Margin | Sequence[Margin],
-        by: Names | None,
-        weight: str | None,
-        classes: Names | pl.Expr | None,
-        kind: str,
-        suffix: str,
-        unmatched: str,
-        floor: float,
-        steps: int | None,
-        tol: float,
-        reconcile: bool,
-    ) -> None:
-        require_numbers(schema, [weight], "weight")
-        self._targets = class_targets(schema, targets, by, kind)
+    def __init__(self, source: Source, targets: Targets | Margin | Sequence[Margin], options: RakeOptions) -> None:
+        self._source = source
+        self._options = options
+        weight = find_optional_number(source.schema, options.weight, "weight")
+        self._targets = class_targets(source.schema, targets, options.by, options.kind)
         self._targeted = list(dict.fromkeys(name for target in self._targets for name in target.columns))
-        self._by = list(dict.fromkeys(name for target in self._targets for name in target.by))
-        self._classes = Classes(_class_columns(schema, classes, self._targeted, [*self._by, weight]), weight, floor)
-        require_unmatched(unmatched)
-        require_between(floor, "floor", 0, 0.5)
-        require_between(tol, "tol", 1e-13, 0.5)
-        if steps is not None:
-            require_between(steps, "steps", 1, MOST_STEPS, whole=True)
-        self.outputs = output_names(schema, self._classes.columns, suffix)
-        self._schema, self._unmatched, self._tol, self._reconcile = schema, unmatched, tol, reconcile
-        self._steps = None if steps is None else int(steps)
-        self._check_targets()
-
-    def _check_targets(self) -> None:
+        self._by = all_keys(self._targets)
+        columns = _class_columns(source.schema, options.classes, self._targeted)
+        _require_apart(columns, self._by if weight is None else [*self._by, weight])
+        self._classes = Classes(columns, weight, options.floor)
+        self._outputs = output_names(source.schema, columns, options.suffix)
         for target in self._targets:
-            if target.kind == "ratios" and not self._complete(target):
-                raise InputError(
-                    'kind="ratios" needs a target for each of two or more classes. Use "shares" or "totals".'
-                )
-            if target.kind != "totals" and not target.keys and isinstance(target.frame, pl.DataFrame):
-                values = np.stack([floats(column) for column in target.frame])
-                shares_of(target, values, np.ones(target.frame.height), pl.DataFrame(), complete=self._complete(target))
+            self._check_target(target)
+
+    def _check_target(self, target: Target) -> None:
+        """As far as that is possible without the rows."""
+        complete = self._complete(target)
+        if target.kind == "ratios" and not complete:
+            raise InputError('kind="ratios" needs a target for each of two or more classes. Use "shares" or "totals".')
+        if target.kind != "totals" and not target.keys and isinstance(target.frame, pl.DataFrame):
+            values = np.stack([floats(column) for column in target.frame])
+            shares_of(target, values, np.ones(target.frame.height), pl.DataFrame(), complete=complete)
 
     def _complete(self, target: Target) -> bool:
         return len(target.columns) == len(self._classes.columns) > 1
 
-    @cached_property
-    def _labels(self) -> list[str]:
-        rest = [name for name in self._classes.columns if name not in self._place]
-        others = [f"1 - {self._targeted[0]!r}"] if len(self._classes.columns) == 1 else [listing(rest)] if rest else []
-        return [repr(name) for name in self._targeted] + others
+    def fit(self) -> FitRecord:
+        self._require_room_in_fit()
+        return self._solve().record()
 
-    @cached_property
-    def _place(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self._targeted)}
+    def transform(self, on_fit: Callable[[FitRecord], object] | None = None) -> Any:
+        if on_fit is not None:
+            self._require_room_in_fit()
 
-    def _solve(self, source: Source) -> Raked:
+        def table() -> pl.DataFrame:
+            raked = self._solve()
+            if on_fit is not None:
+                on_fit(raked.record())
+            return raked.table()
+
+        classes = self._classes
+        transform = FittedTransform(
+            by=self._by,
+            values=shift_schema(len(classes.columns)),
+            joined=Transform(inputs=classes.inputs, outputs=self._outputs, compute=partial(shifted, classes)),
+            checksum=row_checksum(classes, len(self._targeted)),
+        )
+        return self._source.fit_transform(transform, table)
+
+    def _require_room_in_fit(self) -> None:
+        results = ["rows", "weight", "gap", *share_columns(self._targeted), *names_of(self._classes.columns)]
+        if len(self._targets) > 1:
+            if "margin" in results:
+                raise InputError("The class column 'margin' is named like the column that numbers the margins.")
+            results.append("margin")
+        require_room(self._by, results)
+
+    def _variables(self) -> dict[str, pl.Expr]:
+        """The solver's classes, by the labels that messages give them."""
+        targeted = len(self._targeted)
+        floored = self._classes.floored
+        variables = dict(zip(map(repr, self._targeted), floored[:targeted], strict=True))
+        if self._classes.binary:
+            variables[f"1 - {self._targeted[0]!r}"] = 1 - floored[0]
+        elif len(floored) > targeted:
+            variables[listing(names_of(self._classes.columns[targeted:]))] = pl.sum_horizontal(floored[targeted:])
+        return variables
+
+    def _reading(self, variables: Sequence[pl.Expr]) -> Reading:
+        columns = {hidden(f"class {place}"): values for place, values in enumerate(variables)}
+        if self._classes.weight is not None:
+            columns[WEIGHT] = self._classes.weight.floats
+        selection = Selection(by=self._by, inputs=self._classes.inputs, rules=self._classes.rules, columns=columns)
+        return Reading(selection=selection, survey=kernels.add_columns)
+
+    def _solve(self) -> Raked:
+        options = self._options
         frames = [target.collect() for target in self._targets]
-        read = _Read(self._classes, len(self._targeted))
-        reading = Reading(self._schema, self._by, self._classes.inputs, read, kernels.add_columns, len(self.outputs))
-        with source.hold(reading) as rows:
-            design = Design(rows.survey.keys, [target.by for target in self._targets])
-            count, weight, before = (design.gather(rows.survey.sums[name]) for name in ("rows", "weight", "sums"))
-            matched, totals = self._totals(design, frames, count, weight)
-            shifts, after = np.zeros_like(totals), before
+        variables = self._variables()
+        labels = list(variables)
+        with hold(self._source, self._reading(list(variables.values()))) as rows:
+            design = Design(rows.keys, [names_of(target.by) for target in self._targets])
+            weight = design.gather(rows.sums["weight"])
+            matched, totals = self._totals(design, frames, len(labels), design.gather(rows.sums["rows"]), weight)
+            shifts, after = np.zeros_like(totals), rows.sums["sums"]
             if weight.any():
-                agreement = Agreement(self._targets, totals, weight, self._labels, self._reconcile)
+                agreement = Agreement(self._targets, totals, weight, labels, options.reconcile)
                 align(design, agreement.check, agreement.adjust)
-                problem = ClassShifts(rows, design, totals, self._labels, self._tol)
-                shifts, by_cell = problem.run(self._steps)
-                shifts, after = problem.centred(shifts, weight), design.gather(by_cell)
-            pooled = len(self._labels) < len(self.outputs)  # then the blocks lack columns that must be written
-            blocks = None if pooled else rows.blocks()
-        sums = (count, weight, matched, totals, before, after, shifts)
-        return Raked(self._classes, len(self._targeted), design, blocks, *sums)
+                problem = ClassShifts(rows, design, totals, labels, options.tol)
+                shifts, after = problem.run(None if options.steps is None else int(options.steps))
+                shifts = problem.centred(shifts, weight)
+        return Raked(
+            classes=self._classes,
+            targeted=len(self._targeted),
+            design=design,
+            rows=rows.sums["rows"],
+            weight=rows.sums["weight"],
+            before=rows.sums["sums"],
+            after=after,
+            matched=matched,
+            totals=totals,
+            shifts=shifts,
+        )
 
-    def _totals(self, design: Design, frames: list[pl.DataFrame], count: Array, weight: Array) -> tuple[Array, Array]:
-        matched, shares = np.zeros(design.size, bool), np.full((len(self._labels), design.size), np.nan)
+    def _totals(
+        self, design: Design, frames: list[pl.DataFrame], classes: int, count: Array, weight: Array
+    ) -> tuple[Array, Array]:
+        """Which levels have targets, and the sum that each class must reach in each, or NaN."""
+        places = {name: place for place, name in enumerate(self._targeted)}
+        matched = np.zeros(design.size, bool)
+        shares = np.full((classes, design.size), np.nan)
         for target, frame, levels in zip(self._targets, frames, design.margins, strict=True):
             rows, values = levels.match(target, frame)
             matched[levels.span] = rows >= 0
-            if len(lost := np.flatnonzero((rows < 0) & (count[levels.span] > 0))) and self._unmatched == "raise":
-                raise InputError(
-                    f"There is no target for {describe(levels.keys, lost)} "
-                    f"({count[levels.span][lost].sum():,.0f} rows). "
-                    "Keys must match exactly, in letter case and leading zeros too. "
-                    'Add the target, or pass `unmatched="keep"` to leave those rows unchanged.'
-                )
+            self._require_targets(levels, rows >= 0, count[levels.span])
             values[:, count[levels.span] == 0] = np.nan
             found = shares_of(target, values, weight[levels.span], levels.keys, complete=self._complete(target))
-            shares[[self._place[name] for name in target.columns], levels.span] = found
+            shares[[places[name] for name in target.columns], levels.span] = found
         fill_implied(shares)
         return matched, np.where(weight > 0, shares * weight, np.nan)
 
-    def transform(self, source: Source) -> Shifting:
-        return self._solve(source).shifting(self._schema, self.outputs, self._tol)
-
-    def fit(self, source: Source) -> tuple[Fit, Shifting]:
-        """The fit, and the transform that checks it against the rows that it writes."""
-        several = ["margin"] * (len(self._targets) > 1)
-        key_names(self._schema, self._by, ["rows", "weight", "gap", *share_columns(self._targeted), *several])
-        if set(several) & set(self._classes.columns):
-            raise InputError("The class column 'margin' is named like the column that numbers the margins. Rename it.")
-        raked = self._solve(source)
-        return raked.fit(), raked.shifting(self._schema, self.outputs, self._tol)
+    def _require_targets(self, levels: Levels, matched: Array, count: Array) -> None:
+        lost = np.flatnonzero(~matched & (count > 0))
+        if len(lost) and self._options.unmatched == "raise":
+            raise InputError(
+                f"There is no target for {describe(levels.keys, lost)} ({count[lost].sum():,.0f} rows). "
+                "Keys must match exactly, in letter case and leading zeros too. "
+                'Add the target, or pass `unmatched="keep"` to leave those rows unchanged.'
+            )
 
 
-def _class_columns(
-    schema: Schema, classes: Names | pl.Expr | None, targeted: list[str], others: list[Any]
-) -> list[str]:
+def _class_columns(schema: Schema, classes: IntoColumns | None, targeted: list[str]) -> list[Column]:
     """All class columns, those with targets first."""
-    if isinstance(classes, pl.Expr):
-        try:
-            classes = pl.LazyFrame(schema=dict(schema)).select(classes).collect_schema().names()
-        except pl.exceptions.ColumnNotFoundError as error:
-            raise InputError(f"`classes` names a column that the data lacks: {str(error).splitlines()[0]}") from error
-    listed = targeted if classes is None else names(classes, "classes")
-    require_numbers(schema, listed, "class")
+    listed = {column.name: column for column in find_numbers(schema, classes, "class")}
+    try:
+        unlisted = find_numbers(schema, [name for name in targeted if name not in listed], "class")
+    except InputError as error:
+        raise InputError(f"{error} Whatever the targets name must be a class or a `by` key; drop the rest.") from None
+    if unlisted and classes is not None:
+        raise InputError(f"There are targets for {listing(sorted(names_of(unlisted)))}, which `classes` does not list.")
+    listed |= {column.name: column for column in unlisted}
     if len(listed) > MOST_CLASSES:
         raise InputError(f"There are {len(listed):,} class columns, and the limit is {MOST_CLASSES:,}.")
-    if extra := set(targeted).difference(listed):
-        raise InputError(f"There are targets for {listing(sorted(extra))}, which `classes` does not list.")
-    if both := set(listed).intersection(others):
+    return [listed[name] for name in dict.fromkeys([*targeted, *listed])]
+
+
+def _require_apart(classes: Sequence[Column], others: Sequence[Column]) -> None:
+    sources = {column.source for column in others}
+    both = [column.name for column in classes if column.source in sources]
+    if both:
         raise InputError(f"{listing(sorted(both))} cannot be a class and also a key or the weight.")
-    return list(dict.fromkeys([*targeted, *listed]))
-
-
-@dataclass(frozen=True)
-class _Read:
-    classes: Classes
-    targeted: int
-
-    def __call__(self, batch: pl.DataFrame, cells: Array | None, _: set[Any]) -> Block:
-        values, weight = self.classes.read(batch)
-        if len(values) > self.targeted + 1:
-            values = np.concatenate([values[: self.targeted], values[self.targeted :].sum(axis=0, keepdims=True)])
-        return Block(values, weight, cells)

@@ -1,4 +1,4 @@
-"""A solved rake, and the two things made from it: a transform of its own rows, and a `Fit`."""
+"""A solved rake, and the two things made from it: the table for its own rows, and a fit to keep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,76 +7,103 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, divide
-from polars_calib.execution.groups import sort_order, table
-from polars_calib.execution.rows import Block
-from polars_calib.fitting.fit import Fit
+from polars_calib.arrays import Array, divide, times
+from polars_calib.frames import select
 from polars_calib.inputs.classes import Classes
-from polars_calib.inputs.columns import Schema, select
-from polars_calib.raking.design import Design
-from polars_calib.raking.shifting import MarginShifts, Promise, Shifting
+from polars_calib.inputs.columns import names_of
+from polars_calib.keys import keyed_table, sort_order
+from polars_calib.raking.shifting import shift_columns
+from polars_calib.solver.design import Design
+from polars_calib.storage.fits import FitRecord
+from polars_calib.streaming.transforms import fitted_table, result_name
+
+CHECKED_CLASSES = 8  # each result depends on all classes, so a few of them show any change
 
 
 def share_columns(targeted: Sequence[str]) -> list[str]:
     return [f"{name}_{stage}" for name in targeted for stage in ("before", "after", "target")]
 
 
-@dataclass(frozen=True)
-class Raked:
-    """The arrays are by level or, from `totals` on, of the solver's classes by levels."""
+def _checksum_factors(targeted: int) -> Array:
+    return np.arange(1.0, min(targeted, CHECKED_CLASSES) + 1)  # unequal, since the results always sum to 1
 
+
+def row_checksum(classes: Classes, targeted: int) -> pl.Expr:
+    terms = [pl.col(result_name(place)) * factor for place, factor in enumerate(_checksum_factors(targeted))]
+    weight = None if classes.weight is None else classes.weight.floats
+    return times(pl.sum_horizontal(terms), weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Raked:
     classes: Classes
     targeted: int  # how many of the first class columns have targets
     design: Design
-    blocks: list[Block] | None
+    # By cell:
     rows: Array
     weight: Array
-    matched: Array
-    totals: Array
-    before: Array
+    before: Array  # the sums of the solver's classes
     after: Array
+    # By level:
+    matched: Array
+    totals: Array  # of the solver's classes
     shifts: Array
+
+    @cached_property
+    def _idle(self) -> Array:
+        return np.isnan(self.totals).all(axis=0)
 
     @cached_property
     def _column_shifts(self) -> Array:
         """The shift of each class column: against the pooled rest where there is one, else around 0."""
         shifts, columns = self.shifts, len(self.classes.columns)
-        if columns == 1:
-            shifts = shifts[:1] - shifts[1:]
-        else:
-            finite = np.isfinite(shifts)
-            middle = divide(np.where(finite, shifts, 0).sum(axis=0), finite.sum(axis=0), 0)
-            origin = np.where(finite[-1], shifts[-1], middle) if columns > self.targeted else middle
-            shifts = (shifts - origin)[np.minimum(np.arange(columns), len(shifts) - 1)]
-        return np.where(np.isnan(self.totals).all(axis=0), np.nan, shifts)
+        if self.classes.binary:
+            return shifts[:1] - shifts[1:]
+        finite = np.isfinite(shifts)
+        origin = divide(np.where(finite, shifts, 0).sum(axis=0), finite.sum(axis=0), 0)
+        if columns > self.targeted:
+            origin = np.where(finite[-1], shifts[-1], origin)
+        return (shifts - origin)[np.minimum(np.arange(columns), len(shifts) - 1)]
 
-    def shifting(self, schema: Schema, outputs: Sequence[str], tol: float) -> Shifting:
-        margins = self.design.margins
-        expected = np.where(np.isnan(self.totals), np.nan, self.after)[: self.targeted]
-        sums, of_cell = [expected[:, m.span] for m in margins], [m.of_cell for m in margins]
-        promise = Promise(self.rows[margins[0].span].sum(), self.targeted, sums, tol, self.blocks, of_cell)
-        shifts = [MarginShifts(m.keys, self._column_shifts[:, m.span]) for m in margins]
-        return Shifting(schema, self.classes, shifts, outputs, None, promise)
+    @np.errstate(invalid="ignore")
+    def table(self) -> pl.DataFrame:
+        """For the `FittedTransform`."""
+        idle = self.design.spread(~self._idle) == 0
+        shifts = np.where(idle, np.nan, self.design.spread(np.where(self._idle, 0, self._column_shifts)))
+        factors = _checksum_factors(self.targeted)
+        checksum = np.where(idle, np.nan, np.dot(factors, self.after[: len(factors)]))
+        return fitted_table(self.design.cells, shift_columns(shifts), rows=self.rows, checksum=checksum)
 
-    def fit(self) -> Fit:
-        columns, names = self.classes.columns, share_columns(self.classes.columns[: self.targeted])
-        shares = divide(np.stack([self.before, self.after, self.totals], axis=1)[: self.targeted], self.weight)
-        gap = np.where(self.totals > 0, divide(np.abs(self.after - self.totals), self.totals, 0), 0).max(axis=0)
-        diagnostics = {"rows": self.rows.astype(np.int64), "weight": self.weight}
-        diagnostics |= dict(zip(names, shares.reshape(len(names), -1), strict=True)) | {"gap": gap}
-        shifts = dict(zip(columns, self._column_shifts, strict=True))
-        margins = [levels.keys.columns for levels in self.design.margins]
-        return Fit("rake", columns, margins, self._table(shifts), self._table(diagnostics), self.classes.floor)
+    def record(self) -> FitRecord:
+        columns = names_of(self.classes.columns)
+        weight, before, after = map(self.design.gather, (self.weight, self.before, self.after))
+        shares = divide(np.stack([before, after, self.totals], axis=1)[: self.targeted], weight)
+        names = share_columns(columns[: self.targeted])
+        gaps = np.where(self.totals > 0, divide(np.abs(after - self.totals), self.totals, 0), 0)
+        diagnostics = {
+            "rows": self.design.gather(self.rows).astype(np.int64),
+            "weight": weight,
+            **dict(zip(names, shares.reshape(len(names), -1), strict=True)),
+            "gap": gaps.max(axis=0),
+        }
+        shifts = np.where(self._idle, np.nan, self._column_shifts)
+        return FitRecord(
+            method="rake",
+            columns=columns,
+            margins=[levels.keys.columns for levels in self.design.margins],
+            table=self._by_level(dict(zip(columns, shifts, strict=True))),
+            diagnostics=self._by_level(diagnostics),
+            floor=self.classes.floor,
+        )
 
-    def _table(self, columns: dict[str, Array]) -> pl.DataFrame:
+    def _by_level(self, columns: dict[str, Array]) -> pl.DataFrame:
         """One row for each level with a target. Several margins stand one below another, numbered in `margin`."""
         parts = []
         for place, levels in enumerate(self.design.margins):
             order = sort_order(levels.keys)
             order = order[self.matched[levels.span][order]]
-            number = {} if self.design.single else {"margin": np.full(len(order), place)}
             own = {name: values[levels.span][order] for name, values in columns.items()}
-            parts.append(table(levels.keys, order, number | own))
-        if self.design.single:
-            return parts[0]
+            if self.design.single:
+                return keyed_table(levels.keys, order, own)
+            parts.append(keyed_table(levels.keys, order, {"margin": np.full(len(order), place), **own}))
         return select(pl.concat(parts, how="diagonal"), ["margin", *self.design.cells.columns, *columns])

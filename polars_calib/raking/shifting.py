@@ -1,135 +1,150 @@
-"""Applies fitted shifts to rows."""
+"""Applies fitted shifts to rows, as a join and expressions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array
-from polars_calib.errors import InfeasibleError, InputError
-from polars_calib.execution.rows import CHANGED, Block
-from polars_calib.execution.totals import Totals
-from polars_calib.execution.transforms import Transform
-from polars_calib.fitting.fit import Fit
-from polars_calib.fitting.matching import Matcher
-from polars_calib.inputs import guards
+from polars_calib.errors import InfeasibleError
+from polars_calib.frames import Schema, floats, frame_of, hidden, select
 from polars_calib.inputs.classes import Classes
-from polars_calib.inputs.columns import Schema, listing, output_names, require_numbers, select
-from polars_calib.raking import kernels
+from polars_calib.inputs.columns import Column, find_keys, find_numbers, names_of, output_names
+from polars_calib.inputs.guard import guard
+from polars_calib.inputs.rules import Rule, as_schema
+from polars_calib.keys import require_matching_types
+from polars_calib.solver.kernels import below_zero
+from polars_calib.storage.fits import FitRecord
+from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, result_name, stored_table
+from polars_calib.text import listing
+
+FAR_SHIFT = 200  # past this, the exponential of a shift could overflow or hide a small probability
+_FAR, _FOUND, _TOP, _TOTAL = hidden("far"), hidden("found"), hidden("top"), hidden("total")
 
 
-class MarginShifts(NamedTuple):
-    keys: pl.DataFrame
-    shifts: Array  # class columns by levels, in log odds if there is one column; NaN leaves a level unchanged
+def shifted_probability(p: pl.Expr, shift: pl.Expr, *, far: pl.Expr) -> pl.Expr:
+    """Add to the log odds, or give NaN where that rules the row out. Each step is monotonic, so no ranks flip."""
+    odds_against = (1 - p) / p * (-shift).exp()
+    in_logarithms = ((1 - p).log() - p.log() - shift).exp()
+    return 1 / (1 + pl.when(far).then(in_logarithms).otherwise(odds_against))
+
+
+def _shift_name(place: int) -> str:
+    return hidden(f"shift {place}")
+
+
+def shift_schema(classes: int) -> Schema:
+    return {**{_shift_name(place): pl.Float64() for place in range(classes)}, _FAR: pl.Boolean()}
+
+
+def shift_columns(shifts: Array, margins: int = 1) -> list[pl.Series]:
+    """The columns that `shifted` needs, from classes by levels. A level whose shifts are NaN is left unchanged."""
+    if len(shifts) > 1:
+        shifts = below_zero(shifts)
+    far = np.abs(shifts).max(axis=0) > FAR_SHIFT / margins
+    columns = [pl.Series(_shift_name(place), values, nan_to_null=True) for place, values in enumerate(shifts)]
+    return [*columns, pl.Series(_FAR, far)]
+
+
+def shifted(classes: Classes, rows: pl.LazyFrame) -> pl.LazyFrame:
+    """The results of rows that have `shift_columns`. One that no shift applies to, or that they rule out, stays."""
+    return _results(classes, _scaled(classes, rows))
+
+
+def _scaled(classes: Classes, rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Add the shifted probabilities and their total, which is 0 where the shifts rule a row out."""
+    shifts = [pl.col(_shift_name(place)) for place in range(len(classes.columns))]
+    far = pl.col(_FAR)
+    if classes.binary:
+        result = shifted_probability(classes.floored[0], shifts[0], far=far)
+        rows = rows.with_columns(result.alias(result_name(0)))
+        return rows.with_columns(pl.col(result_name(0)).is_not_nan().cast(pl.Float64).alias(_TOTAL))
+    logs = [p.log() + shift for p, shift in zip(classes.floored, shifts, strict=True)]
+    top = pl.when(far).then(pl.max_horizontal(*logs, -1e300))
+    scaled = {
+        result_name(place): pl.when(far).then((logs[place] - pl.col(_TOP)).exp()).otherwise(p * shifts[place].exp())
+        for place, p in enumerate(classes.floored)
+    }
+    rows = rows.with_columns(top.alias(_TOP)).with_columns(**scaled)
+    return rows.with_columns(pl.sum_horizontal(list(scaled), ignore_nulls=False).alias(_TOTAL))
+
+
+def _results(classes: Classes, scaled: pl.LazyFrame) -> pl.LazyFrame:
+    total = pl.col(_TOTAL)
+    return scaled.with_columns(
+        pl.when(total > 0).then(pl.col(result_name(place)) / total).otherwise(given)
+        for place, given in enumerate(classes.given)
+    )
 
 
 @dataclass(frozen=True)
-class Promise:
-    """What the rows must add up to if they are the ones that were fitted."""
-
-    rows: float
-    columns: int  # how many of the first class columns have targets
-    sums: list[Array]  # for each margin, those columns by levels
-    tol: float
-    blocks: list[Block] | None  # the rows as the fit read them, which spares a DataFrame a second reading
-    levels: list[Array]  # for each margin, the level of each cell
+class _Margin:
+    by: list[Column]
+    table: pl.DataFrame
 
 
-class Shifting(Transform):
-    def __init__(
-        self,
-        schema: Schema,
-        classes: Classes,
-        margins: Sequence[MarginShifts],
-        outputs: Sequence[str],
-        unmatched: str | None,
-        promise: Promise | None = None,
-    ) -> None:
-        self._classes, self._promise = classes, promise
-        self._matchers = [Matcher(margin.keys, schema, unmatched) for margin in margins]
-        self.inputs = [*(name for matcher in self._matchers for name in matcher.by), *classes.inputs]
-        self.outputs = outputs
-        # A last, idle level serves the rows whose group is not in the fit.
-        self._idle = [np.append(np.isnan(margin.shifts[0]), True) for margin in margins]
-        self._shifts = [np.pad(np.where(np.isnan(m.shifts), 0, m.shifts), ((0, 0), (0, 1))) for m in margins]
-        self._factors = kernels.Factors.of(self._shifts[0]) if len(outputs) > 1 else None
-        self._may_idle = all(unmatched == "keep" or idle[:-1].any() for idle in self._idle)
+@dataclass(frozen=True)
+class _Applying:
+    classes: Classes
+    margins: list[_Margin]
+    unmatched: str
 
-    @classmethod
-    def of(cls, fit: Fit, schema: Schema, suffix: str, unmatched: str) -> "Shifting":
-        require_numbers(schema, fit.columns, "class")
-        margins = []
-        for place, by in enumerate(fit.margins):
-            part = fit.table if len(fit.margins) == 1 else fit.table.filter(fit.table["margin"] == place)
-            margins.append(
-                MarginShifts(select(part, by), np.stack([guards.floats(part[name]) for name in fit.columns]))
-            )
-        return cls(
-            schema, Classes(fit.columns, floor=fit.floor), margins, output_names(schema, fit.columns, suffix), unmatched
+    def __call__(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        rules = self.classes.rules
+        for place, margin in enumerate(self.margins):
+            rows = join_table(rows, margin.by, margin.table)
+            if self.unmatched == "raise":
+                rules.append(must_be_in_fit(margin.by, pl.col(self._own(_FOUND, place)).is_not_null()))
+        if len(self.margins) > 1:
+            rows = rows.with_columns(self._summed())
+        checked = guard(_scaled(self.classes, rows), as_schema([*rules, self._allows_a_class()]))
+        return _results(self.classes, checked)
+
+    def _own(self, name: str, margin: int) -> str:
+        return _of_margin(name, margin, len(self.margins))
+
+    def _summed(self) -> list[pl.Expr]:
+        """Each row's shifts over all margins, which are null if no margin has any."""
+
+        def of_each_margin(name: str) -> list[pl.Expr]:
+            return [pl.col(self._own(name, place)) for place in range(len(self.margins))]
+
+        has_any = pl.coalesce(of_each_margin(_shift_name(0))).is_not_null()
+        names = [_shift_name(place) for place in range(len(self.classes.columns))]
+        sums = [pl.when(has_any).then(pl.sum_horizontal(of_each_margin(name))).alias(name) for name in names]
+        return [*sums, pl.any_horizontal(of_each_margin(_FAR)).alias(_FAR)]
+
+    def _allows_a_class(self) -> Rule:
+        shown = {column.name: column for margin in self.margins for column in [*margin.by, *self.classes.columns]}
+        return Rule(
+            claim=f"Each row of {listing(names_of(self.classes.columns))} must allow a class whose target is above 0",
+            holds=pl.col(_TOTAL) > 0,
+            advice="Fit with `floor=` to lift zeros.",
+            example=pl.struct(column.values for column in shown.values()),
+            error=InfeasibleError,
         )
 
-    def fill_part(self, frame: pl.DataFrame, rows: slice, out: Array) -> None:
-        if self._promise is None or self._promise.blocks is None:
-            return super().fill_part(frame, rows, out)
-        values, weight, cells = self._promise.blocks[rows.start // (rows.stop - rows.start)]
-        levels = [of_cell if cells is None else of_cell.take(cells) for of_cell in self._promise.levels]
-        self._shift(values, levels, out)
-        self._restore(frame, rows, out, weight, levels)
 
-    def fill(self, batch: pl.DataFrame, out: Array, written: Totals | None) -> None:
-        values, weight = self._classes.read(batch)
-        matched = [matcher(batch) for matcher in self._matchers]
-        levels = [np.zeros(1, np.int64) if rows is None else rows for rows in matched]
-        self._shift(values, levels, out)
-        self._restore(batch, slice(None), out, weight, levels)
-        if written is not None and self._promise is not None:
-            written.merge("rows", np.array([batch.height]))
-            checked = out[: self._promise.columns]
-            for place, (rows, idle) in enumerate(zip(matched, self._idle, strict=True)):
-                cells = rows if rows is None or rows.min(initial=0) >= 0 else rows % len(idle)
-                written.add(str(place), cells, checked if weight is None else checked * weight, len(idle))
+def _of_margin(name: str, margin: int, margins: int) -> str:
+    if margins == 1:
+        return name
+    return f"{name} of margin {margin}"
 
-    def _shift(self, values: Array, levels: list[Array], out: Array) -> None:
-        with np.errstate(invalid="ignore"):
-            if self._factors is None:
-                kernels.shift_odds(values[0], self._row_shifts(levels)[0], out[0])
-            elif len(levels) == 1:
-                out /= kernels.unnormalised(Block(values, None, levels[0]), self._factors, out)[1]
-            else:
-                out /= kernels.unnormalised(
-                    Block(values, None, None), kernels.Factors.of(self._row_shifts(levels)), out
-                )[1]
 
-    def _row_shifts(self, levels: list[Array]) -> Array:
-        first, *others = (shifts.take(rows, axis=1) for shifts, rows in zip(self._shifts, levels, strict=True))
-        return sum(others, first)
+def applying_rake(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
+    classes = Classes(find_numbers(schema, fit.columns, "class"), floor=fit.floor)
+    margins = [_stored_margin(fit, place, keys, schema) for place, keys in enumerate(fit.margins)]
+    outputs = output_names(schema, classes.columns, suffix)
+    return Transform(inputs=classes.columns, outputs=outputs, compute=_Applying(classes, margins, unmatched))
 
-    def _restore(self, frame: pl.DataFrame, part: slice, out: Array, weight: Array | None, levels: list[Array]) -> None:
-        """Put back the rows that no shift applies to, and refuse those that the shifts rule out."""
-        stranded = np.isnan(out[0])
-        if not self._may_idle and not stranded.any():
-            return
-        batch, idle = frame[part], np.ones(len(stranded), bool)
-        for flags, rows in zip(self._idle, levels, strict=True):
-            idle &= flags.take(rows)
-        if len(lost := np.flatnonzero(stranded if weight is None else stranded & (weight > 0))):
-            claim = f"Each row of {listing(self._classes.columns)} must allow a class whose target is above 0"
-            examples = select(batch, dict.fromkeys(self.inputs))[lost[: guards.EXAMPLES]].to_dicts()
-            raise guards.BadRows(
-                guards.Fault(claim, "Fit with `floor=` to lift zeros.", len(lost), examples, InfeasibleError)
-            )
-        if len(kept := np.flatnonzero(idle | stranded)):
-            out[:, kept] = guards.read(batch[kept], self._classes.rules["classes"])
 
-    def verify(self, written: Totals) -> None:
-        if (promise := self._promise) is None:
-            return
-        sums = written.result(max(len(idle) for idle in self._idle))
-        if sums.get("rows", np.zeros(1))[0] != promise.rows:
-            raise InputError(CHANGED)
-        for place, expected in enumerate(promise.sums if promise.rows else []):
-            gaps = np.abs(sums[str(place)][:, : expected.shape[1]] - expected)
-            if (gaps > max(promise.tol / 2, 1e-11) * expected).any():
-                raise InputError(CHANGED)
+def _stored_margin(fit: FitRecord, place: int, key_names: Sequence[str], schema: Schema) -> _Margin:
+    table = fit.of_margin(fit.table, place)
+    by = find_keys(schema, key_names)
+    keys = select(table, key_names)
+    require_matching_types(keys.schema, schema, "the fit")
+    shifts = np.stack([floats(table.get_column(name)) for name in fit.columns])
+    columns = [*shift_columns(shifts, len(fit.margins)), pl.Series(_FOUND, np.ones(table.height, bool))]
+    values = frame_of(column.alias(_of_margin(column.name, place, len(fit.margins))) for column in columns)
+    return _Margin(by, stored_table(keys, by, values))

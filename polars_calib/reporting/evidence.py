@@ -1,66 +1,61 @@
 """What charts and reports are drawn from: bucket sums by group, and over all groups."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
-import numpy as np
 import polars as pl
 
-from polars_calib.execution.sources import Source, now
-from polars_calib.inputs.columns import Names, frame_of
-from polars_calib.inputs.forecasts import Forecasts
-from polars_calib.scoring.counting import Counted
-from polars_calib.scoring.schemes import FixedScheme, LogOdds, Nearest, Scheme
-from polars_calib.scoring.tables import Scoring
-from polars_calib.scoring.terms import Cells
+from polars_calib.frames import collect, frame_of
+from polars_calib.scoring.schemes import FixedScheme, LogOdds
+from polars_calib.scoring.scores import Scoring
+from polars_calib.streaming.passes import GROUP, Grouped
+from polars_calib.streaming.sources import Source
+
+EXTREME = 0.035  # forecasts this near 0 or 1 share too few 1% buckets to be seen
+MOSTLY = 0.75
+
+Cells = Grouped[pl.DataFrame]
 
 
 class Evidence:
-    def __init__(
-        self,
-        source: Source,
-        forecasts: Forecasts,
-        by: Names | None,
-        buckets: Scheme | None,
-        rule: str,
-        per_class: bool,
-        confidence: float | None,
-    ) -> None:
-        request = partial(Scoring, source.schema, forecasts, rule=rule, per_class=per_class)
-        self._source, self.chosen = source, buckets is None
-        request(by=by, buckets=Nearest() if buckets is None else buckets, confidence=confidence).score_schema()
-        if buckets is None:
-            glance = self._count(request(by=None, buckets=Nearest(), confidence=None))
-            buckets = LogOdds() if any(map(_mostly_extreme, glance.cells)) else Nearest()
-        self.scoring = request(by=by, buckets=buckets, confidence=confidence)
-        self._ungrouped = request(by=None, buckets=buckets, confidence=confidence)
-        self.groups = self._count(self.scoring)
+    def __init__(self, source: Source, scoring: Scoring, *, choose_buckets: bool) -> None:
+        self._source = source
+        self.chosen = choose_buckets
+        _ = scoring.schema  # refuses keys that are named like results, before any row is read
+        if choose_buckets and _mostly_extreme(self._count(replace(scoring, by=[], confidence=None)).result):
+            scoring = replace(scoring, scheme=LogOdds())
+        self.scoring = scoring
+        self.groups = self._count(scoring)
 
-    def _count(self, scoring: Scoring) -> Counted:
-        return now(partial(scoring.counting.run, self._source))
+    def _count(self, scoring: Scoring) -> Cells:
+        counted = self._source.gather(scoring.counting.as_pass(self._source))
+        cells = scoring.counting.finish(self._source, counted).sort("lower", "upper")
+        return Grouped(counted.keys, collect(cells, counted.result.height))
 
     @cached_property
-    def overall(self) -> Counted:
-        if not self.scoring.counting.by:
+    def overall(self) -> Cells:
+        if not self.scoring.by:
             return self.groups
-        if not isinstance(self.scoring.counting.scheme, FixedScheme):
-            return self._count(self._ungrouped)
-        cells = [replace(cells, group=np.zeros_like(cells.group)).pool_equal() for cells in self.groups.cells]
-        return Counted(frame_of([], 1), cells, [missing.sum(keepdims=True) for missing in self.groups.missing], set())
+        if not isinstance(self.scoring.scheme, FixedScheme):
+            return self._count(replace(self.scoring, by=[]))
+        pooled = self.groups.result.group_by("forecaster", "lower", "upper").sum()
+        return Grouped(frame_of([], 1), pooled.with_columns(pl.col(GROUP) * 0).sort("lower", "upper"))
 
-    @property
+    @cached_property
     def rare(self) -> bool:
         """Whether the forecasts need log-odds axes to be seen."""
-        return isinstance(self.scoring.counting.scheme, LogOdds) or any(map(_mostly_extreme, self.groups.cells))
-
-    @property
-    def keys(self) -> pl.DataFrame:
-        return self.groups.keys
+        return isinstance(self.scoring.scheme, LogOdds) or _mostly_extreme(self.groups.result)
 
 
-def _mostly_extreme(cells: Cells) -> bool:
-    """Whether most forecasts that are not simply 0 or 1 crowd into the few 1% buckets at one end."""
-    weight, forecast = cells.sums["w"], cells.sums["wp"]
-    unsure = (forecast > 0) & (forecast < weight)
-    ends = (forecast < 0.035 * weight, forecast > 0.965 * weight)
-    return bool(max(weight[unsure & end].sum() for end in ends) > 0.75 * weight[unsure].sum())
+def buckets_of(cells: Cells, group: int, forecaster: int) -> pl.DataFrame:
+    """Those that have weight, in order."""
+    return cells.result.filter(pl.col(GROUP) == group, pl.col("forecaster") == forecaster, pl.col("weight") > 0)
+
+
+def _mostly_extreme(cells: pl.DataFrame) -> bool:
+    """Whether most of any forecaster's forecasts that are not simply 0 or 1 crowd at one end."""
+    weight = pl.col("weight")
+    forecast = pl.col("forecast_sum") / weight
+    unsure = cells.filter(weight > 0, forecast > 0, forecast < 1)
+    ends = [weight.filter(forecast < EXTREME).sum(), weight.filter(forecast > 1 - EXTREME).sum()]
+    return unsure.group_by("forecaster").agg(crowded=pl.max_horizontal(ends) > MOSTLY * weight.sum())["crowded"].any()

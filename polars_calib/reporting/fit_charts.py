@@ -5,28 +5,29 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_calib.execution.groups import labels
-from polars_calib.fitting.curves import Recalibrating
-from polars_calib.fitting.fit import Fit
-from polars_calib.inputs.columns import frame_of, printable, select
-from polars_calib.inputs.guards import floats
+from polars_calib.frames import floats, frame_of, select
+from polars_calib.keys import labels
+from polars_calib.recalibration.curves import applying_curves
 from polars_calib.reporting import style
 from polars_calib.reporting.style import Spec, category, number
+from polars_calib.storage.fits import FitRecord
+from polars_calib.streaming.sources import Eager
+from polars_calib.text import printable
 
 MOST_CLASSES = 12
 MOST_CURVES = 10
 
 
-def fit_chart(fit: Fit) -> Any:
-    return style.chart(
-        {"hconcat": [_shares(fit), _shifts(fit)], "resolve": {"scale": {"color": "independent"}}}
-        if fit.method == "rake"
-        else _curves(fit)
-    )
+def rake_chart(fit: FitRecord, pooled_shares: pl.DataFrame) -> Any:
+    panels = [_shares(pooled_shares), _shifts(fit)]
+    return style.chart({"hconcat": panels, "resolve": {"scale": {"color": "independent"}}})
 
 
-def _shares(fit: Fit) -> Spec:
-    shares = fit.shares(pooled=True)
+def curve_chart(fit: FitRecord) -> Any:
+    return style.chart(_curves(fit))
+
+
+def _shares(shares: pl.DataFrame) -> Spec:
     title = "Shares over all groups, with ticks at the targets"
     if shares.height > MOST_CLASSES:
         title += f" (the {MOST_CLASSES} largest of {shares.height:,} classes)"
@@ -48,11 +49,12 @@ def _shares(fit: Fit) -> Spec:
     return {"title": title, "width": 280, "height": 44 * max(shares.height, 1), "layer": [bars, ticks]}
 
 
-def _shifts(fit: Fit) -> Spec:
+def _shifts(fit: FitRecord) -> Spec:
     levels, rows = {"least": 0, "low": 0.25, "median": 0.5, "high": 0.75, "most": 1}, []
     for name in fit.columns[:MOST_CLASSES]:
         shifts = floats(fit.table[name])
-        if len(shifts := shifts[np.isfinite(shifts)]):
+        shifts = shifts[np.isfinite(shifts)]
+        if len(shifts):
             rows.append(
                 {"class": printable(name), **{key: float(np.quantile(shifts, level)) for key, level in levels.items()}}
             )
@@ -75,7 +77,7 @@ def _shifts(fit: Fit) -> Spec:
     return {"title": title, "data": {"values": rows}, "width": 280, "height": 44 * max(len(rows), 1), "layer": layers}
 
 
-def _curves(fit: Fit) -> Spec:
+def _curves(fit: FitRecord) -> Spec:
     """For several classes, the curve of one class when the others share the rest equally."""
     keys = select(fit.diagnostics, fit.by)[np.sort(np.argsort(-floats(fit.diagnostics["weight"]))[:MOST_CURVES])]
     grid = np.linspace(0, 1, 201)
@@ -84,10 +86,9 @@ def _curves(fit: Fit) -> Spec:
     group, p = np.repeat(np.arange(keys.height), len(grid)), np.tile(grid, keys.height)
     first, *others = fit.columns
     rows = frame_of([*keys[group], pl.Series(first, p), *(pl.Series(name, (1 - p) / len(others)) for name in others)])
-    out = np.empty((len(fit.columns), len(p)))
-    Recalibrating(fit, rows.schema, "", "raise").fill(rows, out, None)
+    recalibrated = Eager(rows).transform(applying_curves(fit, rows.schema, suffix="", unmatched="raise"))
     names = labels(keys)
-    points = pl.DataFrame({"group": pl.Series(names).gather(group), "forecast": p, "recalibrated": out[0]})
+    points = pl.DataFrame({"group": pl.Series(names).gather(group), "forecast": p, "recalibrated": recalibrated[first]})
     axis = {"format": "~p", "tickCount": 5}
     encoding = {
         "x": number("forecast", title="Forecast", axis=axis),
@@ -102,9 +103,7 @@ def _curves(fit: Fit) -> Spec:
         },
         {"data": style.data(points), "mark": "line", "encoding": encoding | {"color": style.colour("group", names)}},
     ]
-    some = (
-        f", for the {keys.height} largest of {fit.diagnostics.height:,} groups"
-        if keys.height < fit.diagnostics.height
-        else ""
-    )
-    return {"title": f"{fit.method.capitalize()} recalibration{some}", "width": 300, "height": 300, "layer": layers}
+    title = f"{fit.method.capitalize()} recalibration"
+    if keys.height < fit.diagnostics.height:
+        title += f", for the {keys.height} largest of {fit.diagnostics.height:,} groups"
+    return {"title": title, "width": 300, "height": 300, "layer": layers}

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, run_starts
+from polars_calib.arrays import Array, sum_by
 from polars_calib.errors import InputError
-from polars_calib.execution.groups import labels, sort_order
-from polars_calib.inputs.columns import printable
+from polars_calib.frames import floats
+from polars_calib.keys import labels, sort_order
 from polars_calib.reporting import style
-from polars_calib.reporting.evidence import Evidence
+from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.style import Spec, category, number
-from polars_calib.scoring.terms import Cells
-from polars_calib.scoring.uncertainty import effective_size, normal_quantile, wilson
+from polars_calib.scoring.bucket_table import with_intervals
+from polars_calib.scoring.decomposition import rate
+from polars_calib.streaming.passes import GROUP
+from polars_calib.text import printable
 
 MOST_PANELS = 24
 MOST_POINTS = 120
@@ -22,15 +24,18 @@ BARS = 25
 
 
 def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:
-    rows = np.bincount(evidence.groups.cells[0].group, evidence.groups.cells[0].sums["n"], evidence.keys.height)
-    order = sort_order(evidence.keys)
+    keys, cells = evidence.groups
+    rows = sum_by(cells[GROUP].to_numpy(), floats(cells["n"]), keys.height)
+    order = sort_order(keys)
     shown = order[np.sort(np.argsort(-rows[order], kind="stable")[:MOST_PANELS])]
     panels = {
-        (label, name): cells.take(np.flatnonzero(cells.group == group))
-        for group, label in zip(shown, labels(evidence.keys[shown]), strict=True)
-        for name, cells in zip(evidence.scoring.counting.forecasts.columns, evidence.groups.cells, strict=True)
+        (label, name): buckets_of(evidence.groups, group, forecaster)
+        for group, label in zip(shown, labels(keys[shown]), strict=True)
+        for forecaster, name in enumerate(evidence.scoring.forecasts.names)
     }
-    spec = diagram(evidence, panels, evidence.rare if log_odds is None else log_odds, facets=bool(evidence.keys.width))
+    if log_odds is None:
+        log_odds = evidence.rare
+    spec = diagram(evidence, panels, log_odds, facets=bool(keys.width))
     if len(shown) < len(order):
         spec["title"] = f"The {len(shown)} largest of {len(order):,} groups"
     return style.chart(spec)
@@ -38,26 +43,24 @@ def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:
 
 def diagram(
     evidence: Evidence,
-    panels: dict[tuple[str, str], Cells],
+    panels: dict[tuple[str, str], pl.DataFrame],
     log_odds: bool,
     *,
     facets: bool = False,
     legend: bool = True,
 ) -> Spec:
-    """Observed rates against forecasts, for cells by group label and forecaster, above the forecasts' distribution."""
-    panels = {
-        key: used for key, cells in panels.items() if len((used := cells.take(np.flatnonzero(cells.sums["w"]))).group)
-    }
+    """Observed rates against forecasts, for buckets by group label and forecaster, above where the forecasts fall."""
+    panels = {key: buckets for key, buckets in panels.items() if buckets.height}
     if not panels:
         raise InputError("There is nothing to draw: no row has a forecast, an outcome and a weight above 0.")
-    points = {key: _points(cells, evidence) for key, cells in panels.items()}
+    points = {key: _points(buckets, evidence) for key, buckets in panels.items()}
     axis = _Axis(pl.concat(points.values()), log_odds)
     marks = [
         frame.with_columns(group=pl.lit(group), forecaster=pl.lit(printable(name)))
-        for (group, name), cells in panels.items()
-        for frame in (axis.place(points[group, name]), axis.bars(cells))
+        for (group, name), buckets in panels.items()
+        for frame in (axis.place(points[group, name]), axis.bars(buckets))
     ]
-    colour = style.colour("forecaster", evidence.scoring.counting.forecasts.columns, legend=legend)
+    colour = style.colour("forecaster", evidence.scoring.forecasts.names, legend=legend)
     size = 220 if facets else 280
     panel = {"width": size, "height": size, "layer": _layers(axis, colour)}
     values = style.data(pl.concat(marks, how="diagonal"))
@@ -73,26 +76,25 @@ def diagram(
     }
 
 
-def _points(cells: Cells, evidence: Evidence) -> pl.DataFrame:
+def _points(buckets: pl.DataFrame, evidence: Evidence) -> pl.DataFrame:
     """Buckets that the user chose are drawn as they are. Otherwise neighbours merge until each point can be read."""
-    sums, most = cells.sums, MOST_POINTS
+    most = MOST_POINTS
     if evidence.chosen:
-        rarer = min(sums["events"].sum(), (sums["n"] - sums["events"]).sum())
-        most = int(np.clip(np.sqrt(rarer) / 1.5, 3, 16))
-    if len(cells.group) > most:
+        events, rows = buckets.select(pl.col("events", "n").sum()).row(0)
+        most = int(np.clip(np.sqrt(min(events, rows - events)) / 1.5, 3, 16))
+    weight = pl.col("weight")
+    if buckets.height > most:
         # Halfway between equal weight and equal width, so that the tails keep points of their own.
-        share = np.sqrt(sums["w"]) / np.sqrt(sums["w"]).sum()
-        cells = cells.pool(run_starts(((np.cumsum(share) - share / 2) * most).astype(int)))
-        sums = cells.sums
-    observed = np.minimum(sums["wy"] / sums["w"], 1)
-    low = high = observed
-    if evidence.scoring.confidence is not None:
-        low, high = wilson(
-            observed, effective_size(sums["w"], sums["ww"]), normal_quantile(evidence.scoring.confidence)
-        )
-    return pl.DataFrame(
-        {"forecast": sums["wp"] / sums["w"], "observed": observed, "low": low, "high": high, "n": sums["n"]}
+        share = weight.sqrt() / weight.sqrt().sum()
+        point = ((share.cum_sum() - share / 2) * most).floor()
+        buckets = buckets.group_by(point=point, maintain_order=True).sum()
+    points = buckets.with_columns(
+        forecast=rate(pl.col("forecast_sum"), weight), observed=rate(pl.col("event_weight"), weight)
     )
+    if evidence.scoring.confidence is None:
+        return points.select("forecast", "observed", "n", low="observed", high="observed")
+    points = with_intervals(points, evidence.scoring.confidence)
+    return points.select("forecast", "observed", "n", low="observed_lower", high="observed_upper")
 
 
 class _Axis:
@@ -114,18 +116,17 @@ class _Axis:
         names = {"x": "forecast", "y": "observed", "y_low": "low", "y_high": "high"}
         return points.with_columns(**{to: self.position(points[name].to_numpy()) for to, name in names.items()})
 
-    def bars(self, cells: Cells) -> pl.DataFrame:
+    def bars(self, buckets: pl.DataFrame) -> pl.DataFrame:
         start, span = self.ends[0], self.ends[1] - self.ends[0]
         width = 0.5 if self._log_odds and span < 25 else span / BARS
-        # Bucket edges, unlike their means, fall evenly among the bars.
-        middle = self.position(
-            (cells.lower + cells.upper) / 2
-            if (cells.upper - cells.lower).max() < 0.07
-            else cells.sums["wp"] / cells.sums["w"]
-        )
+        lower, upper, weights = (floats(buckets[name]) for name in ("lower", "upper", "weight"))
+        middle = floats(buckets["forecast_sum"]) / weights
+        if (upper - lower).max() < 0.07:
+            middle = (lower + upper) / 2  # the edges of narrow buckets, unlike their means, fall evenly among the bars
+        middle = self.position(middle)
         bar = np.floor(np.minimum(middle, self.ends[1] - 1e-6) / width + 1e-9)
         edges, place = np.unique(bar * width, return_inverse=True)
-        weight = np.bincount(place, cells.sums["w"])
+        weight = np.bincount(place, weights)
         left, right = np.clip(edges, *self.ends), np.clip(edges + width, *self.ends)
         return pl.DataFrame({"left": left, "right": right, "top": start + 0.14 * span * weight / weight.max()})
 

@@ -9,15 +9,16 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
-from polars_calib.execution.groups import labels, sort_order
-from polars_calib.execution.publishing import publishing
-from polars_calib.inputs.columns import printable, select
+from polars_calib.keys import labels, sort_ranks
 from polars_calib.reporting import style
-from polars_calib.reporting.evidence import Evidence
+from polars_calib.reporting.evidence import Cells, Evidence, buckets_of
 from polars_calib.reporting.reliability import diagram
 from polars_calib.reporting.score_charts import parts_chart, tradeoff_chart
-from polars_calib.scoring.counting import Counted
-from polars_calib.scoring.uncertainty import cox_test
+from polars_calib.scoring.bucket_sums import BucketSums
+from polars_calib.scoring.calibration_test import calibration_test
+from polars_calib.storage.publishing import publishing
+from polars_calib.streaming.passes import GROUP
+from polars_calib.text import printable
 
 MOST_SEGMENTS = 30
 MOST_DIAGRAMS = 12
@@ -28,93 +29,97 @@ def write_report(evidence: Evidence, path: str | Path, title: str) -> None:
     scoring = evidence.scoring
     if scoring.confidence is None:
         raise InputError("A report needs a `confidence` level, such as 0.95.")
-    overall = _judged(evidence, evidence.overall, 1 - scoring.confidence)
+    alpha = 1 - scoring.confidence
+    overall = _judged(evidence, evidence.overall, alpha)
     names = overall["forecast"].to_list()
     ranked = overall.sort("score", nulls_last=True, maintain_order=True)
-    counting, finite = scoring.counting, ranked.filter(pl.col("score").is_finite())
-    drawn = [
-        (name, cells)
-        for name, cells in zip(counting.forecasts.columns, evidence.overall.cells, strict=True)
-        if cells.sums["w"].any()
-    ]
-    drawn.sort(key=lambda pair: 0 if counting.joint else ranked["forecast"].index_of(printable(pair[0])) or 0)
+    finite = ranked.filter(pl.col("score").is_finite())
+    drawn = _drawn(evidence, ranked)
     if not drawn:
         raise InputError("There is nothing to report: no row has a forecast, an outcome and a weight above 0.")
     diagrams = [
-        (name, style.svg(diagram(evidence, {("", name): cells}, evidence.rare, legend=False)))
-        for name, cells in drawn[:MOST_DIAGRAMS]
+        (name, style.svg(diagram(evidence, {("", name): buckets}, evidence.rare, legend=False)))
+        for name, buckets in drawn[:MOST_DIAGRAMS]
     ]
     page = _template().render(
         title=title,
-        counting=counting,
-        layout=scoring.layout,
-        confidence=scoring.confidence,
+        scoring=scoring,
         rare=evidence.rare,
-        score_name="Brier score" if scoring.layout.rule == "brier" else "log loss",
+        score_name="Brier score" if scoring.rule == "brier" else "log loss",
         forecasters=ranked.to_dicts(),
         colours={name: style.COLOURS[place % len(style.COLOURS)] for place, name in enumerate(names)},
         parts=finite.height and style.svg(parts_chart(finite)),
         tradeoff=finite.height and style.svg(tradeoff_chart(finite, names)),
         diagrams=diagrams,
         undrawn=len(drawn) - len(diagrams),
-        segments=_segments(evidence, 1 - scoring.confidence) if counting.by else None,
+        segments=_segments(evidence, alpha) if scoring.by else None,
     )
     with publishing(path) as draft:
         draft.write_text(page, encoding="utf-8")
 
 
-def _judged(evidence: Evidence, counted: Counted, alpha: float) -> pl.DataFrame:
-    """The score table without its keys, and with each row's group number and verdict."""
-    scoring, order = evidence.scoring, sort_order(counted.keys)
-    scores, loss = scoring.scores(counted), scoring.loss.column
-    scores = select(scores, scores.columns[counted.keys.width :])
+def _drawn(evidence: Evidence, ranked: pl.DataFrame) -> list[tuple[str, pl.DataFrame]]:
+    """The names and buckets of the forecasters, best first, or of a multiclass forecast's classes."""
+    names = evidence.scoring.forecasts.names
+    places = range(len(names)) if evidence.scoring.joint else ranked["forecaster"]
+    found = [(names[place], buckets_of(evidence.overall, 0, place)) for place in places]
+    return [(name, buckets) for name, buckets in found if buckets.height]
+
+
+def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
+    """The scores with group and forecaster numbers, and each row's verdict."""
+    scoring = evidence.scoring
+    keys, cells = counted
+    scores = scoring.scores(cells.lazy(), groups=keys.height, rows=cells.height)
+    forecasters = 1 if scoring.joint else len(scoring.forecasts.columns)
     faults: Any = "miscalibrated"
-    if not scoring.counting.joint:
-        tests = [cox_test(part) for part in scoring.parts(counted).values()]
-        level, slope = (np.column_stack([test[side][order] for test in tests]).ravel() for side in (0, 1))
-        by_level, by_slope = (
-            np.where(level > 0, "too low", "too high"),
-            np.where(slope < 0, "overconfident", "underconfident"),
-        )
-        faults = np.where(np.abs(slope) >= np.abs(level), by_slope, by_level)
-    adjusted = _benjamini_hochberg(scores["calibration_p_value"].to_numpy())
-    return scores.rename({loss + end: "score" + end for end in ("", "_lower", "_upper")}).with_columns(
+    if not scoring.joint:
+        test = calibration_test(BucketSums(cells, keys.height, forecasters))
+        by_level = np.where(test.level > 0, "too low", "too high")
+        by_slope = np.where(test.slope < 0, "overconfident", "underconfident")
+        faults = np.where(np.abs(test.slope) >= np.abs(test.level), by_slope, by_level)
+    adjusted = _adjusted(scores["calibration_p_value"].to_numpy())
+    renamed = scores.rename({scoring.loss.column + end: "score" + end for end in ("", "_lower", "_upper")})
+    judged = renamed.with_columns(
         forecast=pl.Series([printable(name) for name in scores["forecast"]], dtype=pl.String),
-        group=np.repeat(order, scores.height // max(len(order), 1)),
+        forecaster=pl.int_range(pl.len()) % forecasters,
         adjusted=pl.Series(adjusted, nan_to_null=True),
         evident=adjusted < alpha,
         fault=pl.lit(faults),
         size=pl.coalesce("calibration_debiased", "calibration"),
     )
+    return judged[np.argsort(sort_ranks(keys)[scores[GROUP].to_numpy()], kind="stable")]
 
 
-def _benjamini_hochberg(p_values: Array) -> Array:
-    """Adjusted p-values that hold the expected share of false alarms, among all alarms, to the level."""
-    order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
-    scaled = p_values[order] * len(order) / np.arange(1, len(order) + 1)
+def _adjusted(p_values: Array) -> Array:
+    """P-values that hold the expected share of false alarms, among all alarms, to the level."""
+    from scipy.stats import false_discovery_control
+
     adjusted = p_values.copy()
-    adjusted[order] = np.minimum.accumulate(scaled[::-1])[::-1]
+    tested = np.isfinite(p_values)
+    adjusted[tested] = false_discovery_control(p_values[tested])
     return adjusted
 
 
 def _segments(evidence: Evidence, alpha: float) -> dict[str, Any]:
     """Those with evidence first, by the least that their error can be; then the others, by how near they come to it."""
     judged = _judged(evidence, evidence.groups, alpha).filter(pl.col("score").is_not_null())
-    worst = judged.sort(
-        pl.when("evident").then(-pl.col("calibration_lower").fill_null(0)), "calibration_p_value", nulls_last=True
-    ).head(MOST_SEGMENTS)
-    rows = worst.with_columns(
-        label=pl.Series(labels(evidence.keys[worst["group"].to_numpy()]), dtype=pl.String)
-    ).to_dicts()
-    columns = dict(zip(evidence.scoring.counting.forecasts.columns, evidence.groups.cells, strict=True))
-    for row in (row for row in rows[:SEGMENT_DIAGRAMS] if row["evident"]):
-        own = [name for name in columns if evidence.scoring.counting.joint or printable(name) == row["forecast"]][
-            :MOST_DIAGRAMS
-        ]
-        panels = {("", name): columns[name].take(np.flatnonzero(columns[name].group == row["group"])) for name in own}
-        row["diagram"] = style.svg(diagram(evidence, panels, evidence.rare, legend=len(own) > 1))
-    flagged = judged.filter("evident")["group"].n_unique()
-    return {"rows": rows, "tested": judged.height, "groups": judged["group"].n_unique(), "flagged": flagged}
+    sure_size = pl.when("evident").then(-pl.col("calibration_lower").fill_null(0))
+    worst = judged.sort(sure_size, "calibration_p_value", nulls_last=True, maintain_order=True).head(MOST_SEGMENTS)
+    captions = labels(evidence.groups.keys[worst[GROUP].to_numpy()])
+    rows = worst.with_columns(label=pl.Series(captions, dtype=pl.String)).to_dicts()
+    for row in rows[:SEGMENT_DIAGRAMS]:
+        if row["evident"]:
+            row["diagram"] = _segment_diagram(evidence, row[GROUP], row["forecaster"])
+    flagged = judged.filter("evident")[GROUP].n_unique()
+    return {"rows": rows, "tested": judged.height, "groups": judged[GROUP].n_unique(), "flagged": flagged}
+
+
+def _segment_diagram(evidence: Evidence, group: int, forecaster: int) -> str:
+    names = evidence.scoring.forecasts.names
+    places = range(len(names))[:MOST_DIAGRAMS] if evidence.scoring.joint else [forecaster]
+    panels = {("", names[place]): buckets_of(evidence.groups, group, place) for place in places}
+    return style.svg(diagram(evidence, panels, evidence.rare, legend=len(panels) > 1))
 
 
 def _template() -> Any:
@@ -127,15 +132,17 @@ def _template() -> Any:
 
 
 def _number(value: float | None, digits: int = 3) -> str:
-    if value is None or math.isinf(value):
-        return "\u2013" if value is None else "\u221e" if value > 0 else "\u2212\u221e"
-    if abs(value) < 1e-14:
-        return "0"
-    text = (
-        f"{value:.{digits - 1}e}"
-        if abs(value) < 1e-7
-        else f"{value:,.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
-    )
+    if value is None:
+        return "\u2013"
+    if math.isinf(value):
+        text = str(value).replace("inf", "\u221e")
+    elif abs(value) < 1e-14:
+        text = "0"
+    elif abs(value) < 1e-7:
+        text = f"{value:.{digits - 1}e}"
+    else:
+        decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0)
+        text = f"{value:,.{decimals}f}"
     return text.replace("-", "\u2212")
 
 

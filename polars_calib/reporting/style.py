@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.inputs.columns import printable
+from polars_calib.text import printable
 
 Spec = dict[str, Any]
 COLOURS = ["#1f6fb2", "#d9661f", "#2a9d75", "#b0508f", "#7a62c4", "#b8921a", "#4fb0d8", "#8a5a44", "#d0485a", "#6b7785"]

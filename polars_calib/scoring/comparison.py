@@ -1,133 +1,162 @@
 """Paired differences between forecasters and a baseline."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, Sums, divide, sum_by, times
+from polars_calib.arrays import times
 from polars_calib.errors import InputError
-from polars_calib.execution.groups import Groups
-from polars_calib.execution.rows import Block, Reading
-from polars_calib.execution.sources import Source
-from polars_calib.execution.totals import Totals
-from polars_calib.inputs.columns import Names, Schema, key_names, names, require_between
+from polars_calib.frames import Schema, collect, floats, hidden, select
+from polars_calib.inputs.columns import Column, IntoColumn, IntoColumns, find_column, find_columns, names_of
 from polars_calib.inputs.forecasts import Forecasts
-from polars_calib.scoring.losses import Loss, loss_named
-from polars_calib.scoring.tables import by_forecaster, result_schema
+from polars_calib.inputs.options import require_confidence
+from polars_calib.keys import distinct
+from polars_calib.scoring.counting import check_positive
+from polars_calib.scoring.losses import Loss, zero_unless
+from polars_calib.scoring.observing import Observing
+from polars_calib.scoring.scores import forecaster_name, result_schema
+from polars_calib.streaming.cell_sums import CELL, Summing, Tally
+from polars_calib.streaming.passes import GROUP, Grouped, with_keys
+from polars_calib.streaming.sources import Source
+
+NO_VARIANCE = 1e-7  # a standard deviation this small, relative to the difference, is the rounding of the sums
 
 
-@dataclass(frozen=True)
+def baseline_first(schema: Schema, forecasts: IntoColumns, baseline: IntoColumn) -> list[Column]:
+    """The baseline and then its challengers. The list may name the baseline too, as a selector would."""
+    first = find_column(schema, baseline, "baseline")
+    listed = [] if isinstance(forecasts, Mapping) else find_columns(schema, forecasts, "forecasts")
+    challengers = [column for column in listed if not column.same_as(first)]
+    if not challengers:
+        raise InputError("`compare` needs a list of forecast columns, with one or more besides the baseline.")
+    return [first, *challengers]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
-    input: Schema
     forecasts: Forecasts  # the baseline is the first column
-    by: list[str]
-    cluster: list[str]
+    by: list[Column]
+    cluster: list[Column]
     loss: Loss
     confidence: float
 
-    @classmethod
-    def checked(
-        cls,
-        schema: Schema,
-        forecasts: Names,
-        outcome: str,
-        baseline: str,
-        by: Names | None,
-        weight: str | None,
-        cluster: Names | None,
-        positive: Any,
-        rule: str,
-        confidence: float,
-    ) -> "Comparison":
-        require_between(confidence, "confidence", 0.01, 1 - 1e-12)
-        others = [name for name in names(forecasts, "forecasts") if name != baseline]
-        if not others or isinstance(forecasts, dict):
-            raise InputError("`compare` needs a list of forecast columns, with one or more besides the baseline.")
-        columns = Forecasts.named([baseline, *others], outcome, weight, None, positive).check(schema)
-        loss = loss_named(rule)
-        keys = key_names(schema, by, ["forecast", *_columns(loss)])
-        return cls(schema, columns, keys, key_names(schema, cluster, role="cluster"), loss, confidence)
+    def __post_init__(self) -> None:
+        require_confidence(self.confidence)
 
     @property
-    def schema(self) -> Schema:
-        return result_schema({name: self.input[name] for name in self.by}, ["forecast", *_columns(self.loss)])
+    def _columns(self) -> list[str]:
+        scores = [self.loss.column, f"baseline_{self.loss.column}"]
+        return ["forecast", "n", "n_missing", *scores, "difference", "lower", "upper", "p_value"]
 
-    def run(self, source: Source) -> pl.DataFrame:
-        keys = list(dict.fromkeys([*self.by, *self.cluster]))
-        found = source.survey(
-            Reading(self.input, keys, self.forecasts.inputs, self._read, self._add, len(self.forecasts.columns))
+    def run(self, source: Source) -> Any:
+        # Clusters are known by their place, so that their names can be any.
+        clusters = [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(self.cluster)]
+        observing = Observing.of(self.forecasts, [*self.by, *clusters])
+        tallies = [self._tally(observing, place) for place in range(1, len(observing.streams))]
+        summing = Summing(tallies=tallies, cells=2 * len(tallies), event_parts={"n": "events"})
+        schema = result_schema(self.by, self._columns)
+        return source.summary(summing.as_pass(observing.selection), partial(self._finish, source), schema)
+
+    def _tally(self, observing: Observing, place: int) -> Tally:
+        """Each challenger has a cell for the rows that it shares with the baseline, and one for the others."""
+        baseline = observing.expressions(observing.streams[0])
+        challenger = observing.expressions(observing.streams[place])
+        weight = baseline.weight
+        ours = self._loss(challenger.forecast, baseline.outcome, weight)
+        theirs = self._loss(baseline.forecast, baseline.outcome, weight)
+        difference = times(ours - theirs, weight)
+        terms = {
+            "n": None,
+            "loss": times(ours, weight),
+            "baseline_loss": times(theirs, weight),
+            "difference": difference,
+        }
+        if weight is not None:
+            terms["weight"] = weight
+        if not self.cluster:
+            terms["difference_squared"] = difference**2
+            if weight is not None:
+                terms["units"] = (weight > 0).cast(pl.Float64)
+                terms["weight_squared"] = weight**2
+                terms["weight_difference"] = weight * difference
+        shared = challenger.forecast.is_not_null() & baseline.forecast.is_not_null()
+        event = pl.when(shared).then(pl.col(observing.streams[0].event).cast(pl.Int32))
+        return Tally(event.fill_null(2) + 4 * (place - 1), terms)
+
+    def _loss(self, forecast: pl.Expr, outcome: pl.Expr, weight: pl.Expr | None) -> pl.Expr:
+        loss = self.loss.of(forecast, outcome)
+        if weight is None or self.loss.bounded:
+            return loss
+        return zero_unless(weight > 0, loss)
+
+    def _finish(self, source: Source, summed: Grouped[pl.DataFrame]) -> pl.DataFrame:
+        if not summed.result["events"].sum():
+            check_positive(source, self.forecasts)
+        keys, group = distinct(select(summed.keys, names_of(self.by)))
+        units = summed.result.with_columns(pl.Series(GROUP, group[summed.result[GROUP].to_numpy()]))
+        differences = collect(self._differences(units.lazy(), keys.height), units.height)
+        return with_keys(keys, self._tested(differences).select(GROUP, *self._columns))
+
+    def _differences(self, sums: pl.LazyFrame, groups: int) -> pl.LazyFrame:
+        """Each challenger's mean difference and its standard error. A cluster counts as one observation."""
+        challengers = self.forecasts.names[1:]
+        group, place = np.divmod(np.arange(groups * len(challengers)), len(challengers))
+        everyone = pl.LazyFrame({GROUP: group, CELL: 2 * place + 1})
+        shared = pl.col(CELL) % 2 == 0
+        cells = pl.concat([sums, everyone], how="diagonal").select(
+            GROUP,
+            pl.when(shared).then(pl.exclude(GROUP, CELL)).otherwise(0.0),
+            forecaster=pl.col(CELL) // 2,
+            n_missing=pl.when(~shared).then("n"),
         )
-        self.forecasts.check_labels(found.seen)
-        groups = Groups(self.input, self.by)
-        total = partial(sum_by, group := groups.add_all(found.keys), size=groups.size)
-        results = {}
-        for column, name in enumerate(self.forecasts.columns[1:], 1):
-            sums = {term.split(":")[0]: values for term, values in found.sums.items() if term.endswith(f":{column}")}
-            with np.errstate(all="ignore"):
-                results[name] = self._test(sums, group, total)
-            results[name]["n_missing"] = total(found.sums["rows"]).astype(np.int64) - results[name]["n"]
-        return by_forecaster(groups.keys, results, _columns(self.loss), "forecast")
+        totals = self._with_squares(cells).group_by(GROUP, "forecaster").sum().sort(GROUP, "forecaster")
+        weight = pl.when(pl.col("weight") > 0).then("weight")
+        units = pl.col("units")
+        mean = pl.col("difference") / weight
+        return totals.select(
+            GROUP,
+            forecaster_name(challengers),
+            pl.col("n", "n_missing").cast(pl.Int64),
+            (pl.col("loss") / weight).alias(self.loss.column),
+            (pl.col("baseline_loss") / weight).alias(f"baseline_{self.loss.column}"),
+            units,
+            difference=mean.fill_nan(None),
+            error=pl.when(units > 1).then((self._squares(mean) * units / (units - 1)).sqrt() / weight),
+        )
 
-    def _read(self, frame: pl.DataFrame, cells: Array | None, seen: set[Any]) -> Block:
-        batch = self.forecasts.read(frame, seen)
-        losses = self.loss.of(batch.p, batch.y)
-        for row, missing in zip(losses, batch.missing, strict=True):
-            if batch.weight is not None and self.loss.most == np.inf:
-                row[np.isinf(row) & (batch.weight == 0)] = 0
-            if missing is not None:
-                row[missing] = np.nan
-        return Block(losses, batch.weight, cells)
+    def _with_squares(self, cells: pl.LazyFrame) -> pl.LazyFrame:
+        """The cells with all that `_squares` needs."""
+        if self.forecasts.weight is None:
+            cells = cells.with_columns(weight="n")
+        weight, difference = pl.col("weight"), pl.col("difference")
+        if self.cluster:
+            mean = (difference.sum() / weight.sum()).over(GROUP, "forecaster")
+            return cells.with_columns(units=(weight > 0).cast(pl.Float64), squares=(difference - mean * weight) ** 2)
+        if self.forecasts.weight is None:
+            return cells.with_columns(units="n", weight_squared="n", weight_difference=difference)
+        return cells
 
-    def _add(self, block: Block, totals: Totals, size: int) -> None:
-        for column in range(1, len(block.values)):
-            rows, both = block, block.values[0] + block.values[column]
-            if np.isnan(both.sum()):
-                rows = block.take(np.flatnonzero(~np.isnan(both)))
-            with np.errstate(invalid="ignore", over="ignore"):
-                weight, difference = rows.weight, rows.values[column] - rows.values[0]
-                wd = times(difference, weight)
-                terms = {
-                    "n": np.ones(len(wd)),
-                    "wd": wd,
-                    "wl": times(rows.values[column], weight),
-                    "wb": times(rows.values[0], weight),
-                }
-                if weight is not None:
-                    terms |= {"w": weight, "used": (weight > 0) * 1.0, "ww": weight * weight, "wwd": wd * weight}
-                for term, values in (terms | {"wwdd": wd * wd}).items():
-                    totals.add(f"{term}:{column}", rows.cells, values, size)
+    def _squares(self, mean: pl.Expr) -> pl.Expr:
+        """The sum over the observations of (weighted difference - mean * weight)^2."""
+        if self.cluster:
+            return pl.col("squares")
+        cross = 2 * mean * pl.col("weight_difference")
+        return (pl.col("difference_squared") - cross + mean**2 * pl.col("weight_squared")).clip(0)
 
-    def _test(self, sums: Sums, group: Array, total: Any) -> Sums:
-        """A paired t test, with each cluster as one observation if there are clusters."""
+    @np.errstate(all="ignore")
+    def _tested(self, differences: pl.DataFrame) -> pl.DataFrame:
+        """Add the paired t test. Polars has no t distribution."""
         from scipy.special import stdtr, stdtrit
 
-        w, wd = sums.get("w", sums["n"]), sums["wd"]
-        weight = total(w)
-        difference = divide(total(wd), weight)
-        if self.cluster:
-            units, squares = total(w > 0), total((wd - difference[group] * w) ** 2)
-        else:
-            units, ww, wwd = sums.get("used", sums["n"]), sums.get("ww", w), sums.get("wwd", wd)
-            squares = np.maximum(total(sums["wwdd"]) - 2 * difference * total(wwd) + difference**2 * total(ww), 0)
-            units = total(units)
-        error = np.where(units > 1, np.sqrt(squares * units / (units - 1)) / weight, np.nan)
+        difference, error, units = (floats(differences[name]) for name in ("difference", "error", "units"))
         # Rows that all differ by the same amount show no variance, but are no proof that there is none.
-        error[(difference != 0) & ~(error > 1e-7 * np.abs(difference) / np.sqrt(units))] = np.nan
+        varies = error > NO_VARIANCE * np.abs(difference) / np.sqrt(units)
+        error = np.where(varies | (difference == 0), error, np.nan)
         half = stdtrit(units - 1, (1 + self.confidence) / 2) * error
         statistic = np.where((difference == 0) & (error == 0), 0, np.abs(difference) / error)
-        return {
-            "n": total(sums["n"]).astype(np.int64),
-            self.loss.column: divide(total(sums["wl"]), weight),
-            f"baseline_{self.loss.column}": divide(total(sums["wb"]), weight),
-            "difference": difference,
-            "lower": difference - half,
-            "upper": difference + half,
-            "p_value": 2 * stdtr(units - 1, -statistic),
-        }
-
-
-def _columns(loss: Loss) -> list[str]:
-    return ["n", "n_missing", loss.column, f"baseline_{loss.column}", "difference", "lower", "upper", "p_value"]
+        results = {"lower": difference - half, "upper": difference + half, "p_value": 2 * stdtr(units - 1, -statistic)}
+        return differences.hstack([pl.Series(name, values, nan_to_null=True) for name, values in results.items()])

@@ -1,176 +1,94 @@
 """The scoring pass: from rows to the sums of each bucket, in one scan."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, sum_by
-from polars_calib.execution.batches import BATCH_ROWS, Frame, batch_rows, batches, for_each, in_threads
-from polars_calib.execution.groups import Groups
-from polars_calib.execution.numbering import Numbering
-from polars_calib.execution.sources import Source
-from polars_calib.execution.spool import Spool
-from polars_calib.execution.totals import Totals
-from polars_calib.inputs.columns import Schema
-from polars_calib.inputs.forecasts import Forecasts, Observations
-from polars_calib.scoring.ordering import Ordering
-from polars_calib.scoring.schemes import FixedScheme, OrderedScheme, Scheme, nudge_for
-from polars_calib.scoring.terms import Cells, Terms
-
-DENSE_CELLS = 12_000_000  # groups past this many possible buckets keep only the buckets that they use
+from polars_calib.inputs.columns import Column, with_computed
+from polars_calib.inputs.forecasts import Forecasts
+from polars_calib.scoring.observing import Observing, Stream
+from polars_calib.scoring.ordering import ordered_pass
+from polars_calib.scoring.schemes import FixedScheme, Scheme, nudge_for
+from polars_calib.scoring.terms import Terms
+from polars_calib.streaming.cell_sums import CELL, Summing, Tally
+from polars_calib.streaming.passes import GROUP, Grouped, Pass
+from polars_calib.streaming.sources import Source
 
 
-@dataclass(frozen=True)
-class Counted:
-    keys: pl.DataFrame
-    cells: list[Cells]  # for each forecast column
-    missing: list[Array]  # for each forecast column, by group
-    seen: set[Any]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Counting:
-    schema: Schema
+    """Gives *cells*: a table of `group`, `forecaster`, `lower`, `upper`, `n_missing` and the sums of the terms.
+
+    Each forecaster has a row in each group. One whose `n` is 0 is no bucket, and only counts the rows left out.
+    """
+
     forecasts: Forecasts
-    by: list[str]
+    by: list[Column]
     scheme: Scheme
     terms: Terms
     joint: bool = False  # whether the columns are the classes of one forecast
+    where: pl.Expr | None = None
 
-    def run(self, source: Source) -> Counted:
-        if isinstance(self.scheme, OrderedScheme):
-            counted = self._count_in_order(self.scheme, source)
-        else:
-            counted = self._merge(source.each(partial(self._count, self.scheme)))
-        self.forecasts.check_labels(counted.seen)
-        return counted
+    @cached_property
+    def _observing(self) -> Observing:
+        joint_loss = self.terms.loss if self.joint and self.terms.confidence else None
+        return Observing.of(self.forecasts, self.by, joint_loss=joint_loss, where=self.where)
 
-    def _count(self, scheme: FixedScheme, frame: Frame) -> Counted:
-        reader = _Reader(self)
-        dense = DENSE_CELLS // len(self.forecasts.columns) // (5 if self.terms.confidence else 1)
-        bins = [_Bins(scheme, nudge_for(self.schema[name]), self.terms, dense) for name in self.forecasts.columns]
+    def as_pass(self, source: Source) -> Pass:
+        if not isinstance(self.scheme, FixedScheme):
+            return ordered_pass(self._observing, self.scheme, self.terms, source.memory)
+        summing = Summing(
+            tallies=[self._tally(self.scheme, stream) for stream in self._observing.streams],
+            cells=len(self.forecasts.columns) * (self.scheme.size + 1),
+            event_parts=self.terms.event_parts,
+        )
+        return summing.as_pass(self._observing.selection)
 
-        def visit(batch: pl.DataFrame) -> None:
-            for column, rows in zip(bins, reader.read(batch), strict=True):
-                column.add(rows, reader.groups.size)
+    def _tally(self, scheme: FixedScheme, stream: Stream) -> Tally:
+        """Each forecaster has a cell for each bucket, and after them one for its missing rows."""
+        rows = self._observing.expressions(stream)
+        bucket = scheme.index(rows.forecast, nudge_for(self.forecasts.columns[stream.forecaster].dtype))
+        slot = (bucket * 2 + pl.col(stream.event)).fill_null(scheme.size * 2)
+        if stream.forecaster:
+            slot = slot.cast(pl.Int64) + stream.forecaster * 2 * (scheme.size + 1)
+        return Tally(slot, self.terms.of(rows))
 
-        # Each batch pays to clear and add an array of all groups' buckets, so groups get longer batches.
-        rows = batch_rows(len(bins)) * (3 if self.by else 1)
-        for_each(visit, batches(frame, [*self.by, *self.forecasts.inputs], rows))
-        return reader.counted([column.cells(reader.empty) for column in bins])
+    def cells(self, table: pl.LazyFrame, groups: int) -> pl.LazyFrame:
+        """The cells, from the table of the pass."""
+        if isinstance(self.scheme, FixedScheme):
+            table = self._fixed_cells(self.scheme, table, groups)
+        return table.with_columns(**self.terms.implied)
 
-    def _count_in_order(self, scheme: OrderedScheme, source: Source) -> Counted:
-        reader = _Reader(self)
-        with closing(Spool(0)) as spool:
-            share = source.memory / len(self.forecasts.columns)
-            orders = [Ordering(self.terms, spool, share) for _ in self.forecasts.columns]
+    def _fixed_cells(self, scheme: FixedScheme, table: pl.LazyFrame, groups: int) -> pl.LazyFrame:
+        width = scheme.size + 1
+        group, forecaster = np.divmod(np.arange(groups * len(self.forecasts.columns)), len(self.forecasts.columns))
+        everyone = pl.LazyFrame({GROUP: group, CELL: forecaster * width + scheme.size})
+        bucket = pl.col(CELL) % width
+        scored = bucket < scheme.size
+        return pl.concat([table, everyone], how="diagonal").select(
+            GROUP,
+            pl.when(scored).then(pl.exclude(GROUP, CELL)).otherwise(0.0),
+            forecaster=pl.col(CELL) // width,
+            lower=pl.when(scored).then(scheme.edge(bucket)),
+            upper=pl.when(scored).then(scheme.edge(bucket + 1)),
+            n_missing=pl.when(~scored).then("n").fill_null(0.0),
+        )
 
-            def encode(tally: tuple[pl.DataFrame, pl.Series | None]) -> list[Any]:
-                found = zip(orders, reader.read(*tally), strict=True)
-                return [order.encode(rows, reader.groups.size) for order, rows in found]
-
-            for records in in_threads(encode, source.tallies([*self.by, *self.forecasts.inputs], BATCH_ROWS)):
-                for order, record in zip(orders, records, strict=True):
-                    order.sorter.add(record)
-            return reader.counted([order.cells(scheme, reader.empty, reader.groups.size) for order in orders])
-
-    def _merge(self, parts: Iterable[Counted]) -> Counted:
-        """Add up partitions' sums whenever those that wait outweigh the total so far, which bounds time and memory."""
-        waiting: list[Counted] = []
-        for part in parts:
-            waiting.append(part)
-            merged, *others = (len(counted.cells[0].group) for counted in waiting)
-            if sum(others) > merged:
-                waiting = [self._add_up(waiting)]
-        return waiting[0] if len(waiting) == 1 else self._add_up(waiting)
-
-    def _add_up(self, parts: list[Counted]) -> Counted:
-        groups = Groups(self.schema, self.by)
-        numbers = [groups.add_all(part.keys) for part in parts]
-        cells, missing = [], []
-        for column in range(len(self.forecasts.columns)):
-            own = [
-                replace(p.cells[column], group=n[p.cells[column].group]) for p, n in zip(parts, numbers, strict=True)
-            ]
-            cells.append(Cells.join(own).pool_equal())
-            missing.append(
-                sum_by(np.concatenate(numbers), np.concatenate([p.missing[column] for p in parts]), groups.size)
-            )
-        return Counted(groups.keys, cells, missing, set().union(*(part.seen for part in parts)))
+    def finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.LazyFrame:
+        """The cells, from the result of the pass."""
+        if not counted.result["events"].sum():
+            check_positive(source, self.forecasts)
+        return self.cells(counted.result.lazy(), counted.keys.height)
 
 
-class _Reader:
-    """Checks batches and splits them by forecaster, noting the groups and the rows left out."""
-
-    def __init__(self, counting: Counting) -> None:
-        self._counting, self._forecasts = counting, counting.forecasts
-        self.groups, self._missing, self._seen = Groups(counting.schema, counting.by), Totals(), set[Any]()
-
-    @property
-    def empty(self) -> Observations:
-        """No rows, so that a forecaster without any still has every sum."""
-        columns = [*self._counting.by, *self._forecasts.inputs]
-        return next(self.read(pl.DataFrame(schema={name: self._counting.schema[name] for name in columns})))
-
-    def read(self, frame: pl.DataFrame, repeats: pl.Series | None = None) -> Iterator[Observations]:
-        batch = self._forecasts.read(frame, self._seen)
-        group, copies = self.groups.add(frame), None if repeats is None else repeats.to_numpy().astype(float)
-        for column, missing in enumerate(batch.missing):
-            if missing is not None:
-                self._missing.add(str(column), group, missing * (1.0 if copies is None else copies), self.groups.size)
-        joint_loss = None
-        if self._counting.joint and self._counting.terms.confidence:
-            joint_loss = self._counting.terms.loss.of(batch.p, batch.y).sum(axis=0)
-        if copies is not None:
-            batch = batch._replace(y=batch.y * copies, trials=copies * (1 if batch.trials is None else batch.trials))
-        return batch.observations(group, joint_loss)
-
-    def counted(self, cells: list[Cells]) -> Counted:
-        sums = self._missing.result(self.groups.size)
-        missing = [sums.get(str(column), np.zeros(self.groups.size)) for column in range(len(cells))]
-        return Counted(self.groups.keys, cells, missing, self._seen)
+def check_positive(source: Source, forecasts: Forecasts) -> None:
+    """After a pass that found no event, look whether `positive` is misspelt."""
+    if forecasts.positive is not None:
+        labels = source.each(partial(_labels_in, forecasts), [forecasts.outcome])
+        forecasts.check_positive(set().union(*labels))
 
 
-class _Bins:
-    """One forecaster's running sums under a fixed scheme, with the outcome folded into the slot number."""
-
-    def __init__(self, scheme: FixedScheme, nudge: float, terms: Terms, dense_cells: int) -> None:
-        self._scheme, self._nudge, self._terms = scheme, nudge, terms
-        self._dense = 0 if scheme.size > 1024 else dense_cells
-        self._sparse, self._totals = Numbering(), [Totals(), Totals()]
-
-    def add(self, rows: Observations, groups: int) -> None:
-        cells = self._scheme.index(rows.p, self._nudge)
-        if rows.group is not None:
-            cells += rows.group * self._scheme.size
-        size = groups * self._scheme.size
-        if size <= self._dense:
-            self._add(0, cells, rows, size)
-        else:
-            self._add(1, self._sparse.add(cells), rows, self._sparse.size)
-
-    def _add(self, store: int, slots: Array, rows: Observations, cells: int) -> None:
-        slots <<= 1
-        slots += rows.y
-        for name, values in self._terms.of(rows):
-            self._totals[store].add(name, slots, values, 2 * cells)
-
-    def cells(self, empty: Observations) -> Cells:
-        self._add(0, np.zeros(0, np.int64), empty, 0)
-        parts = [self._cells(0, None), *([self._cells(1, self._sparse.values)] if self._sparse.size else [])]
-        return parts[0] if len(parts) == 1 else Cells.join(parts).pool_equal()
-
-    def _cells(self, store: int, numbers: Array | None) -> Cells:
-        pairs = {name: sums.reshape(-1, 2) for name, sums in self._totals[store].result().items()}
-        used = np.flatnonzero(pairs["n"][:, 0] + pairs["n"][:, 1] > 0)
-        group, index = np.divmod(used if numbers is None else numbers[used], self._scheme.size)
-        sums = self._terms.complete({name: pair.take(used, axis=0) for name, pair in pairs.items()})
-        if self._scheme.size < len(index):
-            edges = self._scheme.edge(np.arange(self._scheme.size + 1))
-            return Cells(group, edges[index], edges[index + 1], sums)
-        return Cells(group, self._scheme.edge(index), self._scheme.edge(index + 1), sums)
+def _labels_in(forecasts: Forecasts, rows: pl.LazyFrame) -> set[object]:
+    return forecasts.labels_in(with_computed(rows, [forecasts.outcome]))

@@ -1,89 +1,104 @@
-"""Splits a score into calibration, classification and what bucketing hides."""
+"""Splits a score into calibration, classification and what bucketing hides, as expressions on the cells."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
-import numpy as np
+import polars as pl
 
-from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.scoring.losses import Loss
-from polars_calib.scoring.terms import Cells
+from polars_calib.streaming.passes import GROUP
+
+ROUNDING = 1e-12  # a remainder this small, relative to the score, is the rounding of the sums
+PARTS = ["calibration", "classification", "within_bucket", "uncertainty", "resolution", "skill"]
+INDICES = ["calibration_index", "classification_index"]
 
 
 def score_columns(loss: Loss) -> list[str]:
-    indices = ["calibration_index", "classification_index"]
-    parts = ["calibration", "classification", "within_bucket", "uncertainty", "resolution", "skill", "ece"]
-    return ["n", "n_missing", "base_rate", "mean_forecast", loss.column, *indices, *parts]
+    return ["n", "n_missing", "base_rate", "mean_forecast", loss.column, *INDICES, *PARTS, "ece"]
 
 
-@dataclass(frozen=True)
+def rate(weighted_sum: pl.Expr, weight: pl.Expr) -> pl.Expr:
+    """A weighted mean of probabilities, or 0 without weight."""
+    return pl.when(weight > 0).then((weighted_sum / weight).clip(upper_bound=1)).otherwise(0.0)
+
+
+def calibration_index(loss: Loss, weight: pl.Expr, forecast: pl.Expr, observed: pl.Expr) -> pl.Expr:
+    """One bucket's part. For the Brier score it is (p n - x)^2 / n."""
+    return weight * loss.divergence(forecast, observed)
+
+
+def classification_index(loss: Loss, weight: pl.Expr, observed: pl.Expr) -> pl.Expr:
+    """One bucket's part. For the Brier score it is x (n - x) / n."""
+    return weight * loss.entropy(observed)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decomposition:
-    """One forecaster's buckets, and their totals in each group."""
-
-    cells: Cells
-    missing: Array
     loss: Loss
-    recalibrates: bool
+    recalibrates: bool  # whether calibration is the whole gain from forecasting each bucket's observed rate
+    joint: bool  # whether the forecasters are the classes of one forecast
 
-    def total(self, values: Array) -> Array:
-        return sum_by(self.cells.group, values, len(self.missing))
-
-    @cached_property
-    def weight(self) -> Array:
-        return self.total(self.cells.sums["w"])
-
-    @cached_property
-    def buckets(self) -> Sums:
-        """Each bucket's rates and its part of both indices. All are 0 where it has no weight."""
-        sums = self.cells.sums
-        weight = sums["w"]
-        forecast, observed = (np.minimum(divide(sums[name], weight, 0), 1) for name in ("wp", "wy"))
-        classification = weight * self.loss.entropy(observed)
-        calibration = sums["wl"] - classification
-        if not self.recalibrates:
-            divergence = weight * self.loss.divergence(forecast, observed)
+    def buckets(self, cells: pl.LazyFrame) -> pl.LazyFrame:
+        """The cells with their rates and their parts of both indices."""
+        weight, forecast, observed = pl.col("weight"), pl.col("mean_forecast"), pl.col("observed")
+        classification = classification_index(self.loss, weight, observed)
+        gain = pl.col("loss_sum") - classification
+        calibration = calibration_index(self.loss, weight, forecast, observed)
+        if self.recalibrates:
+            calibration = gain
+        elif not self.loss.bounded:
             # A mean that rounds to 1 can look like a certain forecast that failed, though no row was one.
-            calibration = (
-                np.where(np.isinf(divergence), calibration, divergence) if np.isinf(divergence.sum()) else divergence
-            )
-        rates = {"mean_forecast": forecast, "observed": observed}
-        return rates | {"calibration_index": calibration, "classification_index": classification}
+            calibration = pl.when(calibration.is_infinite()).then(gain).otherwise(calibration)
+        rates = cells.with_columns(
+            mean_forecast=rate(pl.col("forecast_sum"), weight), observed=rate(pl.col("event_weight"), weight)
+        )
+        return rates.with_columns(calibration_index=calibration, classification_index=classification)
 
-    @cached_property
-    def additive(self) -> Sums:
-        """For each group, the columns that add up over the classes of a multiclass forecast."""
-        sums, weight = self.cells.sums, self.weight
-        indices = {name: self.total(self.buckets[name]) for name in ("calibration_index", "classification_index")}
-        base_rate = np.minimum(divide(self.total(sums["wy"]), weight), 1)
-        return indices | {
-            "base_rate": base_rate,
-            "mean_forecast": divide(self.total(sums["wp"]), weight),
-            self.loss.column: divide(self.total(sums["wl"]), weight),
-            "uncertainty": self.loss.entropy(base_rate),
-            "ece": divide(self.total(np.abs(sums["wp"] - sums["wy"])), weight),
-        }
+    def scores(self, buckets: pl.LazyFrame) -> pl.LazyFrame:
+        """`group`, `forecaster` and the score columns, in that order of rows."""
+        means = self._means(buckets)
+        if self.joint:
+            means = self._sum_of_classes(means)
+        score, uncertainty = pl.col(self.loss.column), pl.col("uncertainty")
+        calibration, classification = pl.col("calibration"), pl.col("classification")
+        remainder = score - calibration - classification
+        negligible = calibration.is_infinite() | (remainder.abs() < ROUNDING * score) | (score == 0)
+        parts = means.with_columns(
+            pl.col("n", "n_missing").cast(pl.Int64),
+            pl.col("calibration_index").clip(0),
+            calibration=pl.col("calibration_index").clip(0) / pl.col("weight"),
+            classification=pl.col("classification_index") / pl.col("weight"),
+        )
+        scores = parts.with_columns(
+            within_bucket=pl.when(negligible).then(0.0).otherwise(remainder),
+            resolution=(uncertainty - classification).clip(0),
+            skill=pl.when(uncertainty > 0).then(1 - score / uncertainty),
+        )
+        return scores.select(GROUP, "forecaster", *score_columns(self.loss)).sort(GROUP, "forecaster")
 
+    def _means(self, buckets: pl.LazyFrame) -> pl.LazyFrame:
+        """For each forecaster in each group. Without weight, the means are null."""
+        sums = buckets.group_by(GROUP, "forecaster").agg(
+            pl.col("n", "n_missing", "weight", "event_weight", "forecast_sum", "loss_sum", *INDICES).sum(),
+            gap=(pl.col("forecast_sum") - pl.col("event_weight")).abs().sum(),
+        )
+        weight = pl.col("weight")
+        base_rate = (pl.col("event_weight") / weight).clip(upper_bound=1)
+        return sums.with_columns(pl.when(weight > 0).then(weight)).with_columns(
+            (pl.col("loss_sum") / weight).alias(self.loss.column),
+            base_rate=base_rate,
+            mean_forecast=pl.col("forecast_sum") / weight,
+            uncertainty=self.loss.entropy(base_rate),
+            ece=pl.col("gap") / weight,
+        )
 
-def scores(parts: list[Decomposition]) -> Sums:
-    """The score columns of one forecaster, or of one multiclass forecast given all its classes."""
-    first = parts[0]
-    found = {name: np.sum([part.additive[name] for part in parts], axis=0) for name in first.additive}
-    if len(parts) > 1:
-        found["base_rate"] = found["mean_forecast"] = np.full(len(first.weight), np.nan)
-    found["calibration_index"] = np.maximum(found["calibration_index"], 0)
-    score, uncertainty = found[first.loss.column], found["uncertainty"]
-    calibration, classification = (
-        divide(found[f"{name}_index"], first.weight) for name in ("calibration", "classification")
-    )
-    with np.errstate(invalid="ignore"):
-        hidden = score - calibration - classification
-        noise = np.isinf(calibration) | (np.abs(hidden) < 1e-12 * score) | (score == 0)
-    return found | {
-        "n": first.total(first.cells.sums["n"]).astype(np.int64),
-        "n_missing": first.missing.astype(np.int64),
-        "calibration": calibration,
-        "classification": classification,
-        "within_bucket": np.where(noise, 0.0, hidden),
-        "resolution": np.maximum(uncertainty - classification, 0),
-        "skill": 1 - divide(score, uncertainty),
-    }
+    def _sum_of_classes(self, means: pl.LazyFrame) -> pl.LazyFrame:
+        summed_means = [self.loss.column, "uncertainty", "ece"]
+        sums = means.group_by(GROUP).agg(
+            pl.col("forecaster", "n", "n_missing", "weight").min(),
+            pl.col(*INDICES, *summed_means).sum(),
+        )
+        return sums.with_columns(
+            pl.when(pl.col("weight") > 0).then(pl.col(summed_means)),
+            base_rate=pl.lit(None, pl.Float64),
+            mean_forecast=pl.lit(None, pl.Float64),
+        )

@@ -1,95 +1,246 @@
 """Buckets that depend on the order of the forecasts, cut from a sort that may be larger than memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
-from polars_calib.arrays import Array, run_starts, times
-from polars_calib.execution.batches import BATCH_ROWS, in_threads
-from polars_calib.execution.sorting import Record, Sorter
-from polars_calib.execution.spool import Spool
-from polars_calib.execution.totals import Totals
-from polars_calib.inputs.forecasts import Observations
+from polars_calib.arrays import Array, Sums, run_starts, times
+from polars_calib.frames import floats, hidden
+from polars_calib.scoring.observing import JOINT_LOSS, WEIGHT, Observing, Stream
 from polars_calib.scoring.schemes import OrderedScheme, Ties
-from polars_calib.scoring.terms import Cells, Terms
+from polars_calib.scoring.terms import Observations, Terms
+from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, numbered
+from polars_calib.streaming.sorting import Rows, Sorter
+from polars_calib.streaming.spool import Spool
+from polars_calib.streaming.threads import in_threads
+from polars_calib.streaming.totals import Totals
 
 BYTES_PER_ROW = 100  # a run, its sorted copy and the sort's own arrays
+STRETCH_ROWS = 1 << 16
+_REPEATS = hidden("repeats")
 
 
-class Ordering:
+def ordered_pass(observing: Observing, scheme: OrderedScheme, terms: Terms, memory: float) -> Pass:
+    collector = partial(_Orderings, observing.streams, scheme, terms, memory)
+    return Pass(
+        selection=observing.selection,
+        collector=collector,
+        on_worker=partial(_distinct_rows, observing.selection),
+        merger=collector,
+        long_replies=True,
+    )
+
+
+def _distinct_rows(selection: Selection, rows: pl.LazyFrame) -> Grouped[pl.DataFrame]:
+    distinct = selection.plan(rows, coded=False).group_by(pl.all()).len(_REPEATS)
+    return numbered(selection.keys, distinct.collect(engine="streaming"))
+
+
+class _Orderings:
+    """Collects the rows of all forecasters, and gives their cells."""
+
+    def __init__(self, streams: Sequence[Stream], scheme: OrderedScheme, terms: Terms, memory: float) -> None:
+        self._streams = streams
+        self._spool = Spool(0)
+        count = streams[-1].forecaster + 1
+        run_rows = memory / count / BYTES_PER_ROW
+        self._orderings = [_Ordering(scheme, terms, Sorter(self._spool, run_rows)) for _ in range(count)]
+
+    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        for stream in self._streams:
+            self._orderings[stream.forecaster].add(*_observations(batch, stream), groups, count)
+
+    def result(self, count: int) -> pl.DataFrame:
+        parts = [ordering.cells(forecaster, count) for forecaster, ordering in enumerate(self._orderings)]
+        self._spool.close()
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return pl.DataFrame(columns, nan_to_null=True)
+
+
+def _observations(batch: pl.DataFrame, stream: Stream) -> tuple[Observations, Array | None]:
+    """A stream's arrays, and which of its rows are missing, if any."""
+
+    def optional(name: str | None) -> Array | None:
+        if name is None or name not in batch.schema:
+            return None
+        return floats(batch.get_column(name))
+
+    forecast, event = batch.get_column(stream.forecast), batch.get_column(stream.event)
+    missing = None
+    if forecast.has_nulls() or event.has_nulls():
+        missing = (forecast.is_null() | event.is_null()).to_numpy()
+        event = event.fill_null(False)
+    copies, repeats = optional(stream.copies), optional(_REPEATS)
+    if repeats is not None:
+        copies = times(repeats, copies)
+    return Observations(floats(forecast), event.to_numpy(), optional(WEIGHT), copies, optional(JOINT_LOSS)), missing
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """Adjacent ranges of forecasts, in order within each group, and their sums."""
+
+    group: Array
+    lower: Array
+    upper: Array
+    sums: Sums
+
+    @classmethod
+    def join(cls, parts: Sequence["_Pieces"]) -> "_Pieces":
+        return cls(
+            group=np.concatenate([part.group for part in parts]),
+            lower=np.concatenate([part.lower for part in parts]),
+            upper=np.concatenate([part.upper for part in parts]),
+            sums={name: np.concatenate([part.sums[name] for part in parts]) for name in parts[0].sums},
+        )
+
+    def pool(self, starts: Array) -> "_Pieces":
+        """Merge each run of pieces that begins at one of `starts`."""
+        if len(starts) == len(self.group):
+            return self
+        sums = {name: np.add.reduceat(values, starts) for name, values in self.sums.items()}
+        return _Pieces(self.group[starts], self.lower[starts], np.maximum.reduceat(self.upper, starts), sums)
+
+
+class _Stretch(NamedTuple):
+    rows: Rows
+    weight_before: float  # what its first group had in earlier stretches
+
+
+class _Ordering:
     """One forecaster's rows on their way through the sort."""
 
-    def __init__(self, terms: Terms, spool: Spool, memory: float) -> None:
-        self.sorter = Sorter(spool, memory / BYTES_PER_ROW)
-        self._terms, self._weights = terms, Totals()
+    def __init__(self, scheme: OrderedScheme, terms: Terms, sorter: Sorter) -> None:
+        self._scheme = scheme
+        self._terms = terms
+        self._sorter = sorter
+        self._totals = Totals()
 
-    def encode(self, rows: Observations, groups: int) -> Record:
+    def add(self, rows: Observations, missing: Array | None, groups: Array | None, count: int) -> None:
+        used = None if rows.copies is None else rows.copies > 0
+        if missing is not None:
+            self._totals.add("missing", groups, times(missing * 1.0, rows.copies), count)
+            used = times(~missing, used)
+        encoded = self._encode(rows, groups)
+        if used is not None:
+            encoded = encoded.take(np.flatnonzero(used))
+        self._totals.add("weight", encoded.groups, _mass(encoded), count)
+        self._sorter.add(encoded)
+
+    def _encode(self, rows: Observations, groups: Array | None) -> Rows:
         """Pack the forecast's bits and the outcome into one integer, which sorts far faster than a pair."""
-        self._weights.add(
-            "w", rows.group, np.broadcast_to(1.0, len(rows.p)) if rows.mass is None else rows.mass, groups
-        )
         # To the log loss, 1 - 1e-16 is no rounding error: it is the difference between 37 and infinity.
-        key = _denoise(rows.p, 1 if self._terms.loss.most < np.inf else 1 - 1e-7).view(np.int64) << 1
-        key |= rows.y
-        return [key, None if rows.group is None else rows.group.astype(np.int32), *rows[3:]]
+        highest = 1 if self._terms.loss.bounded else 1 - 1e-7
+        keys = _denoise(rows.forecast, highest).view(np.int64) << 1
+        keys |= rows.outcome
+        if groups is not None:
+            groups = groups.astype(np.int32)
+        return Rows(keys, groups, [rows.weight, rows.copies, rows.joint_loss])
 
-    def cells(self, scheme: OrderedScheme, empty: Observations, groups: int) -> Cells:
-        group_weight = self._weights.result(groups).get("w", np.zeros(groups))
-        pieces = list(in_threads(partial(self._cut, scheme, group_weight), self._stretches()))
-        if not pieces:
-            sums = self._terms.complete({name: np.zeros((0, 2)) for name, _ in self._terms.of(empty)})
-            return Cells(np.zeros(0, np.int64), empty.p, empty.p, sums)
-        cells = Cells.join(pieces)
-        cells = cells.pool(run_starts(cells.group, cells.lower))
-        return cells.pool(scheme.starts(Ties(cells.group, cells.sums["w"], cells.sums["wy"], 0, group_weight)))
+    def cells(self, forecaster: int, count: int) -> Sums:
+        """The columns of the buckets and, after them, of a row for each group that counts its missing rows."""
+        totals = self._totals.result(count)
+        pieces = self._buckets(totals.get("weight", np.zeros(count)))
+        buckets = len(pieces.group)
+        no_bounds = np.full(count, np.nan)
+        return {
+            GROUP: np.concatenate([pieces.group, np.arange(count)]),
+            "forecaster": np.full(buckets + count, forecaster),
+            "lower": np.concatenate([pieces.lower, no_bounds]),
+            "upper": np.concatenate([pieces.upper, no_bounds]),
+            "n_missing": np.concatenate([np.zeros(buckets), totals.get("missing", np.zeros(count))]),
+            **{name: np.concatenate([sums, np.zeros(count)]) for name, sums in pieces.sums.items()},
+        }
 
-    def _stretches(self) -> Iterator[tuple[Record, float]]:
-        """Stretches of sorted rows, each with the weight that its first group had before it."""
-        last, before = -1, 0.0
-        for run in self.sorter.runs():
-            for start in range(0, len(run[0]), step := BATCH_ROWS // 2):
-                part: Record = [None if array is None else array[start : start + step] for array in run]
-                first, end = (0, 0) if part[1] is None else (part[1][0], part[1][-1])
-                before = before if first == last else 0.0
-                yield part, before
-                tail = slice(0 if first == end else np.searchsorted(part[1], end), None)
-                rows = Observations(part[0], part[0], *part[1:]).take(tail)
-                before = (before if first == end else 0.0) + (len(rows.p) if rows.mass is None else rows.mass.sum())
-                last = end
+    def _buckets(self, group_weight: Array) -> _Pieces:
+        """Cut each stretch on its own, and then all the pieces once more."""
+        parts: list[_Pieces] = []
+        for stretches in _stretches(self._sorter.runs()):
+            parts += in_threads(partial(self._cut, group_weight), stretches)
+        if not parts:
+            nothing = np.zeros(0)
+            rows = Observations(nothing, nothing, weight=nothing if self._terms.weighted else None)
+            names = [*self._terms.of(rows), *self._terms.event_parts.values()]
+            return _Pieces(np.zeros(0, np.int64), nothing, nothing, dict.fromkeys(names, nothing))
+        pieces = _Pieces.join(parts)
+        pieces = pieces.pool(run_starts(pieces.group, pieces.lower))  # ties that straddled two stretches
+        weight = pieces.sums.get("weight", pieces.sums["n"])
+        event_weight = pieces.sums.get("event_weight", pieces.sums["events"])
+        return pieces.pool(self._scheme.starts(Ties(pieces.group, weight, event_weight, 0, group_weight)))
 
-    def _cut(self, scheme: OrderedScheme, group_weight: Array, stretch: tuple[Record, float]) -> Cells:
-        (key, *others), before = stretch
-        rows = Observations((key >> 1).view(np.float64), (key & 1).astype(bool), *others)
-        starts = _starts(scheme, rows, before, group_weight)
-        sizes, sums = np.diff(starts, append=len(key)), {}
-        for name, values in self._terms.of(rows):
-            both = sizes if values is None else np.add.reduceat(values, starts)
-            with np.errstate(invalid="ignore"):  # an infinite loss cannot be split by outcome, and need not be
-                events = np.where(np.isfinite(both), np.add.reduceat(times(rows.y, values), starts, dtype=float), 0)
-            sums[name] = np.column_stack([both - events, events])
-        group = np.zeros(len(starts), np.int64) if rows.group is None else rows.group[starts].astype(np.int64)
-        return Cells(group, rows.p[starts], rows.p[starts + sizes - 1], self._terms.complete(sums))
+    @np.errstate(invalid="ignore", over="ignore")
+    def _cut(self, group_weight: Array, stretch: _Stretch) -> _Pieces:
+        rows = _decode(stretch.rows)
+        groups = stretch.rows.groups
+        starts = _piece_starts(self._scheme, stretch, rows, group_weight)
+        sizes = np.diff(starts, append=stretch.rows.height)
+        sums = {}
+        terms = self._terms.of(rows)
+        for name, values in terms.items():
+            sums[name] = sizes.astype(float) if values is None else np.add.reduceat(values, starts)
+        for name, part in self._terms.event_parts.items():
+            sums[part] = np.add.reduceat(times(rows.outcome, terms[name]), starts, dtype=float)
+        group = np.zeros(len(starts), np.int64) if groups is None else groups[starts].astype(np.int64)
+        return _Pieces(group, rows.forecast[starts], rows.forecast[starts + sizes - 1], sums)
 
 
-def _starts(scheme: OrderedScheme, rows: Observations, before: float, group_weight: Array) -> Array:
+def _decode(rows: Rows) -> Observations:
+    return Observations((rows.keys >> 1).view(np.float64), (rows.keys & 1).astype(bool), *rows.companions)
+
+
+def _mass(rows: Rows) -> Array:
+    mass = Observations(None, None, *rows.companions).mass
+    if mass is None:
+        return np.ones(rows.height)
+    return mass
+
+
+def _stretches(runs: Iterator[Rows]) -> Iterator[list[_Stretch]]:
+    """Each run in stretches that can be cut side by side."""
+    last_group = -1
+    weight_so_far = 0.0  # of that group
+    for run in runs:
+        stretches = []
+        for start in range(0, run.height, STRETCH_ROWS):
+            rows = run.take(slice(start, start + STRETCH_ROWS))
+            if rows.group_at(0) != last_group:
+                weight_so_far = 0.0
+            stretches.append(_Stretch(rows, weight_so_far))
+            last_group = rows.group_at(-1)
+            if rows.groups is not None and rows.group_at(0) != last_group:
+                rows = rows.take(slice(np.searchsorted(rows.groups, last_group), None))
+                weight_so_far = 0.0
+            weight_so_far += _mass(rows).sum()
+        yield stretches
+
+
+def _piece_starts(scheme: OrderedScheme, stretch: _Stretch, rows: Observations, group_weight: Array) -> Array:
     """The rows of a stretch that start a piece. The first and last ties may go on next door, so they stay apart."""
-    tied = run_starts(rows.p) if rows.group is None else run_starts(rows.p, rows.group)
-    if len(tied) <= 2:
-        return tied
-    group = np.zeros(len(tied), np.int32) if rows.group is None else rows.group[tied]
-    mass = np.ones(len(rows.p)) if rows.mass is None else rows.mass
-    weight, event_weight = (w if len(tied) == len(mass) else np.add.reduceat(w, tied) for w in (mass, mass * rows.y))
-    before = before + weight[0] if group[0] == group[1] else 0
+    groups = stretch.rows.groups
+    ties = run_starts(rows.forecast) if groups is None else run_starts(rows.forecast, groups)
+    if len(ties) <= 2:
+        return ties
+    group = np.zeros(len(ties), np.int32) if groups is None else groups[ties]
+    weight = _mass(stretch.rows)
+    event_weight = weight * rows.outcome
+    if len(ties) < len(weight):
+        weight = np.add.reduceat(weight, ties)
+        event_weight = np.add.reduceat(event_weight, ties)
+    before = stretch.weight_before + weight[0] if group[0] == group[1] else 0
     inner = scheme.starts(Ties(group[1:-1], weight[1:-1], event_weight[1:-1], before, group_weight))
-    return tied[np.concatenate([[0], 1 + inner, [-1]])]
+    return ties[np.concatenate([[0], 1 + inner, [-1]])]
 
 
 def _denoise(p: Array, highest: float) -> Array:
     """Round forecasts that are within float noise of a short decimal, so that 0.1 + 0.2 ties with 0.3."""
-    short, p = np.rint(p * 1e10), p + 0.0  # a copy, without minus zero
+    short = np.rint(p * 1e10)
     short /= 1e10
     near = np.flatnonzero(np.abs(short - p) < 4.5e-16)
     near = near[(short[near] > 1e-7) & (short[near] <= highest)]
-    p[near] = short[near]
-    return p
+    denoised = p + 0.0  # a copy, without minus zero
+    denoised[near] = short[near]
+    return denoised

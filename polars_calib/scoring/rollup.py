@@ -1,95 +1,117 @@
 """Scores from stored bucket tables."""
 
 import json
+from typing import Any
 
-import numpy as np
 import polars as pl
 
-from polars_calib.arrays import sum_by
 from polars_calib.errors import InputError
-from polars_calib.execution.batches import Frame
-from polars_calib.execution.groups import Groups, describe
-from polars_calib.execution.sources import Source
-from polars_calib.inputs.columns import Names, Schema, key_names, listing, literal, require_numbers
-from polars_calib.inputs.guards import floats
+from polars_calib.frames import Schema, collect
+from polars_calib.inputs.columns import Column, find_column, find_numbers
+from polars_calib.keys import describe
+from polars_calib.scoring.bucket_table import FORMAT, LOSS_SUMS, STORED_SUMS, Layout
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import loss_named
-from polars_calib.scoring.tables import FORMAT, LOSS_SUMS, STORED_SUMS, Layout, result_schema, score_table
-from polars_calib.scoring.terms import Cells
+from polars_calib.scoring.schemes import Exact, FixedScheme, Scheme, scheme_written_as
+from polars_calib.scoring.scores import named_scores, result_schema
+from polars_calib.streaming.passes import GROUP, Grouped, Selection, with_keys
+from polars_calib.streaming.sources import Source
+from polars_calib.text import listing
+
+_SUMS = ["n", "events", *STORED_SUMS, "loss_sum", "n_missing"]
 
 
-class Rollup:
-    """A checked request to add bucket tables up."""
+def rollup(source: Source, by: list[Column]) -> Any:
+    rule = _rule_of(source.schema)
+    stored_names = {name: name for name in ["lower", "upper", "group_n", *_SUMS]} | {"loss_sum": LOSS_SUMS[rule]}
+    numbers = find_numbers(source.schema, stored_names.values(), "bucket table")
+    columns = {name: column.floats for name, column in zip(stored_names, numbers, strict=True)}
+    for name in ("forecast", "layout"):
+        columns[name] = find_column(source.schema, name, "bucket table").values.cast(pl.String)
+    schema = result_schema(by, ["forecast", *score_columns(loss_named(rule))])
 
-    def __init__(self, schema: Schema, by: Names | None) -> None:
-        rules = [rule for rule, name in LOSS_SUMS.items() if name in schema]
-        if len(rules) > 1:
-            raise InputError("These bucket tables do not line up: some use the Brier score and some the log loss.")
-        if not rules or not {"layout", "forecast"} <= set(schema):
-            raise InputError("`rollup` takes tables made by `buckets`, with all their columns.")
-        self._rule = rules[0]
-        self._sums = {"n": "n", "events": "events", **STORED_SUMS, LOSS_SUMS[self._rule]: "wl"}
-        self._numbers = ["lower", "upper", "n_missing", "group_n", *self._sums]
-        require_numbers(schema, self._numbers, "bucket table")
-        self._columns = ["forecast", *score_columns(loss_named(self._rule))]
-        self._input, self._by = schema, key_names(schema, by, self._columns)
+    def finish(stored: Grouped[pl.DataFrame]) -> pl.DataFrame:
+        if stored.result.is_empty():
+            return pl.DataFrame(schema=dict(schema))
+        return with_keys(stored.keys, _scores(stored, rule))
 
-    @property
-    def schema(self) -> Schema:
-        return result_schema({name: self._input[name] for name in self._by}, self._columns)
-
-    def run(self, source: Source) -> pl.DataFrame:
-        stored = pl.concat(source.each(self._read))
-        if stored.is_empty():
-            return pl.DataFrame(schema=dict(self.schema))
-        layout = _layout(stored["layout"].cast(pl.String).unique(maintain_order=True).to_list())
-        groups, forecast = Groups(self._input, self._by), stored["forecast"].cast(pl.String)
-        group, loss = groups.add_all(stored), loss_named(self._rule, joint=layout.classes is not None)
-        values = {name: floats(stored[name]) for name in self._numbers}
-        if forecast.has_nulls() or not all((values[name] >= 0).all() for name in ["n_missing", *self._sums]):
-            raise InputError("A bucket table is damaged: each row needs a forecaster, and sums of 0 or more.")
-        sums = {term: values[name] for name, term in self._sums.items()}
-        cells, parts, present = Cells(group, values["lower"], values["upper"], sums), {}, []
-        for name in layout.classes or forecast.unique(maintain_order=True):
-            own = np.flatnonzero((forecast == name).to_numpy())
-            missing = sum_by(group[own], values["n_missing"][own], groups.size)
-            present.append(np.bincount(group[own], minlength=groups.size) > 0)
-            if layout.buckets.startswith(("Quantile", "Isotonic")):
-                _require_whole(layout, groups.keys, cells.take(own), values["group_n"][own])
-            used = cells.take(own[sums["n"][own] > 0]).pool_equal()
-            parts[name] = Decomposition(used, missing, loss, layout.buckets.startswith("Isotonic"))
-        if layout.classes and len({part.total(part.cells.sums["n"]).tobytes() for part in parts.values()}) > 1:
-            raise InputError(f"A multiclass bucket table needs all its rows for each of {listing(layout.classes)}.")
-        return score_table(groups.keys, parts, layout.classes is not None, present=None if layout.classes else present)
-
-    def _read(self, frame: Frame) -> pl.DataFrame:
-        columns = dict.fromkeys([*self._by, "forecast", "layout", *self._numbers])
-        return frame.lazy().select(map(literal, columns)).collect()
+    return source.summary_of_rows(Selection(by=by, inputs=[], rules=[], columns=columns), finish, schema)
 
 
-def _layout(found: list[str]) -> Layout:
+def _rule_of(schema: Schema) -> str:
+    rules = [rule for rule, name in LOSS_SUMS.items() if name in schema]
+    if len(rules) > 1:
+        raise InputError("These bucket tables do not line up: some use the Brier score and some the log loss.")
+    if not rules or not {"layout", "forecast"} <= set(schema):
+        raise InputError("`rollup` takes tables made by `buckets`, with all their columns.")
+    return rules[0]
+
+
+def _scores(stored: Grouped[pl.DataFrame], rule: str) -> pl.DataFrame:
+    table = stored.result
+    layout, scheme = _common_layout(table["layout"].unique(maintain_order=True).to_list())
+    _require_sound(table)
+    names = list(layout.classes or table["forecast"].unique(maintain_order=True))
+    forecaster = pl.col("forecast").replace_strict(names, range(len(names)), default=None, return_dtype=pl.Int64)
+    table = table.with_columns(forecaster=forecaster).drop_nulls("forecaster")
+    if not isinstance(scheme, FixedScheme | Exact):
+        _require_whole(layout, stored.keys, table)
+    if layout.classes:
+        _require_all_classes(names, table)
+
+    bucket = pl.col("lower")
+    if isinstance(scheme, FixedScheme):  # by number, since the last digit of an edge may differ between machines
+        bucket = scheme.index((pl.col("lower") + pl.col("upper")) / 2, nudge=1)
+    cells = table.lazy().group_by(GROUP, "forecaster", bucket=bucket).agg(pl.col(_SUMS).sum())
+    joint = layout.classes is not None
+    decomposition = Decomposition(loss=loss_named(rule, joint=joint), recalibrates=scheme.recalibrates, joint=joint)
+    return collect(named_scores(decomposition, decomposition.buckets(cells), names), table.height)
+
+
+def _common_layout(texts: list[str]) -> tuple[Layout, Scheme]:
     try:
-        fields = [json.loads(text) for text in found]
-        if (newest := max(each["format"] for each in fields)) > FORMAT:
+        fields = [json.loads(text) for text in texts]
+        newest = max(each["format"] for each in fields)
+        if newest > FORMAT:
             raise InputError(
                 f"A bucket table has format {newest}, and this release reads up to {FORMAT}. Upgrade polars-calib."
             )
         layouts = [Layout(**each) for each in fields]
-    except (json.JSONDecodeError, TypeError, KeyError) as error:
+        scheme = scheme_written_as(layouts[0].buckets)
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, SyntaxError, AttributeError) as error:
         raise InputError("A bucket table is damaged: its `layout` column is not what `buckets` wrote.") from error
     if any(layout != layouts[0] for layout in layouts):
         raise InputError(
-            f"These bucket tables do not line up: {' and '.join(found[:2])}. Make them with the same options."
+            f"These bucket tables do not line up: {' and '.join(texts[:2])}. Make them with the same options."
         )
-    return layouts[0]
+    return layouts[0], scheme
 
 
-def _require_whole(layout: Layout, keys: pl.DataFrame, cells: Cells, group_n: np.ndarray) -> None:
+def _require_sound(table: pl.DataFrame) -> None:
+    sums = pl.col(_SUMS)
+    has_bounds = pl.col("lower").is_between(0, pl.col("upper")) & (pl.col("upper") <= 1)
+    sound = pl.all_horizontal(
+        pl.col("forecast").is_not_null(), (sums >= 0) & sums.is_not_nan(), (pl.col("n") == 0) | has_bounds
+    )
+    if not table.select(sound.fill_null(False).all()).item():
+        raise InputError("A bucket table is damaged: each row needs a forecaster, its bounds, and sums of 0 or more.")
+
+
+def _require_whole(layout: Layout, keys: pl.DataFrame, table: pl.DataFrame) -> None:
     """Buckets that were cut from the data describe only the rows that they were cut from."""
-    mixed = sum_by(cells.group, cells.sums["n"], keys.height)[cells.group] != group_n
-    if (mixed := mixed & (group_n > 0)).any():
+    rows = pl.col("n").sum().over(GROUP, "forecaster")
+    mixed = table.filter(pl.col("group_n") > 0, pl.col("group_n") != rows)[GROUP].unique().sort()
+    if len(mixed):
         raise InputError(
-            f"{layout.buckets} buckets depend on their own rows, so those in "
-            f"{describe(keys, np.unique(cells.group[mixed]))} "
+            f"{layout.buckets} buckets depend on their own rows, so those in {describe(keys, mixed.to_numpy())} "
             "do not line up. Store tables with fixed buckets, such as Nearest or LogOdds."
         )
+
+
+def _require_all_classes(names: list[str], table: pl.DataFrame) -> None:
+    rows = table.group_by(GROUP, "forecaster").agg(pl.col("n").sum())
+    alike = rows.group_by(GROUP).agg(alike=(pl.col("n").n_unique() == 1) & (pl.len() == len(names)))
+    if not alike["alike"].all():
+        raise InputError(f"A multiclass bucket table needs all its rows for each of {listing(names)}.")

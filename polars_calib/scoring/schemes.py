@@ -1,18 +1,19 @@
 """Ways to group forecasts into buckets."""
 
+import ast
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, divide, run_starts
 from polars_calib.errors import InputError
-from polars_calib.inputs.columns import require_between
+from polars_calib.inputs.options import require_between
 
 MOST_BUCKETS = 10**9
 
@@ -20,27 +21,41 @@ MOST_BUCKETS = 10**9
 class FixedScheme(ABC):
     """Buckets whose edges are known before the data is seen, so tables made with them can be added up."""
 
+    recalibrates: ClassVar[bool] = False
+
     @property
     @abstractmethod
     def size(self) -> int:
         """How many buckets there are."""
 
     @abstractmethod
-    def index(self, p: Array, nudge: float) -> Array:
-        """The bucket of `p * nudge`, from 0 to `size - 1`."""
+    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+        """The bucket of `p * nudge`, as an Int32 from 0 to `size - 1`."""
 
     @abstractmethod
-    def edge(self, index: Array) -> Array:
+    def edge(self, index: pl.Expr) -> pl.Expr:
         """Each bucket's lower edge; 1 for the index after the last."""
 
-    def label(self, index: Array) -> Array:
+    def label(self, index: pl.Expr) -> pl.Expr:
         """The probability that stands for each bucket."""
         return self.edge(index)
 
 
 def nudge_for(dtype: pl.DataType) -> float:
     """A factor that lifts a float over an edge if the decimal that it stands for lies on that edge."""
-    return 1 + (2.0**-24 if dtype == pl.Float32 else 2.0**-11 if dtype == pl.Float16 else 1e-12)
+    if dtype == pl.Float16:
+        return 1 + 2.0**-11
+    if dtype == pl.Float32:
+        return 1 + 2.0**-24
+    return 1 + 1e-12
+
+
+def _whole_part(position: pl.Expr) -> pl.Expr:
+    return position.cast(pl.Int32, wrap_numerical=True)  # twice as fast as a cast that checks the range
+
+
+def _at_most(index: pl.Expr, last: int) -> pl.Expr:
+    return pl.when(index > last).then(last).otherwise(index)
 
 
 @dataclass(frozen=True)
@@ -57,18 +72,17 @@ class Nearest(FixedScheme):
     def size(self) -> int:
         return math.floor(1 / self.step + 0.5 + 1e-9) + 1
 
-    def index(self, p: Array, nudge: float) -> Array:
-        scaled = p * (nudge / self.step)
-        scaled += 0.5
+    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+        index = _whole_part(p * (nudge / self.step) + 0.5)
         if nudge / self.step + 0.5 >= self.size:
-            np.minimum(scaled, self.size - 1, out=scaled)
-        return scaled.astype(np.int64)
+            return _at_most(index, self.size - 1)
+        return index
 
-    def edge(self, index: Array) -> Array:
-        return np.clip(np.round((index - 0.5) * self.step, 14), 0, 1)
+    def edge(self, index: pl.Expr) -> pl.Expr:
+        return ((index - 0.5) * self.step).round(14).clip(0, 1)
 
-    def label(self, index: Array) -> Array:
-        return np.minimum(np.round(index * self.step, 14), 1)
+    def label(self, index: pl.Expr) -> pl.Expr:
+        return (index * self.step).round(14).clip(0, 1)
 
 
 @dataclass(frozen=True)
@@ -85,11 +99,12 @@ class Uniform(FixedScheme):
     def size(self) -> int:
         return self.n
 
-    def index(self, p: Array, nudge: float) -> Array:
-        return np.minimum((p * (nudge * self.n)).astype(np.int64), self.n - 1)
+    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+        return _at_most(_whole_part(p * (nudge * self.n)), self.n - 1)
 
-    def edge(self, index: Array) -> Array:
-        return index / self.n
+    def edge(self, index: pl.Expr) -> pl.Expr:
+        # Polars divides by a constant as it multiplies by the inverse, which would make 3 / 10 differ from 0.3.
+        return (index / self.n).round(15)
 
 
 @dataclass(frozen=True)
@@ -111,11 +126,12 @@ class Edges(FixedScheme):
     def size(self) -> int:
         return len(self.edges) - 1
 
-    def index(self, p: Array, nudge: float) -> Array:
-        return np.searchsorted(self.edges[1:-1], p * nudge, side="right")
+    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+        inner = pl.Series(self.edges[1:-1], dtype=pl.Float64)
+        return (p * nudge).bin_intervals(inner, labels=False).cast(pl.Int32)
 
-    def edge(self, index: Array) -> Array:
-        return np.take(self.edges, index)
+    def edge(self, index: pl.Expr) -> pl.Expr:
+        return index.replace_strict(range(len(self.edges)), self.edges, default=None, return_dtype=pl.Float64)
 
 
 @dataclass(frozen=True)
@@ -136,14 +152,15 @@ class LogOdds(FixedScheme):
     def size(self) -> int:
         return self._even + math.ceil(37 / self.step) + 2  # and none under 1 has log odds above 37
 
-    def index(self, p: Array, nudge: float) -> Array:
-        with np.errstate(divide="ignore"):
-            steps = np.log(p * nudge / (1 - p)) / self.step + self._even
-        return np.clip(steps, 0, self.size - 1).astype(np.int64)
+    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+        steps = (p * nudge / (1 - p)).log() / self.step + self._even
+        return _whole_part(steps.clip(0, self.size - 1))
 
-    def edge(self, index: Array) -> Array:
-        edges = np.exp(-np.logaddexp(0, (self._even - index) * self.step))
-        return np.where(index >= self.size - 1, 1, edges)
+    def edge(self, index: pl.Expr) -> pl.Expr:
+        log_odds = (index - self._even) * self.step
+        smaller_odds = (-log_odds.abs()).exp()
+        smaller = smaller_odds / (1 + smaller_odds)
+        return pl.when(index >= self.size - 1).then(1.0).when(log_odds > 0).then(1 - smaller).otherwise(smaller)
 
 
 @dataclass(frozen=True)
@@ -209,18 +226,36 @@ class Isotonic(OrderedScheme):
         from scipy.optimize import isotonic_regression
 
         first = run_starts(ties.group)
-        used: Array | slice = slice(None) if ties.weight.all() else np.flatnonzero(ties.weight)
-        weight, group = ties.weight[used], ties.group[used]
+        weight, event_weight, group = ties.weight, ties.event_weight, ties.group
+        used = None
+        if not weight.all():  # runs without weight join the block before them
+            used = np.flatnonzero(weight)
+            weight, event_weight, group = weight[used], event_weight[used], group[used]
         if not len(weight):
             return first
-        # Lifting each group above the one before lets one call fit them all.
-        rate = ties.event_weight[used] / weight + (2.0 * (group - group[0]) if len(first) > 1 else 0)
+        rate = event_weight / weight
+        if len(first) > 1:
+            rate += 2.0 * (group - group[0])  # lifting each group above the one before lets one call fit them all
         blocks = isotonic_regression(rate, weights=weight).blocks[:-1]
-        blocks = blocks[1:][group[blocks[1:]] == group[blocks[:-1]]]
-        return np.sort(np.concatenate([first, blocks if isinstance(used, slice) else used[blocks]]))
+        later_blocks = blocks[1:][group[blocks[1:]] == group[blocks[:-1]]]
+        if used is not None:
+            later_blocks = used[later_blocks]
+        return np.sort(np.concatenate([first, later_blocks]))
 
 
 Scheme = FixedScheme | OrderedScheme
+
+SCHEMES: dict[str, Any] = {
+    scheme.__name__: scheme for scheme in (Nearest, Uniform, Edges, LogOdds, Quantile, Exact, Isotonic)
+}
+
+
+def scheme_written_as(text: str) -> Scheme:
+    """The scheme whose `repr` this is. Nothing in the text is run."""
+    name, _, settings = text.removesuffix(")").partition("(")
+    if not settings:
+        return SCHEMES[name]()
+    return SCHEMES[name](ast.literal_eval(settings.partition("=")[2]))
 
 
 def require_scheme(buckets: object) -> None:

@@ -1,100 +1,128 @@
 """The sums that scoring needs from each bucket. Everything else is arithmetic on them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
+import polars as pl
 
-from polars_calib.arrays import Array, Sums, run_starts, times
-from polars_calib.inputs.forecasts import Observations
-from polars_calib.scoring.losses import Loss
+from polars_calib.arrays import times
+from polars_calib.scoring.losses import Loss, Values, log, zero_unless
 
-# Terms whose sum over the events alone is needed too, and that sum's name.
-EVENT_PARTS = {"n": "events", "w": "wy", "ww": "wwy", "wwp": "wwpy", "wwl": "wwly"}
-# A term that is left out equals another.
-_SAME_AS = {"w": "n", "wy": "events", "ww": "w", "wwy": "wy", "wwp": "wp", "wwpy": "wpy", "wwl": "wl", "wwly": "wly"}
+LOG_ODDS_EDGE = 1e-12  # how far inside (0, 1) the test takes a certain forecast to be
+
+# The terms whose sum over the events alone is needed too, and that sum's name. `w2` is the squared weight.
+_EVENT_PARTS = {"n": "events", "weight": "event_weight"}
+_SECOND_ORDER_EVENT_PARTS = {"w2": "event_w2", "w2_forecast": "event_w2_forecast", "w2_loss": "event_w2_loss"}
+# Without weights, these sums equal others.
+_UNWEIGHTED = {"weight": "n", "w2": "n", "w2_forecast": "forecast_sum", "w2_loss": "loss_sum"}
 
 
-@dataclass(frozen=True)
+class Observations(NamedTuple):
+    """Forecasts and what happened. An optional part is None where it would be constant."""
+
+    forecast: Values
+    outcome: Values  # 0 or 1
+    weight: Values | None = None
+    copies: Values | None = None  # how many trials each row stands for
+    joint_loss: Values | None = None  # a multiclass row's loss over all its classes
+
+    @property
+    def mass(self) -> Values | None:
+        if self.weight is None:
+            return self.copies
+        return times(self.weight, self.copies)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Terms:
-    """Names spell products of the weight w, forecast p, outcome y, loss l, log odds x and variance v = p (1 - p)."""
-
     loss: Loss
+    weighted: bool
     confidence: bool = False
 
-    def of(self, rows: Observations) -> Iterator[tuple[str, Array | None]]:
+    def of(self, rows: Observations) -> dict[str, Values | None]:
         """Each term's value in each row, or None for a plain count."""
-        mass, loss = rows.mass, self.loss.of(rows.p, rows.y)
-        if rows.weight is not None and self.loss.most == np.inf:
-            loss[rows.weight == 0] = 0  # not 0 times infinity
-        yield "n", rows.copies
-        if rows.weight is not None:
-            yield "w", mass
-        yield "wp", times(rows.p, mass)
-        yield "wl", times(loss, mass)
+        mass = rows.mass
+        loss = self._finite_without_mass(self.loss.of(rows.forecast, rows.outcome), mass)
+        terms = {"n": rows.copies}
+        if self.weighted:
+            terms["weight"] = mass
+        terms["forecast_sum"] = times(rows.forecast, mass)
+        terms["loss_sum"] = times(loss, mass)
         if self.confidence:
-            with np.errstate(invalid="ignore", over="ignore"):
-                terms = list(_second_order(rows, loss))
-            yield from terms
+            terms |= self._for_intervals(rows, loss)
+            terms |= _for_test(rows)
+        return terms
 
-    def complete(self, by_outcome: Sums) -> Sums:
-        """From sums for non-events and events, in the last axis, to the named sums of each bucket."""
-        sums = {name: pair[:, 0] + pair[:, 1] for name, pair in by_outcome.items()}
-        parts = {**EVENT_PARTS, "wp": "wpy", "wl": "wly"} if self.confidence else EVENT_PARTS
-        sums |= {part: by_outcome[name][:, 1] for name, part in parts.items() if name in by_outcome}
-        for name, same in _SAME_AS.items():
-            if self.confidence or name in ("w", "wy"):
-                sums.setdefault(name, sums[same])
-        return sums
+    def _finite_without_mass(self, loss: Values, mass: Values | None) -> Values:
+        """A row without mass adds 0, not 0 times infinity."""
+        if mass is None or self.loss.bounded:
+            return loss
+        return zero_unless(mass > 0, loss)
+
+    def _for_intervals(self, rows: Observations, loss: Values) -> dict[str, Values]:
+        w2 = _squared_weight(rows)
+        w2_forecast = times(rows.forecast, w2)
+        w2_loss = times(loss, w2)
+        whole_loss = loss
+        if rows.joint_loss is not None:
+            whole_loss = self._finite_without_mass(rows.joint_loss, rows.mass)
+        terms = {
+            "w2_forecast_squared": w2_forecast * rows.forecast,
+            "w2_forecast_loss": w2_forecast * loss,
+            "w2_loss_squared": w2_loss * whole_loss,
+        }
+        if self.weighted:
+            terms |= {"w2": w2, "w2_forecast": w2_forecast, "w2_loss": w2_loss}
+        return terms
+
+    @property
+    def _wanted_event_parts(self) -> dict[str, str]:
+        if self.confidence:
+            return _EVENT_PARTS | _SECOND_ORDER_EVENT_PARTS
+        return _EVENT_PARTS
+
+    def _summed_as(self, name: str) -> str:
+        if self.weighted:
+            return name
+        return _UNWEIGHTED.get(name, name)
+
+    @property
+    def event_parts(self) -> dict[str, str]:
+        """From a term to the name of its sum over the events."""
+        parts: dict[str, str] = {}
+        for name, part in self._wanted_event_parts.items():
+            parts.setdefault(self._summed_as(name), part)
+        return parts
+
+    @property
+    def implied(self) -> dict[str, pl.Expr]:
+        """The sums that were not added up because they equal others."""
+        same = {}
+        for name, part in self._wanted_event_parts.items():
+            same[name] = self._summed_as(name)
+            same[part] = self.event_parts[self._summed_as(name)]
+        return {name: pl.col(other) for name, other in same.items() if name != other}
 
 
-def _second_order(rows: Observations, loss: Array) -> Iterator[tuple[str, Array | None]]:
-    p, weight, mass = rows.p, rows.weight, rows.mass
-    ww = mass if weight is None else times(weight, mass)
-    wwp, wwl = times(p, ww), times(loss, ww)
-    if weight is not None:
-        yield from {"ww": ww, "wwp": wwp, "wwl": wwl}.items()
-    yield "wwpp", wwp * p
-    yield "wwpl", wwp * loss
-    yield "wwll", wwl * (loss if rows.joint_loss is None else rows.joint_loss)
-    inner = np.clip(p, 1e-12, 1 - 1e-12)
-    x, v = np.log(inner / (1 - inner)), p * (1 - p)
-    wwv = times(v, ww)
-    yield "wx_error", times((rows.y - p) * x, mass)
-    yield "wwv", wwv
-    yield "wwvx", (wwvx := wwv * x)
-    yield "wwvxx", wwvx * x
-    yield "cumulant4", times(wwv * (1 - 6 * v), None if weight is None else weight * weight)
+def _squared_weight(rows: Observations) -> Values | None:
+    if rows.weight is None:
+        return rows.copies
+    return rows.weight * rows.mass
 
 
-@dataclass(frozen=True)
-class Cells:
-    """One forecaster's non-empty buckets, in order within each group."""
-
-    group: Array
-    lower: Array
-    upper: Array
-    sums: Sums
-
-    def take(self, rows: Array) -> "Cells":
-        return Cells(self.group[rows], self.lower[rows], self.upper[rows], {k: v[rows] for k, v in self.sums.items()})
-
-    def pool(self, starts: Array) -> "Cells":
-        """Merge each run of cells that begins at one of `starts`."""
-        if len(starts) == len(self.group):
-            return self
-        sums = {name: np.add.reduceat(values, starts) for name, values in self.sums.items()}
-        return Cells(self.group[starts], self.lower[starts], np.maximum.reduceat(self.upper, starts), sums)
-
-    def pool_equal(self) -> "Cells":
-        """Merge the cells of the same group and bucket, wherever they stand."""
-        cells = self.take(np.lexsort((self.upper, self.lower, self.group)))
-        return cells.pool(run_starts(cells.group, cells.lower, cells.upper))
-
-    @staticmethod
-    def join(parts: "list[Cells]") -> "Cells":
-        sums = {name: np.concatenate([part.sums[name] for part in parts]) for name in parts[0].sums}
-        group, lower, upper = (
-            np.concatenate(arrays) for arrays in zip(*((p.group, p.lower, p.upper) for p in parts), strict=True)
-        )
-        return Cells(group, lower, upper, sums)
+def _for_test(rows: Observations) -> dict[str, Values]:
+    """The score of a logistic recalibration's slope, and the moments of its two scores if the forecasts are true."""
+    inner = rows.forecast.clip(LOG_ODDS_EDGE, 1 - LOG_ODDS_EDGE)
+    log_odds = log(inner / (1 - inner))
+    variance = rows.forecast * (1 - rows.forecast)
+    level_variance = times(variance, _squared_weight(rows))
+    fourth_cumulant = level_variance * (1 - 6 * variance)
+    if rows.weight is not None:
+        fourth_cumulant = fourth_cumulant * rows.weight**2
+    return {
+        "slope_score": times((rows.outcome - rows.forecast) * log_odds, rows.mass),
+        "level_variance": level_variance,
+        "level_slope_covariance": level_variance * log_odds,
+        "slope_variance": level_variance * log_odds * log_odds,
+        "fourth_cumulant": fourth_cumulant,
+    }

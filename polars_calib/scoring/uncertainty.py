@@ -1,16 +1,19 @@
-"""Intervals and the calibration test, from sums alone. docs/scoring.md gives the formulas and their sources."""
+"""Intervals for the scores, from sums alone. docs/scoring.md gives the formulas and their sources."""
 
 from collections.abc import Iterable
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide
-from polars_calib.scoring.decomposition import Decomposition
+from polars_calib.scoring.bucket_sums import BucketSums, effective_size
+from polars_calib.scoring.calibration_test import calibration_test
+from polars_calib.scoring.decomposition import PARTS, Decomposition
 from polars_calib.scoring.losses import Loss
 
 Interval = tuple[Array, Array]
-PARTS = ["calibration", "classification", "within_bucket", "uncertainty", "resolution", "skill"]
+ONE_ROW = 1 + 1e-9  # an effective size up to this is a single row
 
 
 def uncertainty_columns(loss: Loss) -> list[str]:
@@ -19,111 +22,133 @@ def uncertainty_columns(loss: Loss) -> list[str]:
 
 
 def normal_quantile(confidence: float) -> float:
-    from statistics import NormalDist
-
     return NormalDist().inv_cdf((1 + confidence) / 2)
 
 
+@np.errstate(all="ignore")
 def wilson(rate: Array, n: Array, z: float) -> Interval:
     """Wilson's interval for a proportion, which keeps its width at 0 and at n events."""
-    with np.errstate(all="ignore"):
-        middle = (n * rate + z * z / 2) / (n + z * z)
-        half = z * np.sqrt(n * rate * (1 - rate) + z * z / 4) / (n + z * z)
+    middle = (n * rate + z * z / 2) / (n + z * z)
+    half = z * np.sqrt(n * rate * (1 - rate) + z * z / 4) / (n + z * z)
     return np.where(rate == 0, 0, middle - half), np.where(rate == 1, 1, middle + half)
 
 
-def effective_size(weight: Array, squares: Array) -> Array:
-    """How many equally weighted rows would tell as much (Kish)."""
-    # The test needs the weights' fourth powers, which a float cannot hold outside this range.
-    return np.where((squares > 1e-140) & (squares < 1e140), weight * divide(weight, squares), np.nan)
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0)
 
 
 class _Influence(NamedTuple):
-    """How one row moves an estimate: `constant + p * forecast + y * outcome + l * loss`, by bucket."""
+    """How one row moves an estimate: a constant, plus multiples of its forecast, outcome and loss. All by bucket."""
 
     constant: Array | float = 0
-    p: Array | float = 0
-    y: Array | float = 0
+    forecast: Array | float = 0
+    outcome: Array | float = 0
     loss: Array | float = 0
 
     def __sub__(self, other: "_Influence") -> "_Influence":
         return _Influence(*(ours - theirs for ours, theirs in zip(self, other, strict=True)))
 
 
-class _Spread:
-    """The sampling noise of one forecaster's decomposition."""
+class _Noise:
+    """The sampling noise of each forecaster's decomposition."""
 
-    def __init__(self, part: Decomposition) -> None:
-        self.part, self.sums, self.loss = part, part.cells.sums, part.loss
-        self.size = effective_size(part.weight, part.total(self.sums["ww"]))
-        self.forecast, self.observed = part.buckets["mean_forecast"], part.buckets["observed"]
-        self.share = divide(self.sums["w"], part.weight[part.cells.group], 0)
-        self.bucket_size = np.nan_to_num(effective_size(self.sums["w"], self.sums["ww"]), nan=1)
-        self.single = self.bucket_size < 1 + 1e-9
-        # NaN for the groups whose buckets mostly hold one row, which cannot tell noise from miscalibration; else 0.
-        self.too_sparse = np.where(part.total(self.share * self.single) > 0.5, np.nan, 0)
+    def __init__(self, sums: BucketSums, loss: Loss) -> None:
+        self.sums = sums
+        self.loss = loss
+        self.forecast = sums["mean_forecast"]
+        self.observed = sums["observed"]
+        self.share = divide(sums["weight"], sums.weight[sums.owner], 0)
+        self.bucket_size = np.nan_to_num(effective_size(sums["weight"], sums["w2"]), nan=1)
+        self.single = self.bucket_size < ONE_ROW
+        # Buckets that mostly hold one row cannot tell noise from miscalibration.
+        self.too_sparse = sums.total(self.share * self.single) > 0.5
+
+    def mean(self, by_bucket: Array) -> Array:
+        """The weighted mean over the buckets, or NaN where they are too sparse."""
+        return np.where(self.too_sparse, np.nan, self.sums.total(self.share * by_bucket))
 
     def variance(self, influence: _Influence) -> Array:
         """The delta-method variance of an estimate that is the weighted mean of this influence."""
-        s, (_, p, y, loss) = self.sums, influence
-        mean = self.part.total(influence.constant * s["w"] + p * s["wp"] + y * s["wy"] + loss * s["wl"])
-        c = influence.constant - (mean / self.part.weight)[self.part.cells.group]
-        squares = c * c * s["ww"] + p * p * s["wwpp"] + y * y * s["wwy"]
-        squares += 2 * (c * p * s["wwp"] + c * y * s["wwy"] + p * y * s["wwpy"])
+        sums = self.sums
+        constant, forecast, outcome, loss = influence
+        total = constant * sums["weight"] + forecast * sums["forecast_sum"] + outcome * sums["event_weight"]
+        total += loss * sums["loss_sum"]
+        centred = constant - (sums.total(total) / sums.weight)[sums.owner]
+        squares = centred * (centred * sums["w2"] + 2 * forecast * sums["w2_forecast"] + 2 * outcome * sums["event_w2"])
+        squares += forecast * (forecast * sums["w2_forecast_squared"] + 2 * outcome * sums["event_w2_forecast"])
+        squares += outcome**2 * sums["event_w2"]
         if np.any(loss):
-            squares += loss * (loss * s["wwll"] + 2 * (c * s["wwl"] + p * s["wwpl"] + y * s["wwly"]))
-        return np.maximum(self.part.total(squares), 0) / self.part.weight**2 * self.size / (self.size - 1)
+            with_loss = (
+                centred * sums["w2_loss"] + forecast * sums["w2_forecast_loss"] + outcome * sums["event_w2_loss"]
+            )
+            squares += loss * (loss * sums["w2_loss_squared"] + 2 * with_loss)
+        return np.maximum(sums.total(squares), 0) / sums.weight**2 * sums.size / (sums.size - 1)
 
     def entropy(self, rate: Array) -> _Influence:
-        stake = np.nan_to_num(self.loss.stake(rate), posinf=0, neginf=0)
-        return _Influence(self.loss.entropy(rate) - stake * rate, y=stake)
+        stake = _finite(self.loss.stake(rate))
+        return _Influence(constant=self.loss.entropy(rate) - stake * rate, outcome=stake)
 
     def divergence(self) -> _Influence:
         forecast, observed = self.forecast, self.observed
         by_forecast = np.nan_to_num(self.loss.curvature(forecast) * (forecast - observed))
-        by_outcome = np.nan_to_num(self.loss.stake(forecast), posinf=0, neginf=0) - self.entropy(observed).y
+        by_outcome = _finite(self.loss.stake(forecast)) - _finite(self.loss.stake(observed))
         constant = self.loss.divergence(forecast, observed) - by_forecast * forecast - by_outcome * observed
-        return _Influence(constant, by_forecast, by_outcome)
+        return _Influence(constant=constant, forecast=by_forecast, outcome=by_outcome)
 
     def bias(self) -> Array:
         """What noise in its observed rate is expected to add to each bucket's divergence."""
-        size, observed = self.bucket_size, self.observed
-        if self.loss.most < np.inf:
-            return np.where(self.single, 0, observed * (1 - observed) / (size - 1))  # Ferro and Fricker
-        # 1 / 2n, a little more in small buckets, and by the Poisson series where under a third of an event is due.
-        small = np.minimum((1 / (self.forecast * (1 - self.forecast)) - 1) / (6 * size), 0.15)
-        expected = size * np.minimum(self.forecast, 1 - self.forecast)
-        rare = np.where(expected < 0.35, np.nan_to_num(-expected * np.log(expected) + np.log(2) * expected**2), np.inf)
-        return np.where(self.single, 0, np.minimum((1 + small) / 2, rare) / size)
+        if self.loss.bounded:
+            bias = self.observed * (1 - self.observed) / (self.bucket_size - 1)  # Ferro and Fricker
+        else:
+            bias = _log_bias(self.forecast, self.bucket_size)
+        return np.where(self.single, 0, bias)
 
     def second_order(self) -> Array:
         """The variance that remains in a sum of divergences when their true value is 0."""
-        rate = np.where(np.abs(self.forecast - 0.5) < np.abs(self.observed - 0.5), self.forecast, self.observed)
+        nearer_half = np.abs(self.forecast - 0.5) < np.abs(self.observed - 0.5)
+        rate = np.where(nearer_half, self.forecast, self.observed)
         noise = np.nan_to_num(self.loss.curvature(rate) * rate * (1 - rate)) / self.bucket_size
-        return self.part.total((self.share * noise) ** 2 / 2)
+        return self.sums.total((self.share * noise) ** 2 / 2)
 
 
-def intervals(parts: list[Decomposition], found: Sums, confidence: float, *, fitted: bool) -> Sums:
-    """The `confidence=` columns. `fitted` says that the buckets were chosen by looking at the outcomes."""
-    z, loss = normal_quantile(confidence), parts[0].loss
-    nothing = np.full(len(found["n"]), np.nan)
-    with np.errstate(all="ignore"):
-        spreads = [_Spread(part) for part in parts]
-        if len(parts) > 1:
-            ends = {loss.column: _joint_score(spreads, found[loss.column], z)}
-        else:
-            ends = _whole_scores(spreads[0], found, z) | ({} if fitted else _bucket_parts(spreads[0], found, z))
+def _log_bias(forecast: Array, size: Array) -> Array:
+    """1 / 2n, a little more in small buckets, and by the Poisson series where under a third of an event is due."""
+    small_sample = np.minimum((1 / (forecast * (1 - forecast)) - 1) / (6 * size), 0.15)
+    expected = size * np.minimum(forecast, 1 - forecast)
+    poisson = np.nan_to_num(-expected * np.log(expected) + np.log(2) * expected**2)
+    return np.minimum((1 + small_sample) / 2, np.where(expected < 0.35, poisson, np.inf)) / size
+
+
+@np.errstate(all="ignore")
+def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, confidence: float) -> Sums:
+    """The `confidence=` columns of these scores."""
+    z = normal_quantile(confidence)
+    loss = decomposition.loss
+    noise = _Noise(sums, loss)
+    nothing = np.full(len(scores["n"]), np.nan)
+    bias = noise.mean(noise.bias())
+    p_value = calibration_test(sums).p_value
+    size = sums.size
+    if decomposition.joint:
+        ends = {loss.column: _joint_score(sums, loss, scores[loss.column], z)}
         # A multiclass log score has no part that belongs to one class alone, so nothing to correct by class.
-        unknown = fitted or (len(parts) > 1 and loss.most == np.inf)
-        bias = nothing if unknown else sum(s.part.total(s.share * s.bias()) + s.too_sparse for s in spreads)
-        p_value = np.minimum(np.min([cox_test(part).p_value for part in parts], axis=0) * len(parts), 1)
-        columns = {"calibration_debiased": found["calibration"] - bias, "calibration_p_value": p_value}
+        bias = sums.by_class(bias).sum(axis=1) if loss.bounded else nothing
+        p_value = np.minimum(sums.by_class(p_value).min(axis=1) * sums.forecasters, 1)
+        size = sums.by_class(size)[:, 0]
+    else:
+        ends = _whole_scores(noise, scores, z)
+    if decomposition.recalibrates:  # the buckets were chosen by looking at the outcomes
+        bias = nothing
+    elif not decomposition.joint:
+        ends |= _bucket_parts(noise, scores, z)
+
+    columns = {}
     for name in [loss.column, *PARTS]:
         lower, upper = ends.get(name, (nothing, nothing))
-        valid = (spreads[0].size > 1 + 1e-9) & np.isfinite(found[name]) & np.isfinite(lower + upper)
-        columns[f"{name}_lower"] = np.where(valid, np.minimum(lower, found[name]), np.nan)
-        columns[f"{name}_upper"] = np.where(valid, np.maximum(upper, found[name]), np.nan)
-    return columns
+        valid = (size > ONE_ROW) & np.isfinite(scores[name]) & np.isfinite(lower + upper)
+        columns[f"{name}_lower"] = np.where(valid, np.minimum(lower, scores[name]), np.nan)
+        columns[f"{name}_upper"] = np.where(valid, np.maximum(upper, scores[name]), np.nan)
+    return columns | {"calibration_debiased": scores["calibration"] - bias, "calibration_p_value": p_value}
 
 
 def _wald(estimate: Array, variance: Array, z: float, least: float = 0, most: float = np.inf) -> Interval:
@@ -132,46 +157,55 @@ def _wald(estimate: Array, variance: Array, z: float, least: float = 0, most: fl
 
 
 def _unseen(losses: Iterable[Array], score: Array, size: Array, z: float) -> Array:
-    """Variance from z^2 / 2 imagined rows with each of these losses, so a sample without events admits its doubt."""
-    return z * z / 2 * np.sum([np.nan_to_num(loss - score, posinf=0) ** 2 for loss in losses], axis=0) / size**2
+    """The variance from z^2 / 2 imagined rows with each loss, so that a sample without events still has some."""
+    squares = [_finite(loss - score) ** 2 for loss in losses]
+    return z * z / 2 * np.sum(squares, axis=0) / size**2
 
 
-def _unseen_outcomes(spread: _Spread, found: Sums, z: float) -> Array:
-    losses = (spread.loss.of(found["mean_forecast"], np.full(len(spread.size), y)) for y in (False, True))
-    return _unseen(losses, found[spread.loss.column], spread.size, z)
+def _unseen_outcomes(noise: _Noise, scores: Sums, z: float) -> Array:
+    losses = [noise.loss.of(scores["mean_forecast"], outcome) for outcome in (0.0, 1.0)]
+    return _unseen(losses, scores[noise.loss.column], noise.sums.size, z)
 
 
-def _whole_scores(spread: _Spread, found: Sums, z: float) -> dict[str, Interval]:
+def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     """The intervals that do not depend on the buckets."""
-    loss, group, unseen = spread.loss, spread.part.cells.group, _unseen_outcomes(spread, found, z)
-    score, uncertainty, base_rate = found[loss.column], found["uncertainty"], found["base_rate"]
-    low, high = wilson(base_rate, spread.size, z)
-    ratio = (score / uncertainty)[group]
-    climate = spread.entropy(base_rate[group])
-    skill = spread.variance(_Influence(climate.constant * ratio, y=climate.y * ratio, loss=-1.0)) / uncertainty**2
+    loss, owner = noise.loss, noise.sums.owner
+    score, uncertainty = scores[loss.column], scores["uncertainty"]
+    score_variance = noise.variance(_Influence(loss=1.0)) + _unseen_outcomes(noise, scores, z)
+
+    low, high = wilson(scores["base_rate"], noise.sums.size, z)
+    least_uncertainty = np.minimum(loss.entropy(low), loss.entropy(high))
+    most_uncertainty = loss.entropy(np.clip(0.5, low, high))
+
+    ratio = (score / uncertainty)[owner]
+    climate = noise.entropy(scores["base_rate"][owner])
+    on_skill = _Influence(constant=climate.constant * ratio, outcome=climate.outcome * ratio, loss=-1.0)
+    skill_variance = noise.variance(on_skill) / uncertainty**2
     return {
-        loss.column: _wald(score, spread.variance(_Influence(loss=1.0)) + unseen, z, most=loss.most),
-        "uncertainty": (np.minimum(loss.entropy(low), loss.entropy(high)), loss.entropy(np.clip(0.5, low, high))),
-        "skill": _wald(found["skill"], skill, z, least=-np.inf, most=1),
+        loss.column: _wald(score, score_variance, z, most=loss.most),
+        "uncertainty": (least_uncertainty, most_uncertainty),
+        "skill": _wald(scores["skill"], skill_variance, z, least=-np.inf, most=1),
     }
 
 
-def _bucket_parts(spread: _Spread, found: Sums, z: float) -> dict[str, Interval]:
-    part, loss, base_rate = spread.part, spread.loss, found["base_rate"]
+def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
+    loss, base_rate = noise.loss, scores["base_rate"]
     # A bucket of one row cannot show its own noise, so it is given the noise that its forecast claims.
-    bias = part.total(spread.share * np.where(spread.single, loss.entropy(spread.forecast), spread.bias()))
-    bias += spread.too_sparse
-    base_bias = np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate)) / (2 * spread.size)
-    calibration, classification = spread.divergence(), spread.entropy(spread.observed)
-    resolution = spread.entropy(base_rate[part.cells.group]) - classification
-    hidden = _Influence(loss=1.0) - calibration - classification
-    floor = spread.second_order()
-    variance = spread.variance(classification) + floor + _unseen_outcomes(spread, found, z)
+    bias = noise.mean(np.where(noise.single, loss.entropy(noise.forecast), noise.bias()))
+    base_bias = np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate)) / (2 * noise.sums.size)
+    floor = noise.second_order()
+
+    on_calibration = noise.divergence()
+    on_classification = noise.entropy(noise.observed)
+    on_resolution = noise.entropy(base_rate[noise.sums.owner]) - on_classification
+    on_remainder = _Influence(loss=1.0) - on_calibration - on_classification
+    classification_variance = noise.variance(on_classification) + floor + _unseen_outcomes(noise, scores, z)
+    remainder_variance = np.where(noise.too_sparse, np.nan, noise.variance(on_remainder))
     return {
-        "calibration": _near_zero(found["calibration"], bias, spread.variance(calibration), floor, z),
-        "resolution": _near_zero(found["resolution"], bias - base_bias, spread.variance(resolution), floor, z),
-        "classification": _wald(found["classification"] + bias, variance, z),
-        "within_bucket": _wald(found["within_bucket"] + 0 * bias, spread.variance(hidden), z, least=-np.inf),
+        "calibration": _near_zero(scores["calibration"], bias, noise.variance(on_calibration), floor, z),
+        "resolution": _near_zero(scores["resolution"], bias - base_bias, noise.variance(on_resolution), floor, z),
+        "classification": _wald(scores["classification"] + bias, classification_variance, z),
+        "within_bucket": _wald(scores["within_bucket"], remainder_variance, z, least=-np.inf),
     }
 
 
@@ -180,53 +214,24 @@ def _near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: f
 
     It holds each t for which (estimate - bias - t)^2 <= z^2 (floor + t * variance / estimate).
     """
-    debiased, slope = np.maximum(estimate - bias, 0), z * z * divide(variance, estimate, 0)
+    debiased = np.maximum(estimate - bias, 0)
+    slope = z * z * divide(variance, estimate, 0)
+    middle = debiased + slope / 2
     half = np.sqrt(slope * debiased + slope * slope / 4 + z * z * floor)
-    return np.maximum(debiased + slope / 2 - half, 0), debiased + slope / 2 + half
+    return np.maximum(middle - half, 0), middle + half
 
 
-def _joint_score(spreads: list[_Spread], score: Array, z: float) -> Interval:
-    first = spreads[0]
-    squares, cross = (sum(s.part.total(s.sums[name]) for s in spreads) for name in ("wwll", "wwl"))
-    spread = np.maximum(squares - 2 * score * cross + score * score * first.part.total(first.sums["ww"]), 0)
-    means = np.stack([s.part.additive["mean_forecast"] for s in spreads])
-    missed, seen = (first.loss.of(means, np.full(means.shape, y)) for y in (False, True))
-    unseen = _unseen(missed.sum(axis=0) - missed + seen, score, first.size, z)
-    return _wald(
-        score, spread / first.part.weight**2 * first.size / (first.size - 1) + unseen, z, most=2 * first.loss.most
-    )
+def _joint_score(sums: BucketSums, loss: Loss, score: Array, z: float) -> Interval:
+    """The interval of a multiclass score. Its classes share their rows, so the first has the weights of all."""
+    weight = sums.by_class(sums.weight)[:, 0]
+    size = sums.by_class(sums.size)[:, 0]
+    w2 = sums.by_class(sums.total("w2"))[:, 0]
+    w2_loss = sums.by_class(sums.total("w2_loss")).sum(axis=1)
+    w2_loss_squared = sums.by_class(sums.total("w2_loss_squared")).sum(axis=1)
+    squares = np.maximum(w2_loss_squared - 2 * score * w2_loss + score**2 * w2, 0)
+    variance = squares / weight**2 * size / (size - 1)
 
-
-class CoxTest(NamedTuple):
-    level: Array  # standard errors by which there were more events than forecast
-    slope: Array  # the same for the slope on the log odds; negative if the forecasts were too extreme
-    p_value: Array
-
-
-@np.errstate(all="ignore")
-def cox_test(part: Decomposition) -> CoxTest:
-    """The score test that logistic recalibration would keep intercept 0 and slope 1."""
-    from scipy.special import chdtrc
-
-    names = ("wy", "wp", "wx_error", "wwv", "wwvx", "wwvxx", "cumulant4")
-    events, expected, x_error, v, vx, vxx, cumulant = (part.total(part.cells.sums[name]) for name in names)
-    surplus, x_spread = events - expected, vxx - vx * vx / v
-    varied = x_spread > 1e-9 * (vxx + v)
-    level, slope = surplus / np.sqrt(v), np.where(varied, (x_error - surplus * vx / v) / np.sqrt(x_spread), 0)
-    tails = np.sqrt(np.maximum(cumulant, 0)) / v
-    # The level's heavy tail is an excess of the rarer outcome. The slope hangs on the few outermost forecasts, so
-    # both its tails are heavy; the factor comes from simulating rare events.
-    statistic = _tempered(level * np.where(vx < 0, 1, -1), tails) + _tempered(np.abs(slope), tails * (0.5 + 3 * tails))
-    # Certain forecasts have no variance: they pass if all came true, and fail outright if one did not.
-    p_value = np.where(v > 0, chdtrc(1 + varied, statistic), part.total(part.cells.sums["wl"]) == 0)
-    return CoxTest(
-        level,
-        np.where(v > 0, slope, -np.inf),
-        np.where(effective_size(part.weight, part.total(part.cells.sums["ww"])) > 0, p_value, np.nan),
-    )
-
-
-def _tempered(z: Array, tails: Array) -> Array:
-    """z^2, but growing like a Poisson deviance where few events are expected and the normal tail is too thin."""
-    u = z * tails
-    return np.where((np.abs(u) > 1e-4) & (u > -1), 2 * ((1 + u) * np.log1p(u) - u) / tails**2, z * z)
+    means = sums.by_class(sums.total("forecast_sum") / sums.weight).T
+    if_absent, if_present = loss.of(means, 0.0), loss.of(means, 1.0)
+    if_each_occurs = if_absent.sum(axis=0) - if_absent + if_present
+    return _wald(score, variance + _unseen(if_each_occurs, score, size, z), z, most=2 * loss.most)

@@ -95,7 +95,7 @@ def test_near_misses_are_clipped(call):
         (("turnout", "voted"), {"by": "n"}, "named like a result"),
         (("turnout", "voted"), {"buckets": 10}, "scheme"),
         (("turnout", "voted"), {"confidence": 95}, "confidence"),
-        ((pl.col("turnout"), "voted"), {}, "column names"),
+        ((3, "voted"), {}, "column name or an expression"),
     ],
 )
 def test_names_types_and_arguments_are_checked_at_the_call(voters, arguments, options, message):

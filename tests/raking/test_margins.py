@@ -7,8 +7,7 @@ from polars.testing import assert_frame_equal
 from pytest import approx
 
 import polars_calib as calib
-from polars_calib.fitting import newton
-from polars_calib.raking import balancing
+from polars_calib.solver import balancing, newton
 from tests.raking.problems import random_problem, softmax
 
 

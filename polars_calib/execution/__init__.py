@@ -1,1 +1,0 @@
-"""How a pass over the rows runs: in memory, streamed, spooled or on an executor."""

@@ -1,0 +1,58 @@
+"""`Fit`: what users can do with a fitted rake or recalibration."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+
+from polars_calib.errors import InputError
+from polars_calib.frames import floats, select
+from polars_calib.keys import labels
+from polars_calib.reporting.fit_charts import curve_chart, rake_chart
+from polars_calib.storage.fits import FitRecord, read_record, write_record
+
+if TYPE_CHECKING:
+    import altair as alt
+
+
+class Fit(FitRecord):
+    """A fitted rake or recalibration. `frame.calib.apply(fit)` applies it to any frame."""
+
+    @classmethod
+    def of(cls, record: FitRecord) -> "Fit":
+        return cls(**vars(record))
+
+    def shares(self, margin: int = 0, *, pooled: bool = False) -> pl.DataFrame:
+        """A rake's diagnostics in long form: the shares before and after beside the target, by group or `pooled`."""
+        if self.method != "rake":
+            raise InputError(f"Only a rake has shares, and this fit is {self.method}.")
+        groups = self.of_margin(self.diagnostics, margin)
+        classes = [name for name in self.columns if f"{name}_target" in groups.schema]
+        stages = {
+            stage: np.stack([floats(groups[f"{name}_{stage}"]) for name in classes])
+            for stage in ("before", "after", "target")
+        }
+        captions = labels(select(groups, self.margins[margin]))
+        if pooled:
+            weight = floats(groups["weight"])
+            used = weight > 0
+            captions = ["all groups"]
+            stages = {stage: shares[:, used] @ (weight[used] / weight.sum()) for stage, shares in stages.items()}
+        names = {"group": [caption for caption in captions for _ in classes], "class": classes * len(captions)}
+        return pl.DataFrame(names | {stage: shares.T.ravel() for stage, shares in stages.items()}, nan_to_null=True)
+
+    def write_parquet(self, path: str | Path) -> None:
+        """Store the fit. The file appears whole or not at all."""
+        write_record(self, path)
+
+    def plot(self) -> "alt.TopLevelMixin":
+        """A chart of the shares and shifts, or of the recalibration curve. Needs the `plot` extra."""
+        if self.method == "rake":
+            return rake_chart(self, self.shares(pooled=True))
+        return curve_chart(self)
+
+
+def read_fit(path: str | Path) -> Fit:
+    """Read a fit that `Fit.write_parquet` stored."""
+    return Fit.of(read_record(path))

@@ -1,0 +1,61 @@
+"""Frame operations that take column names literally. Polars reads `*` and `^...$` as patterns."""
+
+from collections.abc import Iterable, Mapping
+
+import polars as pl
+
+from polars_calib.arrays import Array
+
+Frame = pl.DataFrame | pl.LazyFrame
+Schema = Mapping[str, pl.DataType]
+TEXT = (pl.String, pl.Categorical, pl.Enum)
+HIDDEN = "calib::"  # starts the name of each column that a plan needs only on its way
+FEW_ROWS = 30_000  # below this, the streaming engine takes longer to start than to work
+
+
+def is_pattern(name: str) -> bool:
+    return name == "*" or (name.startswith("^") and name.endswith("$"))
+
+
+def literal(name: str) -> pl.Expr:
+    """The column of exactly this name."""
+    if is_pattern(name):
+        return pl.selectors.by_name(name).as_expr()
+    return pl.col(name)
+
+
+def hidden(name: str) -> str:
+    return HIDDEN + name
+
+
+def frame_of(columns: Iterable[pl.Series], height: int = 0) -> pl.DataFrame:
+    """A frame of these columns. A later one replaces its namesake, and `height` counts only if there are none."""
+    named = {column.name: column for column in columns}
+    if not named:
+        return pl.DataFrame(schema={}, height=height)
+    if "" in named:  # a list is faster, but renames this column
+        return pl.DataFrame(named)
+    return pl.DataFrame(list(named.values()))
+
+
+def select(frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    return frame_of([frame.get_column(name) for name in names], frame.height)
+
+
+def nameless(column: pl.Series) -> pl.Series:
+    """Most Series methods go through `pl.col(name)`, and fail on a name that looks like a pattern."""
+    return column.alias("")
+
+
+def floats(column: pl.Series) -> Array:
+    """The values as Float64, with NaN for null."""
+    if column.dtype != pl.Float64:
+        column = nameless(column).cast(pl.Float64)
+    return column.to_numpy()
+
+
+def collect(plan: pl.LazyFrame, rows: float) -> pl.DataFrame:
+    """Run a plan over about this many rows, on the engine that is faster for them."""
+    if rows < FEW_ROWS:
+        return plan.collect(engine="in-memory")
+    return plan.collect(engine="streaming")

@@ -1,0 +1,78 @@
+"""Counts the rows that break a rule, and words the error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import polars as pl
+
+from polars_calib.errors import CalibError
+from polars_calib.frames import hidden, select
+from polars_calib.inputs.rules import Rule
+from polars_calib.text import listing
+
+EXAMPLES = 5
+SAMPLED = 1000  # bad rows from which the examples are picked
+_EXAMPLE = hidden("example")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The rows that break one rule. Faults of the same rule add up across machines."""
+
+    rule: Rule
+    rows: int
+    examples: list[Any]
+    advice: str
+    evidence: pl.DataFrame  # a few of the rows
+    complete: bool = True  # False if another fault may have hidden some of the rows
+
+    def __add__(self, other: "Fault") -> "Fault":
+        if other.rule.claim != self.rule.claim:
+            return replace(self, complete=False)
+        examples = {repr(value): value for value in self.examples + other.examples}
+        return replace(
+            self,
+            rows=self.rows + other.rows,
+            examples=list(examples.values())[:EXAMPLES],
+            complete=self.complete and other.complete,
+        )
+
+    def exception(self) -> CalibError:
+        from polars_calib.inputs.validation import explain
+
+        count = "1 row breaks" if self.rows == 1 else f"{self.rows:,} rows break"
+        if not self.complete:
+            count = f"at least {count}"
+        error = self.rule.error(f"{self.rule.claim}, but {count} that rule: {listing(self.examples)}. {self.advice}")
+        error.fault = self
+        if self.rule.columns:
+            error.__cause__ = explain(self.rule, self.evidence)
+        return error
+
+
+def find_fault(rows: pl.LazyFrame, rules: Sequence[Rule]) -> Fault | None:
+    """The first rule that any row breaks. This can run inside a query, where only the streaming engine is safe."""
+    counts = [(~rule.holds).cast(pl.Int64).sum().alias(str(place)) for place, rule in enumerate(rules)]
+    broken = rows.select(counts).collect(engine="streaming").row(0)
+    for rule, count in zip(rules, broken, strict=True):
+        if count:
+            return _describe(rows, rule, count)
+    return None
+
+
+def _describe(rows: pl.LazyFrame, rule: Rule, count: int) -> Fault:
+    judged = {column.source: column.values for column in rule.columns}
+    bad = rows.filter(~rule.holds).select(*judged.values(), rule.example.alias(_EXAMPLE))
+    sample = bad.head(SAMPLED).collect(engine="streaming")
+    values = sample[_EXAMPLE]
+    advice = rule.advice
+    if rule.percentages and _look_like_percentages(values):
+        advice = "They look like percentages: divide by 100."
+    examples = {repr(value): value for value in values}
+    return Fault(rule, count, list(examples.values())[:EXAMPLES], advice, select(sample, judged).head(EXAMPLES))
+
+
+def _look_like_percentages(values: pl.Series) -> bool:
+    numbers = values.cast(pl.Float64).to_numpy()
+    return bool((numbers > 1.5).any() and ((numbers > 0) & (numbers <= 100)).all())

@@ -1,0 +1,145 @@
+"""Small tables of group keys: how they are ordered, matched and named."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array
+from polars_calib.errors import InputError
+from polars_calib.frames import TEXT, Schema, frame_of, hidden, nameless
+from polars_calib.text import printable
+
+
+def key_names(count: int) -> list[str]:
+    """What keys are called inside a plan, where the user's names could clash or be read as patterns."""
+    return [hidden(f"key {place}") for place in range(count)]
+
+
+def by_position(keys: pl.DataFrame) -> pl.DataFrame:
+    """The keys under their `key_names`."""
+    renamed = [column.alias(name) for column, name in zip(keys, key_names(keys.width), strict=True)]
+    return frame_of(renamed, keys.height)
+
+
+def sort_order(keys: pl.DataFrame) -> Array:
+    if not keys.width or keys.height < 2:
+        return np.arange(keys.height)
+    plain = by_position(keys)
+    return plain.select(pl.arg_sort_by(plain.columns)).to_series().to_numpy().astype(np.int64)
+
+
+def sort_ranks(keys: pl.DataFrame) -> Array:
+    """Each row's place among the sorted keys."""
+    ranks = np.empty(keys.height, np.int64)
+    ranks[sort_order(keys)] = np.arange(keys.height)
+    return ranks
+
+
+def distinct(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
+    """The distinct rows in order of appearance, and each row's place among them. No columns make one group."""
+    if not keys.width:
+        return frame_of([], 1), np.zeros(keys.height, np.int64)
+    plain = by_position(keys)
+    first_equal = plain.with_row_index().select(pl.col("index").first().over(plain.columns)).to_series().to_numpy()
+    is_first = first_equal == np.arange(keys.height)
+    return keys[np.flatnonzero(is_first)], (np.cumsum(is_first) - 1)[first_equal]
+
+
+def find_rows(wanted: pl.DataFrame, keys: pl.DataFrame) -> Array:
+    """For each wanted row, the row of `keys` that has its values, or -1."""
+    if not keys.width:
+        return np.full(wanted.height, keys.height - 1)
+    typed, rows = conform(keys, wanted.schema)
+    found = by_position(wanted).join(
+        typed.with_columns(row=pl.Series(rows, dtype=pl.Int64)),
+        on=typed.columns,
+        how="left",
+        nulls_equal=True,
+        maintain_order="left",
+    )
+    return found["row"].fill_null(-1).to_numpy()
+
+
+def conform(keys: pl.DataFrame, schema: Schema) -> tuple[pl.DataFrame, Array]:
+    """The keys in the data's types and under their `key_names`, and their rows. Those that cannot occur are dropped."""
+    usable = np.ones(keys.height, bool)
+    columns = []
+    for given in keys:
+        dtype = schema[given.name]
+        theirs = nameless(given)
+        if theirs.dtype != dtype:
+            if isinstance(theirs.dtype, TEXT):
+                theirs = theirs.cast(pl.String)
+            ours = theirs.cast(dtype, strict=False)
+            usable &= _same_values(ours, theirs)
+            theirs = ours
+        columns.append(theirs.alias(given.name))
+    rows = np.flatnonzero(usable)
+    typed = by_position(frame_of(columns, keys.height))[rows]
+    if pl.Float32 in typed.dtypes:  # two keys may round to one, and a join would then repeat rows
+        single = typed.select(pl.struct(pl.all()).is_last_distinct()).to_series().to_numpy()
+        return typed.filter(single), rows[single]
+    return typed, rows
+
+
+def _same_values(cast: pl.Series, original: pl.Series) -> Array:
+    same = cast.cast(original.dtype, strict=False).eq_missing(original)
+    if cast.dtype == pl.Float32:  # the same decimal will do
+        same |= cast.cast(pl.String).cast(original.dtype, strict=False).eq_missing(original)
+    return same.to_numpy()
+
+
+def require_matching_types(keys: Schema, schema: Schema, place: str) -> None:
+    for name, theirs in keys.items():
+        ours = schema[name]
+        kinds = {_kind(theirs), _kind(ours)} - {pl.Null}
+        if len(kinds) > 1:
+            advice = "Cast one to the other's type."
+            if kinds == {"text", "number"}:
+                advice = "Codes read as numbers lose their leading zeros, so read both as text."
+            raise InputError(f"The key {name!r} is {ours} in the data but {theirs} in {place}. {advice}")
+
+
+def _kind(dtype: pl.DataType) -> Any:
+    if isinstance(dtype, pl.Datetime) and dtype.time_zone:
+        return "instant"
+    if isinstance(dtype, TEXT):
+        return "text"
+    if dtype.is_numeric():
+        return "number"
+    return dtype.base_type()
+
+
+def keyed_table(keys: pl.DataFrame, rows: Array, columns: Mapping[str, Array | pl.Series]) -> pl.DataFrame:
+    """The keys of the given rows beside result columns, with null for NaN."""
+    results = [pl.Series(name, values, nan_to_null=True) for name, values in columns.items()]
+    return frame_of([*keys[rows], *results], len(rows))
+
+
+def labels(keys: pl.DataFrame) -> list[str]:
+    """A caption for each row of keys."""
+    if not keys.width:
+        return ["all rows"] * keys.height
+    captions = []
+    for row in keys.iter_rows(named=True):
+        parts = [f"{name} = {'null' if key is None else key}" for name, key in row.items()]
+        captions.append(printable(", ".join(parts)))
+    return captions
+
+
+def describe(keys: pl.DataFrame, rows: Array, most: int = 3) -> str:
+    """Names a few groups for an error message."""
+    if not keys.width:
+        return "the data"
+    shown = []
+    for row in rows[:most]:
+        values = keys.row(int(row), named=True)
+        shown.append(", ".join(f"{name}={key!r}" for name, key in values.items()))
+    if len(rows) == 1:
+        return f"group {shown[0]}"
+    text = f"groups {'; '.join(shown)}"
+    if len(rows) > most:
+        text += f" and {len(rows) - most:,} more"
+    return text

@@ -1,0 +1,1 @@
+"""Learns curves from outcomes that correct forecasts, and applies them."""

@@ -1,0 +1,45 @@
+"""The buckets of a table as arrays, for the arithmetic of intervals and tests."""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, divide, sum_by
+from polars_calib.streaming.passes import GROUP
+
+
+def effective_size(weight: Array, squares: Array) -> Array:
+    """How many equally weighted rows would tell as much (Kish)."""
+    # The test needs the weights' fourth powers, which a float cannot hold outside this range.
+    return np.where((squares > 1e-140) & (squares < 1e140), weight * divide(weight, squares), np.nan)
+
+
+class BucketSums:
+    """`sums[name]` is a column. Totals have a value for each forecaster in each group, in that order."""
+
+    def __init__(self, buckets: pl.DataFrame, groups: int, forecasters: int) -> None:
+        self._columns = {column.name: column.to_numpy() for column in buckets.filter(pl.col("n") > 0)}
+        self.groups = groups
+        self.forecasters = forecasters
+        self.owner = self[GROUP] * forecasters + self["forecaster"]  # each bucket's place in the totals
+
+    def __getitem__(self, name: str) -> Array:
+        return self._columns[name]
+
+    def total(self, values: Array | str) -> Array:
+        if isinstance(values, str):
+            values = self[values]
+        return sum_by(self.owner, values, self.groups * self.forecasters)
+
+    def by_class(self, totals: Array) -> Array:
+        """Totals as groups by forecasters."""
+        return totals.reshape(self.groups, self.forecasters)
+
+    @cached_property
+    def weight(self) -> Array:
+        return self.total("weight")
+
+    @cached_property
+    def size(self) -> Array:
+        return effective_size(self.weight, self.total("w2"))

@@ -1,0 +1,104 @@
+"""The `buckets` table, which is also a stored format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from polars_calib.frames import collect, floats
+from polars_calib.scoring.bucket_sums import effective_size
+from polars_calib.scoring.decomposition import INDICES
+from polars_calib.scoring.schemes import OrderedScheme
+from polars_calib.scoring.scores import COUNTS, Scoring, forecaster_name, result_schema
+from polars_calib.scoring.uncertainty import normal_quantile, wilson
+from polars_calib.streaming.passes import GROUP, Grouped, with_keys
+from polars_calib.streaming.sources import Source
+
+FORMAT = 1
+STORED_SUMS = ["weight", "event_weight", "forecast_sum"]
+LOSS_SUMS = {"brier": "brier_sum", "log": "log_loss_sum"}  # named by rule, so that a lazy rollup knows its columns
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a bucket table was made. Each of its rows carries this, so that it survives any file format."""
+
+    buckets: str
+    rule: str
+    weighted: bool
+    classes: Sequence[str] | None  # the columns of a multiclass forecast that is scored as one
+    format: int = FORMAT
+
+    @classmethod
+    def of(cls, scoring: Scoring) -> "Layout":
+        return cls(
+            buckets=repr(scoring.scheme),
+            rule=scoring.rule,
+            weighted=scoring.forecasts.weight is not None,
+            classes=scoring.forecasts.names if scoring.joint else None,
+        )
+
+
+def bucket_table(scoring: Scoring, source: Source) -> Any:
+    schema = result_schema(scoring.by, _columns(scoring))
+    return source.summary(scoring.counting.as_pass(source), partial(_finish, scoring, source), schema)
+
+
+def _columns(scoring: Scoring) -> list[str]:
+    columns = ["forecast", "lower", "upper", "n", "events", "mean_forecast", "observed", *INDICES]
+    if scoring.confidence is not None:
+        columns += ["observed_lower", "observed_upper"]
+    return [*columns, *STORED_SUMS, LOSS_SUMS[scoring.rule], "n_missing", "group_n", "layout"]
+
+
+def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
+    buckets = scoring.decomposition.buckets(scoring.counting.finish(source, counted))
+    shown = _listed(buckets, len(scoring.forecasts.columns)).with_columns(
+        forecaster_name(scoring.forecasts.names),
+        pl.col(COUNTS).cast(pl.Int64),
+        pl.when(pl.col("weight") > 0).then(pl.col("mean_forecast", "observed")),
+        pl.col("loss_sum").alias(LOSS_SUMS[scoring.rule]),
+        layout=pl.lit(json.dumps(asdict(Layout.of(scoring)))),
+    )
+    if isinstance(scoring.scheme, OrderedScheme):
+        shown = _with_bounds_as_written(scoring, shown)
+    table = collect(shown, counted.result.height)
+    if scoring.confidence is not None:
+        table = with_intervals(table, scoring.confidence)
+    return with_keys(counted.keys, table.select(GROUP, *_columns(scoring)))
+
+
+def _listed(buckets: pl.LazyFrame, forecasters: int) -> pl.LazyFrame:
+    """The non-empty buckets in order, with the count of missing rows on each forecaster's first.
+
+    A forecaster whose rows were all left out keeps one row without bounds, so that `rollup` counts them.
+    """
+    owner = pl.col("owner")
+    totalled = buckets.with_columns(owner=pl.col(GROUP) * forecasters + pl.col("forecaster")).with_columns(
+        group_n=pl.col("n").sum().over(owner), all_missing=pl.col("n_missing").sum().over(owner)
+    )
+    only_missing = (pl.col("group_n") == 0) & (pl.col("n_missing") > 0)
+    listed = totalled.filter((pl.col("n") > 0) | only_missing).sort(owner, "lower", "upper")
+    return listed.with_columns(n_missing=pl.when(owner.ne_missing(owner.shift())).then("all_missing").otherwise(0))
+
+
+def _with_bounds_as_written(scoring: Scoring, table: pl.LazyFrame) -> pl.LazyFrame:
+    """Bounds that are forecasts show 0.7 for a Float32 0.7, not 0.699999988."""
+    bounds = pl.col("lower", "upper")
+    for dtype in (pl.Float32, pl.Float16):
+        narrow = [place for place, column in enumerate(scoring.forecasts.columns) if column.dtype == dtype]
+        if narrow:
+            written = bounds.cast(dtype).cast(pl.String).cast(pl.Float64)
+            table = table.with_columns(pl.when(pl.col("forecaster").is_in(narrow)).then(written).otherwise(bounds))
+    return table
+
+
+def with_intervals(table: pl.DataFrame, confidence: float) -> pl.DataFrame:
+    size = effective_size(floats(table["weight"]), floats(table["w2"]))
+    lower, upper = wilson(floats(table["observed"]), size, normal_quantile(confidence))
+    return table.with_columns(
+        observed_lower=pl.Series(lower, nan_to_null=True), observed_upper=pl.Series(upper, nan_to_null=True)
+    )

@@ -1,0 +1,120 @@
+"""The `score` table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import polars as pl
+
+from polars_calib.frames import Schema, collect, floats
+from polars_calib.inputs.columns import Column, require_room, schema_of
+from polars_calib.inputs.forecasts import Forecasts
+from polars_calib.inputs.options import require_confidence
+from polars_calib.scoring.bucket_sums import BucketSums
+from polars_calib.scoring.counting import Counting
+from polars_calib.scoring.decomposition import Decomposition, score_columns
+from polars_calib.scoring.losses import Loss, loss_named
+from polars_calib.scoring.schemes import Scheme, require_scheme
+from polars_calib.scoring.terms import Terms
+from polars_calib.scoring.uncertainty import intervals, uncertainty_columns
+from polars_calib.streaming.passes import GROUP, Grouped, with_keys
+from polars_calib.streaming.sources import Source
+
+COUNTS = ("n", "n_missing", "events", "group_n")
+_TEXTS = ("forecast", "layout")
+
+
+def result_schema(by: Sequence[Column], columns: Sequence[str]) -> Schema:
+    require_room(by, columns)
+    schema = schema_of(by) | dict.fromkeys(columns, pl.Float64())
+    schema |= {name: pl.Int64() for name in columns if name in COUNTS}
+    schema |= {name: pl.String() for name in columns if name in _TEXTS}
+    return schema
+
+
+def forecaster_name(names: Sequence[str]) -> pl.Expr:
+    """The `forecast` column, from the `forecaster` numbers."""
+    if len(names) == 1:
+        return pl.lit(names[0]).alias("forecast")
+    return pl.col("forecaster").replace_strict(range(len(names)), names, return_dtype=pl.String).alias("forecast")
+
+
+def named_scores(decomposition: Decomposition, buckets: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
+    """`group`, `forecast` and the score columns."""
+    if decomposition.joint:
+        names = ["+".join(names)]
+    return decomposition.scores(buckets).select(GROUP, forecaster_name(names), *score_columns(decomposition.loss))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """A checked request for scores or bucket tables."""
+
+    forecasts: Forecasts
+    by: list[Column]
+    scheme: Scheme
+    rule: str
+    per_class: bool
+    confidence: float | None
+
+    def __post_init__(self) -> None:
+        require_scheme(self.scheme)
+        loss_named(self.rule)
+        if self.confidence is not None:
+            require_confidence(self.confidence)
+
+    @property
+    def joint(self) -> bool:
+        return self.forecasts.labels is not None and not self.per_class
+
+    @cached_property
+    def loss(self) -> Loss:
+        return loss_named(self.rule, joint=self.joint)
+
+    @cached_property
+    def counting(self) -> Counting:
+        terms = Terms(
+            loss=self.loss, weighted=self.forecasts.weight is not None, confidence=self.confidence is not None
+        )
+        return Counting(forecasts=self.forecasts, by=self.by, scheme=self.scheme, terms=terms, joint=self.joint)
+
+    @cached_property
+    def decomposition(self) -> Decomposition:
+        return Decomposition(loss=self.loss, recalibrates=self.scheme.recalibrates, joint=self.joint)
+
+    @property
+    def schema(self) -> Schema:
+        columns = ["forecast", *score_columns(self.loss)]
+        if self.confidence is not None:
+            columns += uncertainty_columns(self.loss)
+        return result_schema(self.by, columns)
+
+    def run(self, source: Source) -> Any:
+        only_expressions = self.confidence is None and self.forecasts.positive is None
+        return source.summary(
+            self.counting.as_pass(source),
+            partial(self._finish, source),
+            self.schema,
+            finish_plan=self._finish_plan if only_expressions else None,
+        )
+
+    def _finish_plan(self, table: pl.LazyFrame) -> pl.LazyFrame:
+        buckets = self.decomposition.buckets(self.counting.cells(table, groups=1))
+        return named_scores(self.decomposition, buckets, self.forecasts.names).drop(GROUP)
+
+    def _finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
+        cells = self.counting.finish(source, counted)
+        return with_keys(counted.keys, self.scores(cells, groups=counted.keys.height, rows=counted.result.height))
+
+    def scores(self, cells: pl.LazyFrame, *, groups: int, rows: int) -> pl.DataFrame:
+        """The scores, with group numbers for keys, of about this many rows of cells."""
+        buckets = self.decomposition.buckets(cells)
+        if self.confidence is None:
+            return collect(named_scores(self.decomposition, buckets, self.forecasts.names), rows)
+        collected = collect(buckets, rows)
+        scores = collect(named_scores(self.decomposition, collected.lazy(), self.forecasts.names), rows)
+        sums = BucketSums(collected, groups, len(self.forecasts.columns))
+        estimates = {name: floats(scores.get_column(name)) for name in score_columns(self.loss)}
+        found = intervals(sums, estimates, self.decomposition, self.confidence)
+        return scores.hstack([pl.Series(name, values, nan_to_null=True) for name, values in found.items()])

@@ -1,0 +1,1 @@
+"""Newton's method, and the NumPy arithmetic on rows that it repeats."""

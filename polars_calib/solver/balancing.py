@@ -1,0 +1,157 @@
+"""What raking probabilities and raking weights share: shifts by level that make sums meet totals."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polars_calib.arrays import Array, Sums, divide, max_by, sum_by
+from polars_calib.errors import ConvergenceError, InfeasibleError
+from polars_calib.inputs.rules import rounding
+from polars_calib.solver import newton
+from polars_calib.solver.design import Design
+
+QUICK_PASSES = 25
+MOST_COUPLED = 2000  # shifts outside the largest margin; an exact step treats them as one dense matrix
+
+
+def agree(first: Array, second: Array, count: Array | int) -> Array:
+    """Whether two sums, of `count` published totals in all, differ by no more than rounding."""
+    larger = np.maximum(first, second)
+    by_unit = np.minimum(0.5 * count, rounding(count) * larger)
+    return np.abs(first - second) <= np.maximum(by_unit, 1e-3 * larger)
+
+
+class Balanced(NamedTuple):
+    shifts: Array
+    sums: Array  # by cell
+
+
+class Curvature(NamedTuple):
+    levels: Array  # as `Model.curvature`
+    product: Callable[[Array, Array], Array] | None = None  # the Hessian's product with shifts, both by cell
+    terms: tuple[Array, Array] | None = None
+
+    @classmethod
+    def of_contrasts(cls, levels: Array, contrasts: Array, amounts: Array) -> "Curvature":
+        """Each cell's Hessian is the sum, over the contrasts, of its amount times the contrast's outer product."""
+        return cls(levels, lambda shifts, _: contrasts.T @ (amounts * (contrasts @ shifts)), (contrasts, amounts))
+
+
+class Balancing(newton.Problem):
+    """Totals are variables by levels. NaN means no target, and that shift stays 0."""
+
+    advice: str  # the way out when the totals are out of reach
+
+    def __init__(self, design: Design, totals: Array) -> None:
+        self.design = design
+        self.totals = totals
+        self.size, self.owner = design.components(design.margins)
+        first = design.margins[0]
+        self.cell_owner = self.owner[first.span][first.of_cell]
+        self.free = totals > 0
+        self._factorise = False
+        self._loadings: Any = None  # unknowns by the contrasts of each cell
+        self.scale = np.where(self.free, totals, 0)
+
+    @abstractmethod
+    def curvature(self, x: Array, sums: Sums) -> Curvature: ...
+
+    @abstractmethod
+    def most(self, direction: Array, active: Array) -> Array:
+        """For each cell, the most that its sums times `direction` could ever be."""
+
+    def scaling(self, sums: Array) -> Array:
+        """The shifts of one step of iterative proportional fitting, from the sums by level."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(self.free, np.log(self.totals) - np.log(np.maximum(sums, 1e-300)), 0)
+
+    def start(self, by_cell: Array) -> Array:
+        # Margins that step at once must share the step, or they overshoot together.
+        return np.where(self.totals == 0, -np.inf, self.scaling(self.design.gather(by_cell)) / len(self.design.margins))
+
+    def model(self, x: Array, sums: Sums) -> newton.Model:
+        design = self.design
+        reached = design.gather(sums["sums"])
+        curvature = self.curvature(x, sums)
+        model = newton.Model(
+            residual=np.where(self.free, self.totals - reached, 0),
+            scale=self.scale,
+            curvature=curvature.levels,
+            leap=self.scaling(reached) / len(design.margins),
+        )
+        by_cell = curvature.product
+        if by_cell is None:
+            return model
+
+        def product(shifts: Array, active: Array) -> Array:
+            return design.gather(by_cell(design.spread(shifts), active[self.cell_owner]))
+
+        if curvature.terms and self._factorise:
+            return model._replace(product=product, exact=partial(self._exact_step, *curvature.terms))
+        return model._replace(product=product)
+
+    def _exact_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
+        from scipy import sparse
+        from scipy.sparse.linalg import splu
+
+        # With the largest margin first, elimination fills in only the small corner that the others share.
+        margins = sorted(self.design.margins, key=lambda margin: -margin.keys.height)
+        levels = np.concatenate([np.arange(margin.span.start, margin.span.stop) for margin in margins])
+        level, variable = np.nonzero(self.free[:, levels].T)
+        unknowns = (variable, levels[level])
+        if self._loadings is None:
+            cells = np.tile(np.arange(self.design.cells.height), len(margins))
+            levels_of_cells = np.concatenate([margin.of_cell + margin.span.start for margin in margins])
+            members = sparse.coo_array((np.ones(len(cells)), (levels_of_cells, cells)))
+            loadings = sparse.kron(sparse.coo_array(contrasts.T), members, format="csr")
+            self._loadings = loadings[np.ravel_multi_index(unknowns, self.free.shape)]
+        matrix = (self._loadings * amounts.ravel()) @ self._loadings.T + sparse.diags_array(damping[unknowns])
+        step = np.zeros_like(residual)
+        step[unknowns] = splu(matrix.tocsc(), permc_spec="NATURAL", diag_pivot_thresh=0).solve(residual[unknowns])
+        return step
+
+    def check(self, x: Array, step: Array, active: Array) -> None:
+        """Shifts that run away point at a direction in which the totals ask for more than the rows can give."""
+        for direction in (np.where(self.free, x, 0), step):
+            asked = self.scale * direction
+            by_cell = self.design.spread(np.where(self.totals == 0, -np.inf, direction))
+            given = sum_by(self.cell_owner, self.most(by_cell, active), self.size)
+            proven = active & (self.total(asked) - given > 1e-11 * self.total(np.abs(asked)))
+            if proven.any():
+                raise self._conflict(proven[self.owner], direction)
+
+    def _conflict(self, involved: Array, direction: Array) -> InfeasibleError:
+        levels = np.flatnonzero(involved)
+        if not self.design.single:  # then name the level of each margin that pulls hardest
+            pull = np.where(involved, np.abs(direction).max(axis=0), -1)
+            levels = np.array([margin.span.start + np.argmax(pull[margin.span]) for margin in self.design.margins])
+        where = self.design.describe(levels)
+        return InfeasibleError(f"The targets cannot all be met together. The conflict involves {where}. {self.advice}")
+
+    def persevere(self) -> None:
+        """Slow progress means badly scaled steps. From here on, solve for them exactly if that is affordable."""
+        sizes = sorted(margin.keys.height for margin in self.design.margins)
+        self._factorise = sum(sizes[:-1]) * len(self.totals) <= MOST_COUPLED
+
+    def solve(self, start: Array, tol: float) -> Balanced:
+        goal = tol / 2  # half is left for the rounding of the pass that writes the result
+        solution = newton.solve(self, start, goal, most_passes=QUICK_PASSES)
+        if not (solution.gap <= goal).all():
+            self.persevere()
+            solution = newton.solve(self, solution.x, goal)
+        failed = ~(solution.gap <= goal)
+        if failed.any():
+            gaps = divide(np.abs(self.totals - self.design.gather(solution.sums["sums"])), self.scale, 0).max(axis=0)
+            where = self.design.describe(np.flatnonzero(failed[self.owner] & ~(gaps <= goal)))
+            raise ConvergenceError(
+                f"After {QUICK_PASSES + newton.MOST_PASSES} passes, {where} is still {solution.gap.max():.2g} from its "
+                f"targets, relative to them, and `tol` is {tol:g}. They may be at the very edge of what can be "
+                f"reached. Raise `tol`. {self.advice}"
+            )
+        return Balanced(solution.x, solution.sums["sums"])
+
+    def by_problem(self, by_cell: Array) -> Array:
+        return max_by(self.cell_owner, by_cell, self.size)

@@ -1,0 +1,128 @@
+"""The arithmetic on rows: shifted probabilities, and the sums that the solver needs from them.
+
+`np.dot` stands where `@` might, because `@` holds the interpreter lock when its result is short.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from polars_calib.arrays import Array, times
+from polars_calib.solver.rows import Block
+from polars_calib.streaming.totals import Totals
+
+SAFE = 1e-100  # below this, a row's denominator is taken in logarithms
+
+
+class Factors(NamedTuple):
+    """Shifts of classes by cells, with the largest at 0, and their exponentials."""
+
+    log: Array
+    linear: Array
+
+    @classmethod
+    def of(cls, shifts: Array) -> "Factors":
+        log = below_zero(shifts)
+        return cls(log, np.exp(log))
+
+
+def below_zero(logs: Array) -> Array:
+    """Each column less its largest value."""
+    top = logs.max(axis=0)
+    return logs - np.where(top == -np.inf, 0, top)
+
+
+def unnormalised(block: Block, factors: Factors) -> tuple[Array, Array]:
+    """Shifted probabilities and their row sums. A sum is 0 where the shifts rule out all of a row's classes."""
+    if block.cells is None:
+        q = block.values * factors.linear
+    else:
+        q = block.per_row(factors.linear)
+        q *= block.values
+    total = q.sum(axis=0)
+    if total.min(initial=1) < SAFE:
+        with np.errstate(divide="ignore"):
+            np.exp(below_zero(np.log(block.values) + block.per_row(factors.log)), out=q)
+        total = q.sum(axis=0)
+    return q, total
+
+
+class _Shifted:
+    """A block's probabilities as `by_class * matrix * by_row`. With one cell, the matrix is never multiplied out."""
+
+    def __init__(self, block: Block, factors: Factors, totals: Totals, size: int) -> None:
+        self._cells = block.cells
+        self._totals = totals
+        self._size = size
+        self.matrix = block.values
+        self.by_class = factors.linear
+        total = None
+        if block.cells is None:
+            total = np.dot(factors.linear[:, 0], block.values)
+        if total is None or total.min(initial=1) < SAFE:
+            self.matrix, total = unnormalised(block, factors)
+            self.by_class = np.ones((len(self.matrix), 1))
+        if total.min(initial=1) == 0:
+            totals.add("stranded", block.cells, times((total == 0) * 1.0, block.weight), size)
+            total[total == 0] = np.inf
+        self.by_row: Array | None = np.reciprocal(total, out=total)
+        if block.cells is not None:
+            self.matrix *= total
+            self.by_row = None
+        # What a sum of one probability, and of a product of two, must be multiplied by in each row.
+        self.once = block.weight if self.by_row is None else times(self.by_row, block.weight)
+
+    @cached_property
+    def twice(self) -> Array | None:
+        return self.once if self.by_row is None else times(self.by_row, self.once)
+
+    def add(self, name: str, by_row: Array | None, classes: slice = slice(None), scale: Array | float = 1) -> None:
+        """Add up `by_class * matrix * by_row` for these classes."""
+        if self._cells is None and by_row is not None:
+            self._totals.merge(name, scale * self.by_class[classes] * np.dot(self.matrix[classes], by_row)[:, None])
+        else:
+            self._totals.add(name, self._cells, times(self.matrix[classes], by_row), self._size)
+
+
+def add_columns(block: Block, totals: Totals, size: int) -> None:
+    if block.cells is None:
+        weight = np.ones(block.height) if block.weight is None else block.weight
+        totals.merge("sums", np.dot(block.values, weight)[:, None])
+    else:
+        totals.add("sums", block.cells, times(block.values, block.weight), size)
+
+
+def add_shifted(factors: Factors, curvature: str | None, block: Block, totals: Totals, size: int) -> None:
+    """The sums of w q_j and, for `curvature`, of w q_j q_k over all "pairs" or of the "squares" alone."""
+    q = _Shifted(block, factors, totals, size)
+    q.add("sums", q.once)
+    if curvature == "pairs":
+        for j in range(len(q.matrix) - 1):
+            q.add(f"pairs{j}", times(q.matrix[j], q.twice), slice(j + 1, None), q.by_class[j])
+    elif curvature and block.cells is None and q.twice is not None:
+        totals.merge("squares", q.by_class**2 * np.einsum("jn,jn,n->j", q.matrix, q.matrix, q.twice)[:, None])
+    elif curvature:
+        q.add("squares", times(q.matrix, q.twice))
+
+
+def add_product(factors: Factors, direction: Array, block: Block, totals: Totals, size: int) -> None:
+    """The sums of w q_j (q . direction): the costly half of the Hessian's product with a direction."""
+    q = _Shifted(block, factors, totals, size)
+    if block.cells is None:
+        mean = np.dot((q.by_class * direction)[:, 0], q.matrix)
+    else:
+        mean = np.einsum("jn,jn->n", q.matrix, block.per_row(direction))
+    q.add("product", times(mean, q.twice))
+
+
+def add_best(direction: Array, block: Block, totals: Totals, size: int) -> None:
+    """The sum of each row's weight times the largest direction among the classes that it allows."""
+    best = np.where(block.values > 0, block.per_row(direction), -np.inf).max(axis=0)
+    totals.add("best", block.cells, times(np.where(best == -np.inf, 0, best), block.weight), size)
+
+
+def add_first_allowed(rank: Array, block: Block, totals: Totals, size: int) -> None:
+    """The weight of the rows by the best rank among the classes that they allow."""
+    first = np.where(block.values > 0, block.per_row(rank), len(rank)).min(axis=0)
+    totals.add("first", block.cells, times((first == np.arange(len(rank))[:, None]) * 1.0, block.weight), size)

@@ -1,0 +1,1 @@
+"""Files: data sets to read, outputs that appear whole, and stored fits."""

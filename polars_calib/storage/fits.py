@@ -1,0 +1,99 @@
+"""What a rake or a recalibration has learnt, and its file format."""
+
+import base64
+import hashlib
+import io
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from polars_calib.errors import InputError
+from polars_calib.frames import TEXT, nameless
+from polars_calib.storage.publishing import publishing, read_bytes
+
+FORMAT = 1
+_SETTINGS = "polars_calib"
+_DIAGNOSTICS = "polars_calib.diagnostics"
+
+
+@dataclass(frozen=True, eq=False)
+class FitRecord:
+    """The data of a `Fit`, which the jobs make and apply without knowing what else a `Fit` can do."""
+
+    method: str  # "rake", "isotonic", "logistic", "beta" or "temperature"
+    columns: list[str]  # the columns that it transforms
+    margins: list[list[str]]  # the keys of each margin; only a rake has more than one
+    table: pl.DataFrame  # the keys and the fitted values
+    diagnostics: pl.DataFrame = field(repr=False)
+    floor: float = 0.0
+
+    @property
+    def by(self) -> list[str]:
+        """All the key columns."""
+        return list(dict.fromkeys(name for keys in self.margins for name in keys))
+
+    def of_margin(self, table: pl.DataFrame, margin: int) -> pl.DataFrame:
+        """One margin's rows of `table` or `diagnostics`."""
+        if len(self.margins) == 1:
+            return table
+        return table.filter(table["margin"] == margin)
+
+
+def write_record(fit: FitRecord, path: str | Path) -> None:
+    diagnostics = io.BytesIO()
+    fit.diagnostics.write_parquet(diagnostics)
+    settings = {"format": FORMAT, **_settings(fit), "checksum": _checksum(fit)}
+    metadata = {_SETTINGS: json.dumps(settings), _DIAGNOSTICS: base64.b64encode(diagnostics.getvalue()).decode()}
+    with publishing(path) as draft:
+        fit.table.write_parquet(draft, metadata=metadata)
+
+
+def read_record(path: str | Path) -> FitRecord:
+    content = read_bytes(path)
+    try:
+        return _parse(content, path)
+    except InputError:
+        raise
+    except (Exception, pl.exceptions.PanicException) as error:  # damage can surface as any error of any reader
+        raise InputError(f"{path} is damaged, or is not a fit file: {error}. Restore it, or fit again.") from error
+
+
+def _parse(content: bytes, path: str | Path) -> FitRecord:
+    metadata = pl.read_parquet_metadata(io.BytesIO(content))
+    if _SETTINGS not in metadata:
+        raise InputError(f"{path} is not a fit: it has no polars-calib metadata. Write it with `Fit.write_parquet`.")
+    settings = json.loads(metadata[_SETTINGS])
+    version = settings.pop("format")
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has the newer fit format {version}; this release reads up to {FORMAT}. Upgrade polars-calib."
+        )
+    checksum = settings.pop("checksum")
+    diagnostics = pl.read_parquet(base64.b64decode(metadata[_DIAGNOSTICS]))
+    fit = FitRecord(**settings, table=pl.read_parquet(content), diagnostics=diagnostics)
+    if _checksum(fit) != checksum:
+        raise ValueError("its checksum does not match")
+    return fit
+
+
+def _settings(fit: FitRecord) -> dict[str, Any]:
+    return {"method": fit.method, "columns": fit.columns, "margins": fit.margins, "floor": float(fit.floor)}
+
+
+def _checksum(fit: FitRecord) -> str:
+    """Parquet does not notice a changed number, so the values are hashed, in a form that any release can repeat."""
+    digest = hashlib.sha256(json.dumps(_settings(fit)).encode())
+    for column in [*fit.table, *fit.diagnostics]:
+        digest.update(column.name.encode())
+        digest.update(_as_bytes(nameless(column)))
+    return digest.hexdigest()
+
+
+def _as_bytes(column: pl.Series) -> bytes:
+    if column.dtype == pl.Float64:
+        return column.fill_null(-0.125).to_numpy().astype("<f8").tobytes()
+    plain = column.cast(pl.String) if isinstance(column.dtype, TEXT) else column.to_physical()
+    return json.dumps(plain.to_list(), default=str).encode()

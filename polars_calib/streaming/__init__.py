@@ -1,0 +1,1 @@
+"""How a job meets its rows: in one plan, again from a spool, or on an executor."""

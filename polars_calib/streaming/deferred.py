@@ -1,0 +1,66 @@
+"""Work that waits for `collect`, and happens once in each query."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import polars as pl
+
+Fitting = Callable[[], pl.DataFrame]
+
+
+def planned_afresh(build: Callable[[], pl.LazyFrame]) -> pl.LazyFrame:
+    """A plan that is built again for each query, so that the query owns its state and frees it however it ends."""
+    return pl.LazyFrame().pipe_with_schema(lambda *_: build())
+
+
+class _Thread(threading.local):
+    """Polars plans a query on the thread that collects it, which is how its steps find each other."""
+
+    planning: "weakref.ref[Query] | None" = None
+    fitting_for: "Query | None" = None
+
+
+_thread = _Thread()
+
+
+class Query:
+    """The fits of one `collect`.
+
+    A fit reads the plan before it, which holds the earlier fits. If those ran again, each rake in a chain would double
+    the work.
+    """
+
+    def __init__(self) -> None:
+        self._fits: dict[Fitting, Future[pl.DataFrame]] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def being_planned(cls) -> "Query":
+        """The query that this thread is planning. What a fit reads counts as part of the fit's query."""
+        if _thread.fitting_for is not None:
+            return _thread.fitting_for
+        query = _thread.planning() if _thread.planning else None
+        if query is None or query._fits:  # one that has begun to fit is past its planning
+            query = cls()
+            _thread.planning = weakref.ref(query)
+        return query
+
+    def result_of(self, fit: Fitting) -> pl.DataFrame:
+        mine: Future[pl.DataFrame] = Future()
+        with self._lock:
+            outcome = self._fits.setdefault(fit, mine)
+        if outcome is mine:
+            self._run(fit, outcome)
+        return outcome.result()
+
+    def _run(self, fit: Fitting, outcome: "Future[pl.DataFrame]") -> None:
+        enclosing = _thread.fitting_for
+        _thread.fitting_for = self
+        try:
+            outcome.set_result(fit())
+        except BaseException as error:  # those who wait for this fit must hear of a panic too
+            outcome.set_exception(error)
+        finally:
+            _thread.fitting_for = enclosing

@@ -1,0 +1,98 @@
+"""A pass that adds up in our own collector, yet is part of the user's plan."""
+
+import itertools
+from collections.abc import Callable
+from typing import Generic
+
+import polars as pl
+
+from polars_calib.frames import Schema, frame_of, hidden, select
+from polars_calib.keys import by_position, key_names
+from polars_calib.streaming.deferred import planned_afresh
+from polars_calib.streaming.passes import Collector, Gathering, Grouped, Result, Selection
+
+_RUN = hidden("run")
+_RESULTS = hidden("results")
+_ALWAYS = hidden("always")
+
+
+def gather_lazily(
+    selection: Selection,
+    collector: Callable[[], Collector[Result]],
+    rows: pl.LazyFrame,
+    finish: Callable[[Grouped[Result]], pl.DataFrame],
+    schema: Schema,
+) -> pl.LazyFrame:
+    """A pass as steps of the user's plan. `finish` and `schema` are as for `summarise`."""
+    keys = _inner_keys(selection, schema)
+
+    def build() -> pl.LazyFrame:
+        runs = _Runs(lambda: Gathering(selection.keys, collector()), keys)
+        start = pl.defer(runs.start, schema={_RUN: pl.Int64})
+        marked = selection.plan(rows).join(start, how="cross", build_side="force_right")
+        receipts = marked.map_batches(
+            runs.add, schema=runs.receipt_schema, streamable=True, predicate_pushdown=bool(keys)
+        )
+        return summarise(selection, receipts, lambda batch: finish(runs.finish(batch)), schema)
+
+    return planned_afresh(build)
+
+
+def summarise(
+    selection: Selection, selected: pl.LazyFrame, finish: Callable[[pl.DataFrame], pl.DataFrame], schema: Schema
+) -> pl.LazyFrame:
+    """A step that gives all its input to `finish`. The schema of the result starts with the selection's first keys.
+
+    A later filter on those keys reaches the scan. The other columns are packed, so that a filter on them stays above.
+    """
+    keys = _inner_keys(selection, schema)
+    names = list(schema)[: len(keys)]
+    results = {name: dtype for name, dtype in schema.items() if name not in names}
+
+    def packed(batch: pl.DataFrame) -> pl.DataFrame:
+        finished = finish(batch)
+        return frame_of([*by_position(select(finished, names)), select(finished, results).to_struct(_RESULTS)])
+
+    packed_schema = {**keys, _RESULTS: pl.Struct(results)}
+    summary = selected.map_batches(packed, schema=packed_schema, predicate_pushdown=bool(keys))
+    # Polars lets a later `head` through any step that lets filters through, but not through a filter.
+    summary = summary.with_columns(pl.col(_RESULTS).is_not_null().alias(_ALWAYS)).filter(_ALWAYS)
+    return summary.select(
+        *(pl.col(inner).alias(name) for inner, name in zip(keys, names, strict=True)),
+        *(pl.col(_RESULTS).struct.field(name) for name in results),
+    )
+
+
+def _inner_keys(selection: Selection, schema: Schema) -> Schema:
+    """The keys that the result shows, under their `key_names`."""
+    shown = [key for key, name in zip(selection.by, schema, strict=False) if key.name == name]
+    return {name: key.dtype for name, key in zip(key_names(len(shown)), shown, strict=True)}
+
+
+class _Runs(Generic[Result]):
+    """Keeps the runs of one plan apart. Polars may run a step twice in a query, under different filters."""
+
+    def __init__(self, new: Callable[[], Gathering[Result]], keys: Schema) -> None:
+        self._new = new
+        self._numbers = itertools.count()
+        self._running: dict[int, Gathering[Result]] = {}
+        self.receipt_schema = {**keys, _RUN: pl.Int64()}  # a filter passes a step only if that has the keys
+        self._blank_keys = frame_of([pl.Series(name, [None], dtype) for name, dtype in keys.items()], 1)
+
+    def start(self) -> pl.DataFrame:
+        run = next(self._numbers)
+        self._running[run] = self._new()
+        return pl.DataFrame({_RUN: [run]})
+
+    def add(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """Collect a batch, and pass on one row that names its run."""
+        if batch.is_empty():
+            return pl.DataFrame(schema=self.receipt_schema)
+        run = batch.item(0, _RUN)
+        self._running[run].add(batch.drop(_RUN))
+        return self._blank_keys.hstack([pl.Series(_RUN, [run])])
+
+    def finish(self, receipts: pl.DataFrame) -> Grouped[Result]:
+        if receipts.is_empty():
+            return self._new().finish()
+        return self._running.pop(receipts.item(0, _RUN)).finish()

@@ -1,0 +1,178 @@
+"""Numbers the distinct keys of a stream 0, 1, 2..., so that their sums can live in plain arrays."""
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array
+from polars_calib.frames import Schema, frame_of, hidden, select
+from polars_calib.inputs.columns import Column
+from polars_calib.keys import by_position, key_names
+
+MOST_REMEMBERED = 1 << 24  # combinations of codes; memory is taken only where they occur
+
+
+def _code_names(count: int) -> list[str]:
+    return [hidden(f"code {place}") for place in range(count)]
+
+
+def key_codes(keys: Sequence[Column]) -> dict[str, pl.Expr]:
+    """For each key, an Int64 that is equal exactly where the key is."""
+    categories = pl.Categorical(pl.Categories.random())
+    codes = [_code(key.values, key.dtype, categories) for key in keys]
+    return dict(zip(_code_names(len(keys)), codes, strict=True))
+
+
+def _code(key: pl.Expr, dtype: pl.DataType, categories: pl.DataType) -> pl.Expr:
+    if dtype.is_float():
+        key = pl.when(key == 0).then(0.0).otherwise(key)  # minus zero is written differently
+    elif dtype == pl.Binary:
+        key = key.bin.encode("hex")
+    if dtype.is_float() or dtype in (pl.String, pl.Binary, pl.Decimal, pl.Int128, pl.UInt128):
+        key = key.cast(pl.String).cast(categories)
+    return key.to_physical().cast(pl.Int64, wrap_numerical=True)
+
+
+class KeyNumbers:
+    """Threads may share one. With no key column there is one group."""
+
+    def __init__(self, keys: Schema) -> None:
+        self.count = 0 if keys else 1
+        self._schema = keys
+        self._parts = [frame_of([pl.Series(name, dtype=dtype) for name, dtype in keys.items()], 1)]
+        # Polars numbers the categories of this type as they appear, and keeps them while a Series of it lives.
+        self._categories = pl.Series(dtype=pl.Categorical(pl.Categories.random()))
+        self._memo: _Memo | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def keys(self) -> pl.DataFrame:
+        """One row for each group, in the order of their numbers."""
+        if len(self._parts) == 1:
+            return self._parts[0]
+        return pl.concat(self._parts, rechunk=True)
+
+    def number(self, batch: pl.DataFrame) -> Array | None:
+        """Each row's group, or None if there are no keys. The batch holds the keys and their `key_codes`."""
+        if not self._schema:
+            return None
+        if batch.is_empty():
+            return np.zeros(0, np.intp)
+        codes = [_Codes.of(batch.get_column(name)) for name in _code_names(len(self._schema))]
+        memo = self._memo_for(codes)
+        if memo is None:
+            return self._look_up(batch)
+        places = memo.places(codes)
+        numbers = memo.numbers.take(places)
+        if not numbers.all():
+            unknown = np.flatnonzero(numbers == 0)
+            rows = unknown[pl.Series(places[unknown]).arg_unique().to_numpy()]
+            memo.numbers[places[rows]] = self._look_up(batch, rows) + 1
+            numbers = memo.numbers.take(places)
+        return np.subtract(numbers, 1, dtype=np.intp)
+
+    def number_table(self, keys: pl.DataFrame) -> Array | None:
+        """`number`, for a frame of the keys alone."""
+        return self.number(by_position(keys).with_columns(**self._table_codes))
+
+    @cached_property
+    def _table_codes(self) -> dict[str, pl.Expr]:
+        sources = key_names(len(self._schema))
+        keys = zip(self._schema.items(), sources, strict=True)
+        return key_codes([Column(name, dtype, source) for (name, dtype), source in keys])
+
+    def _memo_for(self, codes: Sequence["_Codes"]) -> "_Memo | None":
+        """The memo, widened or moved if need be, or None if the codes lie too far apart."""
+        spans = [(each.lowest, each.highest) for each in codes]
+        memo = self._memo
+        if memo is None:
+            memo = _Memo.covering(spans)
+        elif not memo.covers(spans):
+            memo = _Memo.covering(memo.widened(spans)) or _Memo.covering(spans)
+        self._memo = memo
+        return memo
+
+    def _look_up(self, batch: pl.DataFrame, rows: Array | None = None) -> Array:
+        """The exact numbers, by way of the codes as one text."""
+        names, codes = key_names(len(self._schema)), _code_names(len(self._schema))
+        batch = select(batch, [*names, *codes])
+        if rows is not None:
+            batch = batch[rows]
+        texts = [pl.col(name).cast(pl.String).fill_null("") for name in codes]
+        text = batch.select(pl.concat_str(texts, separator=",")).to_series()
+        with self._lock:
+            numbers = text.cast(self._categories.dtype).to_physical().to_numpy().astype(np.intp)
+            new = np.flatnonzero(numbers >= self.count)
+            if len(new):
+                examples = np.empty(numbers.max() + 1 - self.count, np.intp)
+                examples[numbers[new] - self.count] = new
+                keys = select(batch, names)[examples]
+                self._parts.append(frame_of(key.alias(name) for key, name in zip(keys, self._schema, strict=True)))
+                self.count += len(examples)
+        return numbers
+
+
+@dataclass(frozen=True)
+class _Codes:
+    values: Array
+    nulls: Array | None
+    lowest: int
+    highest: int
+
+    @classmethod
+    def of(cls, codes: pl.Series) -> "_Codes":
+        nulls = None
+        if codes.has_nulls():
+            nulls = codes.is_null().to_numpy()
+            codes = codes.fill_null(codes.min() or 0)
+        values = codes.to_numpy()
+        return cls(values, nulls, int(values.min()), int(values.max()))
+
+
+@dataclass(frozen=True)
+class _Memo:
+    """Remembers the numbers of codes that lie close together, in an array with an axis for each key.
+
+    Indexing it is ten times as fast as looking them up. The last place on each axis stands for null.
+    """
+
+    lowest: list[int]
+    sizes: list[int]
+    numbers: Array  # each number plus 1, so that 0 means unknown
+
+    @classmethod
+    def covering(cls, spans: Sequence[tuple[int, int]]) -> "_Memo | None":
+        sizes = [1 << (highest - lowest + 1).bit_length() for lowest, highest in spans]
+        if math.prod(sizes) > MOST_REMEMBERED:
+            return None
+        return cls([lowest for lowest, _ in spans], sizes, np.zeros(math.prod(sizes), np.uint32))
+
+    def widened(self, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        return [
+            (min(lowest, start), max(highest, start + size - 2))
+            for (lowest, highest), start, size in zip(spans, self.lowest, self.sizes, strict=True)
+        ]
+
+    def covers(self, spans: Sequence[tuple[int, int]]) -> bool:
+        return all(
+            start <= lowest and highest < start + size - 1
+            for (lowest, highest), start, size in zip(spans, self.lowest, self.sizes, strict=True)
+        )
+
+    def places(self, codes: Sequence[_Codes]) -> Array:
+        places = self._along(0, codes[0])
+        for axis in range(1, len(codes)):
+            places *= self.sizes[axis]
+            places += self._along(axis, codes[axis])
+        return places
+
+    def _along(self, axis: int, codes: _Codes) -> Array:
+        places = codes.values - self.lowest[axis]
+        if codes.nulls is not None:
+            places[codes.nulls] = self.sizes[axis] - 1
+        return places

@@ -1,0 +1,179 @@
+"""Runs the same plans on several machines, through any `concurrent.futures.Executor`."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, wait
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
+
+import polars as pl
+
+from polars_calib.errors import CalibError, InputError
+from polars_calib.frames import Frame, Schema
+from polars_calib.inputs.columns import Column, IntoColumns
+from polars_calib.storage.datasets import Dataset, naming_damage, require_same_schema
+from polars_calib.storage.sinks import partition_keys, publishing_parts, sink_parts
+from polars_calib.streaming.passes import Grouped, Pass, log, merge
+from polars_calib.streaming.sources import Result, Source
+from polars_calib.streaming.transforms import FittedTransform, Transform
+
+TASKS_AHEAD = 256
+LONG_REPLIES_AHEAD = 4  # each may be as long as its partition, so few may wait here
+
+
+class _Fitted(NamedTuple):
+    transform: FittedTransform
+    table: pl.DataFrame
+    schema: Schema  # of its input
+
+
+class _Reply(NamedTuple, Generic[Result]):
+    result: Result
+    written: dict[int, pl.DataFrame]  # for the fitted step at each place, the sums of the rows that it wrote
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One partition's plan, and the transforms that follow it."""
+
+    plan: pl.LazyFrame
+    file: str | None = None
+    steps: tuple[Transform | _Fitted, ...] = ()
+
+    def run(self, job: Callable[[pl.LazyFrame], Result]) -> _Reply[Result]:
+        written: dict[int, pl.DataFrame] = {}
+        plan = self.plan
+        for place, step in enumerate(self.steps):
+            if isinstance(step, Transform):
+                plan = step.tidied(step.computed(plan))
+            else:
+                plan = step.transform.watched(plan, step.table, step.schema, partial(written.__setitem__, place))
+        with naming_damage({self.file: self.plan} if self.file else {}):
+            return _Reply(job(plan), written)
+
+
+class Partitions(Source):
+    """LazyFrames with one schema that together make a table, and the executor that reads them.
+
+    `.calib` has the same methods as on a frame. Summaries give a DataFrame. Transforms fit at once, and give
+    `Partitions` whose `sink_parquet` writes the result.
+    """
+
+    calib: Any  # the namespace, which the package attaches
+
+    def __init__(self, plans: Iterable[Frame], *, executor: Executor) -> None:
+        plans = [plans] if isinstance(plans, Frame) else list(plans)
+        if not plans or not all(isinstance(plan, Frame) for plan in plans):
+            raise InputError("`Partitions` needs a list of one or more LazyFrames.")
+        if not callable(getattr(executor, "submit", None)):
+            raise InputError("`executor` must be a concurrent.futures.Executor, such as `Client().get_executor()`.")
+        self.executor = executor
+        self._parts = [_Part(plan.lazy()) for plan in plans]
+        self.schema = require_same_schema({f"partition {number}": part.plan for number, part in enumerate(self._parts)})
+
+    @classmethod
+    def scan_parquet(cls, source: str | Path, *, executor: Executor, **options: Any) -> "Partitions":
+        """One partition for each file of a glob or folder. Hive keys come from the paths; `options` go to Polars."""
+        if {"n_rows", "row_index_name"} & set(options):
+            raise InputError(
+                "`n_rows` and `row_index_name` would apply to each file alone, so `Partitions` refuses them."
+            )
+        plans = Dataset(source, **options).scan_each()
+        partitions = cls(plans.values(), executor=executor)
+        partitions._parts = [_Part(plan, file) for file, plan in plans.items()]
+        return partitions
+
+    def sink_parquet(self, directory: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
+        """Write a folder of Parquet files, which appears whole or not at all. Every worker must be able to reach it.
+
+        A folder that this package did not write is replaced only with `overwrite=True`.
+        """
+        keys = partition_keys(self.schema, partition_by)
+        _require_row_by_row(keys)
+        with publishing_parts(directory, overwrite=overwrite) as folder:
+            jobs = [partial(sink_parts, folder, keys, number) for number in range(len(self._parts))]
+            list(self._map(jobs, TASKS_AHEAD))
+
+    def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
+        _require_row_by_row(columns)
+        return self._map(itertools.repeat(job), TASKS_AHEAD)
+
+    def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
+        _require_row_by_row([*summing.selection.by, *summing.selection.inputs])
+        ahead = LONG_REPLIES_AHEAD if summing.long_replies else TASKS_AHEAD
+        return merge(summing.selection.keys, summing.merger(), self._map(itertools.repeat(summing.on_worker), ahead))
+
+    def transform(self, transform: Transform) -> "Partitions":
+        return self._with_step(transform, transform.schema(self.schema))
+
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> "Partitions":
+        return self._with_step(_Fitted(transform, fit(), self.schema), transform.joined.schema(self.schema))
+
+    def _with_step(self, step: Transform | _Fitted, schema: Schema) -> "Partitions":
+        result = copy.copy(self)
+        result._parts = [replace(part, steps=(*part.steps, step)) for part in self._parts]
+        result.schema = schema
+        return result
+
+    def _map(self, jobs: Iterable[Callable[[pl.LazyFrame], Result]], ahead: int) -> Iterator[Result]:
+        """Run one job on each partition, then check that the transforms met the rows that they were fitted to."""
+        written: dict[int, pl.DataFrame] = {}
+        tasks = (partial(part.run, job) for part, job in zip(self._parts, jobs, strict=False))
+        with closing(_submitted(self.executor, tasks, ahead)) as futures:
+            for done, reply in enumerate(_results(futures), 1):
+                log.debug("partition %d of %d", done, len(self._parts))
+                for place, sums in reply.written.items():
+                    written[place] = pl.concat([written.get(place, sums.clear()), sums]).group_by("cell").sum()
+                yield reply.result
+        for place, sums in written.items():
+            step = self._parts[0].steps[place]
+            assert isinstance(step, _Fitted)
+            step.transform.verify(step.table, sums)
+
+
+def _require_row_by_row(columns: Sequence[Column]) -> None:
+    for column in columns:
+        if column.computed is not None and not column.computed.meta.is_row_separable():
+            raise InputError(
+                f"The expression for {column.name!r} looks at other rows, and each partition would see only its own. "
+                "Work out that part first, and pass it as a literal or a column."
+            )
+
+
+def _submitted(
+    executor: Executor, tasks: Iterable[Callable[[], Result]], ahead: int
+) -> Generator[Future[Result], None, None]:
+    """The tasks' futures in order, submitted only a little ahead."""
+    pending: deque[Future[Result]] = deque()
+    try:
+        for task in tasks:
+            pending.append(executor.submit(task))
+            if len(pending) >= ahead:
+                yield pending.popleft()
+        while pending:
+            yield pending.popleft()
+    finally:
+        # A task that is still writing could otherwise leave files behind after they were cleared away.
+        wait([future for future in pending if not future.cancel()], timeout=60)
+
+
+def _results(futures: Iterable[Future[Result]]) -> Iterator[Result]:
+    """Each result until a partition has bad rows. The rest then run only to complete the count."""
+    fault = None
+    for future in futures:
+        try:
+            result = future.result()
+        except CalibError as error:
+            if error.fault is None:
+                raise
+            fault = error.fault if fault is None else fault + error.fault
+            continue
+        if fault is None:
+            yield result
+    if fault is not None:
+        raise fault.exception()

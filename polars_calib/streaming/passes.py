@@ -1,0 +1,153 @@
+"""One pass over the rows: what it selects from them, and what collects the batches."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array
+from polars_calib.frames import Schema, collect, frame_of, select
+from polars_calib.inputs.columns import Column, schema_of, with_computed
+from polars_calib.inputs.guard import guard
+from polars_calib.inputs.rules import Rule, as_schema
+from polars_calib.keys import key_names, sort_ranks
+from polars_calib.streaming.numbering import KeyNumbers, key_codes
+
+log = logging.getLogger("polars_calib")
+Result_co = TypeVar("Result_co", covariant=True)
+Result = TypeVar("Result")
+
+BATCH_ROWS = 1 << 17  # longer batches are cut, so that their arrays fit the processor's cache
+BATCHES_PER_LOG = 16
+GROUP = "group"  # the column of group numbers in a collected table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """What a job reads from each row, once the rules have been checked."""
+
+    by: Sequence[Column]
+    inputs: Sequence[Column]
+    rules: Sequence[Rule]
+    steps: Sequence[Mapping[str, pl.Expr]] = ()  # columns to add first, each step after the one before
+    where: pl.Expr | None = None
+    columns: Mapping[str, pl.Expr] = field(default_factory=dict)
+
+    @property
+    def keys(self) -> Schema:
+        return schema_of(self.by)
+
+    def plan(self, rows: pl.LazyFrame, *, coded: bool = True) -> pl.LazyFrame:
+        """The keys under their `key_names`, their `key_codes` if asked for, and the columns."""
+        rows = with_computed(rows, [*self.by, *self.inputs])
+        codes = key_codes(self.by) if coded and self.by else {}
+        if codes:
+            # Before the guard, since Polars codes texts much faster straight from a Parquet dictionary.
+            rows = rows.with_columns(**codes)
+        if self.rules:
+            rows = guard(rows, as_schema(self.rules))
+        for step in self.steps:
+            rows = rows.with_columns(**step)
+        if self.where is not None:
+            rows = rows.filter(self.where)
+        keys = {name: key.values for name, key in zip(key_names(len(self.by)), self.by, strict=True)}
+        return rows.select(*codes, **keys, **self.columns)
+
+
+class Collector(Protocol[Result_co]):
+    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        """Take rows, in any order and from any thread. `groups` numbers them below `count`; None means one group."""
+
+    def result(self, count: int) -> Result_co: ...
+
+
+class Grouped(NamedTuple, Generic[Result]):
+    keys: pl.DataFrame  # a row for each group, in the order of their numbers
+    result: Result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """A pass that gives a table with a `group` column, on one machine or on several."""
+
+    selection: Selection
+    collector: Callable[[], Collector[pl.DataFrame]]
+    on_worker: Callable[[pl.LazyFrame], Grouped[pl.DataFrame]]  # what is sent back from a partition
+    merger: Callable[[], Collector[pl.DataFrame]]  # the collector of those
+    long_replies: bool = False  # whether they can be as long as the partition
+    aggregate: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None  # the table as an ordinary plan, if it can be one
+
+
+class Gathering(Generic[Result]):
+    """Numbers each batch's groups, and hands it to a collector."""
+
+    def __init__(self, keys: Schema, collector: Collector[Result]) -> None:
+        self._numbers = KeyNumbers(keys)
+        self._collector = collector
+        self._batches = itertools.count(1)
+        self._rows = 0
+
+    def add(self, batch: pl.DataFrame) -> None:
+        for part in batch.iter_slices(BATCH_ROWS):
+            groups = self._numbers.number(part)
+            self._collector.add(part, groups, self._numbers.count)
+            self._rows += part.height
+            if next(self._batches) % BATCHES_PER_LOG == 0:
+                log.debug("%s rows", f"{self._rows:,}")
+
+    def finish(self) -> Grouped[Result]:
+        return Grouped(self._numbers.keys, self._collector.result(self._numbers.count))
+
+
+def for_each_batch(plan: pl.LazyFrame, work: Callable[[pl.DataFrame], None], rows: float = np.inf) -> None:
+    """Call `work` on Polars' threads. `collect_batches` would take a damaged page for the end of the data."""
+
+    def consume(batch: pl.DataFrame) -> pl.DataFrame:
+        work(batch)
+        return pl.DataFrame(schema={"nothing": pl.Null})
+
+    collect(plan.map_batches(consume, streamable=True, schema={"nothing": pl.Null}), rows)
+
+
+def gather(
+    selection: Selection, collector: Callable[[], Collector[Result]], rows: pl.LazyFrame, height: float = np.inf
+) -> Grouped[Result]:
+    """Run a pass now."""
+    gathering = Gathering(selection.keys, collector())
+    for_each_batch(selection.plan(rows), gathering.add, height)
+    return gathering.finish()
+
+
+def merge(keys: Schema, collector: Collector[Result], parts: Iterable[Grouped[pl.DataFrame]]) -> Grouped[Result]:
+    """Collect the tables of several partitions, each of which numbered its groups in its own way."""
+    numbers = KeyNumbers(keys)
+    for part in parts:
+        renumbered = numbers.number_table(part.keys)
+        for batch in part.result.iter_slices(BATCH_ROWS):
+            groups = None if renumbered is None else renumbered.take(batch[GROUP].to_numpy())
+            collector.add(batch.drop(GROUP), groups, numbers.count)
+    return Grouped(numbers.keys, collector.result(numbers.count))
+
+
+def numbered(keys: Schema, rows: pl.DataFrame) -> Grouped[pl.DataFrame]:
+    """Selected rows with their group numbers in place of their keys."""
+    numbers = KeyNumbers(keys)
+    names = key_names(len(keys))
+    groups = numbers.number_table(select(rows, names))
+    if groups is None:
+        groups = np.zeros(rows.height, np.intp)
+    return Grouped(numbers.keys, rows.drop(names).hstack([pl.Series(GROUP, groups)]))
+
+
+def with_keys(keys: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+    """The results with their keys in place of their group numbers, sorted by the keys and otherwise in order."""
+    groups = results[GROUP].to_numpy()
+    results = results.drop(GROUP)
+    if not keys.width:
+        return results
+    order = np.argsort(sort_ranks(keys)[groups], kind="stable")
+    return frame_of([*keys[groups[order]], *results[order]])

@@ -1,0 +1,136 @@
+"""Where rows come from. A job asks its `Source` for passes and transforms, and never learns how they run."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import polars as pl
+
+from polars_calib.frames import Frame, Schema, collect, frame_of
+from polars_calib.inputs.columns import Column
+from polars_calib.streaming import spool
+from polars_calib.streaming.deferred import Query, planned_afresh
+from polars_calib.streaming.lazy_passes import gather_lazily, summarise
+from polars_calib.streaming.passes import Grouped, Pass, Selection, gather, log, numbered
+from polars_calib.streaming.transforms import FittedTransform, Transform, result_name
+
+Result = TypeVar("Result")
+Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
+Step = Callable[[pl.LazyFrame], pl.LazyFrame]
+
+
+class Source(ABC):
+    schema: Schema
+
+    @property
+    def memory(self) -> float:
+        """How many bytes of rows a job may keep before it spools them."""
+        return spool.MEMORY_BYTES
+
+    @abstractmethod
+    def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
+        """Run a job that reads these columns on each partition, where that partition is."""
+
+    @abstractmethod
+    def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
+        """Run a pass now."""
+
+    def summary(self, summing: Pass, finish: Finish, schema: Schema, finish_plan: Step | None = None) -> Any:
+        """A small result of one pass. `finish_plan` is `finish` for a single group, if that is only expressions."""
+        return finish(self.gather(summing))
+
+    def summary_of_rows(self, selection: Selection, finish: Finish, schema: Schema) -> Any:
+        """A small result that needs all the selected rows at once, in order."""
+        parts = self.each(partial(_selected, selection), [*selection.by, *selection.inputs])
+        return finish(numbered(selection.keys, pl.concat(parts)))
+
+    @abstractmethod
+    def transform(self, transform: Transform) -> Any:
+        """The same kind of frame, with the transform's columns."""
+
+    @abstractmethod
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> Any:
+        """The same, with the table that `fit` makes from these rows."""
+
+
+def _selected(selection: Selection, rows: pl.LazyFrame) -> pl.DataFrame:
+    return selection.plan(rows, coded=False).collect(engine="streaming")
+
+
+class Local(Source):
+    """A frame on this machine."""
+
+    def __init__(self, frame: Frame, height: float) -> None:
+        self.rows = frame.lazy()
+        self.height = height
+        self.schema = dict(frame.collect_schema())
+
+    def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
+        yield job(self.rows)
+
+    def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
+        if summing.aggregate is None:
+            return gather(summing.selection, summing.collector, self.rows, self.height)
+        return _one_group(collect(summing.aggregate(self.rows), self.height))
+
+
+def _one_group(table: pl.DataFrame) -> Grouped[pl.DataFrame]:
+    return Grouped(frame_of([], 1), table)
+
+
+class Eager(Local):
+    """A DataFrame, whose results are computed at once."""
+
+    def __init__(self, frame: pl.DataFrame) -> None:
+        super().__init__(frame, frame.height)
+        self._frame = frame
+
+    @property
+    def memory(self) -> float:
+        return math.inf
+
+    def transform(self, transform: Transform) -> pl.DataFrame:
+        names = [result_name(place) for place in range(len(transform.outputs))]
+        results = collect(transform.computed(self.rows).select(names), self.height)
+        outputs = [result.alias(name) for result, name in zip(results, transform.outputs, strict=True)]
+        return frame_of([*self._frame, *outputs])
+
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> pl.DataFrame:
+        return self.transform(transform.using(fit()))
+
+
+class Lazy(Local):
+    """A LazyFrame, whose results are its own plan with more steps."""
+
+    def __init__(self, frame: pl.LazyFrame) -> None:
+        super().__init__(frame, math.inf)
+
+    def summary(self, summing: Pass, finish: Finish, schema: Schema, finish_plan: Step | None = None) -> pl.LazyFrame:
+        if summing.aggregate is None:
+            return gather_lazily(summing.selection, summing.collector, self.rows, finish, schema)
+        table = summing.aggregate(self.rows)
+        if finish_plan is not None:
+            return finish_plan(table)
+        return table.map_batches(lambda sums: finish(_one_group(sums)), schema=dict(schema))
+
+    def summary_of_rows(self, selection: Selection, finish: Finish, schema: Schema) -> pl.LazyFrame:
+        selected = selection.plan(self.rows, coded=False)
+        return summarise(selection, selected, lambda rows: finish(numbered(selection.keys, rows)), schema)
+
+    def transform(self, transform: Transform) -> pl.LazyFrame:
+        return transform.tidied(transform.computed(self.rows))
+
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> pl.LazyFrame:
+        def fit_then_write() -> pl.DataFrame:
+            table = fit()
+            log.info("writing")
+            return table
+
+        def build() -> pl.LazyFrame:
+            table = partial(Query.being_planned().result_of, fit_then_write)
+            deferred = pl.defer(table, schema=dict(transform.table_schema))
+            return transform.watched(self.rows, deferred, self.schema, lambda sums: transform.verify(table(), sums))
+
+        return planned_afresh(build)

@@ -1,0 +1,67 @@
+"""Running sums of arrays by cell, shared by the threads of one pass."""
+
+import threading
+
+import numpy as np
+
+from polars_calib.arrays import Array, Sums
+
+
+class Totals:
+    """Named arrays of sums whose last axis is the cell. They grow as new cells appear."""
+
+    def __init__(self) -> None:
+        self._sums: Sums = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def add(self, name: str, cells: Array | None, values: Array | None, size: int) -> None:
+        """Add `values`, or count rows without them. `cells` is None if there is only one; `size` bounds it."""
+        if cells is None:
+            assert values is not None
+            self.merge(name, values.sum(axis=-1, keepdims=True))
+        elif size > 4 * len(cells):  # too many cells to give each batch an array of its own
+            self._add_in_place(name, cells, np.ones(len(cells)) if values is None else values, size)
+        elif values is None or values.ndim == 1:
+            self.merge(name, np.bincount(cells, values, size))
+        else:
+            self.merge(name, np.stack([np.bincount(cells, row, size) for row in values]))
+
+    def _add_in_place(self, name: str, cells: Array, values: Array, size: int) -> None:
+        with self._lock(name):
+            sums = self._room(name, (*values.shape[:-1], size))
+            for row in np.ndindex(sums.shape[:-1]):
+                np.add.at(sums[row], cells, values[row])
+
+    def merge(self, name: str, sums: Array) -> None:
+        with self._lock(name):
+            self._room(name, sums.shape)[..., : sums.shape[-1]] += sums
+
+    def raise_to(self, name: str, cells: Array | None, values: Array, size: int) -> None:
+        """Keep each cell's largest value instead of a sum. The values must be 0 or more."""
+        with self._lock(name):
+            largest = self._room(name, (*values.shape[:-1], size))
+            if cells is None:
+                np.maximum(largest, values.max(axis=-1, keepdims=True, initial=0), out=largest)
+                return
+            for row in np.ndindex(largest.shape[:-1]):
+                np.maximum.at(largest[row], cells, values[row])
+
+    def merge_all(self, sums: Sums) -> None:
+        for name, values in sums.items():
+            self.merge(name, values)
+
+    def result(self, size: int) -> Sums:
+        """The sums of the first `size` cells."""
+        return {name: self._room(name, (*sums.shape[:-1], size))[..., :size] for name, sums in self._sums.items()}
+
+    def _lock(self, name: str) -> threading.Lock:
+        return self._locks.setdefault(name, threading.Lock())
+
+    def _room(self, name: str, shape: tuple[int, ...]) -> Array:
+        old = self._sums.get(name)
+        if old is None:
+            self._sums[name] = np.zeros(shape)
+        elif old.shape[-1] < shape[-1]:
+            self._sums[name] = np.zeros((*shape[:-1], max(shape[-1], 2 * old.shape[-1])))
+            self._sums[name][..., : old.shape[-1]] = old
+        return self._sums[name]

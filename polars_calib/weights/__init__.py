@@ -1,0 +1,1 @@
+"""Calibrates row weights to known totals."""
