@@ -56,12 +56,13 @@ class Schema(pa.DataFrameSchema):
         A report of all failures (`lazy=True`), a subset of the rows and unique keys each need the whole frame, so
         with them a LazyFrame is held in memory.
         """
-        subset = {"head": head, "tail": tail, "sample": sample}
-        validate = partial(self._validate_values, **subset, random_state=random_state, lazy=lazy)
+        validate = partial(
+            self._validate_values, head=head, tail=tail, sample=sample, random_state=random_state, lazy=lazy
+        )
         if not isinstance(check_obj, pl.LazyFrame):
             return validate(check_obj, inplace=inplace)
         schema = self._validate_values(pl.DataFrame(schema=check_obj.collect_schema()), lazy=lazy).schema
-        row_by_row = not self.unique and all(size is None for size in subset.values())
+        row_by_row = not self.unique and all(size is None for size in (head, tail, sample))
         checked = check_obj.map_batches(
             partial(_marked_valid, validate),
             schema={**schema, VALID: pl.Boolean},

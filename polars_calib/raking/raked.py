@@ -51,7 +51,7 @@ class Raked:
 
     @cached_property
     def _idle(self) -> Array:
-        return np.isnan(self.totals).all(axis=0)
+        return np.asarray(np.isnan(self.totals).all(axis=0))
 
     @cached_property
     def _column_shifts(self) -> Array:

@@ -95,6 +95,6 @@ def _selection(forecasts: Forecasts, by: list[Column], method: str) -> Selection
         variables = [*features(method, probabilities[0]), forecasts.event.cast(pl.Float64)]
     columns = {hidden(f"variable {place}"): values for place, values in enumerate(variables)}
     if forecasts.weight is not None:
-        usable &= _has_weight(forecasts)
+        usable &= forecasts.weight.floats > 0
         columns[WEIGHT] = forecasts.weight.floats
     return Selection(by=by, inputs=forecasts.inputs, rules=forecasts.rules, steps=steps, where=usable, columns=columns)
