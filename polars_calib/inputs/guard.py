@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import polars as pl
 
@@ -62,16 +63,17 @@ class _Alarm:
         valid = batch.get_column(VALID, default=None)
         if valid is None or valid.all():
             return batch
-        fault = self._search()
-        if fault is None:
-            raise InputError(CHANGED)
-        raise fault.exception()
+        # Polars lends this thread's place to another while it waits for a query, but not while it waits for a lock.
+        raising = pl.defer(partial(self._raise, self._searches), schema={VALID: pl.Boolean})
+        return raising.collect(engine="streaming")
 
-    def _search(self) -> Fault | None:
+    def _raise(self, searches_before: int) -> NoReturn:
         """Batches that fail at the same time share one search."""
-        searches_before = self._searches
         with self._lock:
             if self._searches == searches_before:
                 self._fault = find_fault(self._rows, self._rules)
                 self._searches += 1
-            return self._fault
+            fault = self._fault
+        if fault is None:
+            raise InputError(CHANGED)
+        raise fault.exception()

@@ -8,7 +8,7 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import InfeasibleError
-from polars_calib.frames import Schema, floats, frame_of, hidden, select
+from polars_calib.frames import Schema, floats, frame_of, hidden, indicator, select
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, find_keys, find_numbers, names_of, output_names
 from polars_calib.inputs.guard import guard
@@ -59,7 +59,7 @@ def _scaled(classes: Classes, rows: pl.LazyFrame) -> pl.LazyFrame:
     if classes.binary:
         result = shifted_probability(classes.floored[0], shifts[0], far=far)
         rows = rows.with_columns(result.alias(result_name(0)))
-        return rows.with_columns(pl.col(result_name(0)).is_not_nan().cast(pl.Float64).alias(_TOTAL))
+        return rows.with_columns(indicator(pl.col(result_name(0)).is_not_nan()).alias(_TOTAL))
     logs = [p.log() + shift for p, shift in zip(classes.floored, shifts, strict=True)]
     top = pl.when(far).then(pl.max_horizontal(*logs, -1e300))
     scaled = {

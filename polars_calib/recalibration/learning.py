@@ -5,7 +5,7 @@ import polars as pl
 
 from polars_calib.arrays import divide
 from polars_calib.errors import InputError
-from polars_calib.frames import collect, hidden
+from polars_calib.frames import collect, hidden, indicator
 from polars_calib.inputs.columns import Column, names_of, require_room
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_choice
@@ -92,7 +92,7 @@ def _selection(forecasts: Forecasts, by: list[Column], method: str) -> Selection
         variables = class_features([*probabilities, pl.col(_CHANCE)], pl.col(_TOP))
         usable &= pl.col(_CHANCE) > 0  # no temperature lifts a 0, so such a row says nothing about it
     else:
-        variables = [*features(method, probabilities[0]), forecasts.event.cast(pl.Float64)]
+        variables = [*features(method, probabilities[0]), indicator(forecasts.event)]
     columns = {hidden(f"variable {place}"): values for place, values in enumerate(variables)}
     if forecasts.weight is not None:
         usable &= forecasts.weight.floats > 0

@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_calib.arrays import times
 from polars_calib.errors import InputError
-from polars_calib.frames import Schema, collect, floats, hidden, select
+from polars_calib.frames import Schema, collect, floats, hidden, indicator, select
 from polars_calib.inputs.columns import Column, IntoColumn, IntoColumns, find_column, find_columns, names_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_confidence
@@ -80,7 +80,7 @@ class Comparison:
         if not self.cluster:
             terms["difference_squared"] = difference**2
             if weight is not None:
-                terms["units"] = (weight > 0).cast(pl.Float64)
+                terms["units"] = indicator(weight > 0)
                 terms["weight_squared"] = weight**2
                 terms["weight_difference"] = weight * difference
         shared = challenger.forecast.is_not_null() & baseline.forecast.is_not_null()
@@ -135,7 +135,7 @@ class Comparison:
         weight, difference = pl.col("weight"), pl.col("difference")
         if self.cluster:
             mean = (difference.sum() / weight.sum()).over(GROUP, "forecaster")
-            return cells.with_columns(units=(weight > 0).cast(pl.Float64), squares=(difference - mean * weight) ** 2)
+            return cells.with_columns(units=indicator(weight > 0), squares=(difference - mean * weight) ** 2)
         if self.forecasts.weight is None:
             return cells.with_columns(units="n", weight_squared="n", weight_difference=difference)
         return cells

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from polars_calib.frames import hidden
+from polars_calib.frames import hidden, indicator
 from polars_calib.inputs.columns import Column
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.scoring.losses import Loss
@@ -57,7 +57,7 @@ class Observing:
         if forecasts.weight is not None:
             columns[WEIGHT] = forecasts.weight.floats
         if joint_loss is not None:
-            outcomes = [columns[stream.event].cast(pl.Float64) for stream in streams]
+            outcomes = [indicator(columns[stream.event]) for stream in streams]
             columns[JOINT_LOSS] = pl.sum_horizontal(map(joint_loss.of, probabilities, outcomes))
         steps = []
         if forecasts.labels is not None:
@@ -70,7 +70,7 @@ class Observing:
     def expressions(self, stream: Stream) -> Observations:
         return Observations(
             forecast=pl.col(stream.forecast),
-            outcome=pl.col(stream.event).cast(pl.Float64),
+            outcome=indicator(pl.col(stream.event)),
             weight=self._optional(WEIGHT),
             copies=self._optional(stream.copies),
             joint_loss=self._optional(JOINT_LOSS),

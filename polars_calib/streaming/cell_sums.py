@@ -4,11 +4,12 @@ Without groups this is a plain `group_by`. With thousands of shuffled groups, th
 with the rows, so there the same expressions are added into arrays.
 """
 
-import queue
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -18,10 +19,11 @@ from polars_calib.frames import collect, hidden
 from polars_calib.streaming.passes import GROUP, Pass, Selection, gather
 
 CELL = "cell"
-MOST_ARRAYS = 4  # copies of the sums, each of which one thread at a time adds to
-MOST_DENSE_VALUES = 12_000_000  # in one copy; past this, only the cells that occur take memory
+ROWS_PER_VISIT = 8  # how many rows wait for each slot before they are added
+MOST_QUEUED_VALUES = 6_000_000
+MOST_DENSE_VALUES = 64_000_000  # past this, only the cells that occur take memory
 MOST_WAITING_VALUES = 16_000_000  # of such cells' rows, before they are added up
-MOST_COUNTED_SLOTS = 4096  # so few may each get billions of rows, whose sum is more exact a batch at a time
+MOST_COUNTED_SLOTS = 16_384  # a batch within so few is summed on its own first, which is faster and more exact
 MOST_PLANNED_COLUMNS = 64  # more would take too much memory at once, so each tally is then worked out in its turn
 MOST_NATIVE_TALLIES = 8  # each is a `group_by` of its own
 MOST_NATIVE_CELLS = 4096  # for each tally; with more, Polars' memory grows with the rows
@@ -124,62 +126,109 @@ class Summing:
         return cells.group_by(CELL).sum().with_columns((cell // self.cells).alias(GROUP), cell % self.cells)
 
 
+class _Rows(NamedTuple):
+    tally: int
+    slots: Array  # these run on from group to group
+    terms: list[Array | None]
+
+
+def _add_rows(sums: Array, batches: Sequence[_Rows]) -> None:
+    for place, of_term in enumerate(sums):
+        for rows in batches:
+            term = rows.terms[place]
+            np.add.at(of_term, rows.slots, 1.0 if term is None else term)
+
+
 class CellSums:
+    """Threads may share one."""
+
     def __init__(self, summing: Summing) -> None:
         self._summing = summing
-        self._slots = 2 * summing.cells
         self._terms = summing.terms
-        self._copies = min(pl.thread_pool_size(), MOST_ARRAYS)
-        self._arrays: queue.LifoQueue[Array] = queue.LifoQueue()
-        for _ in range(self._copies):
-            self._arrays.put(np.zeros((len(self._terms), 0)))
+        self._dense = np.zeros((len(self._terms), 0))
+        self._used = 0  # how many of its slots belong to a group
+        self._waiting: list[_Rows] = []
+        self._waiting_rows = 0
         self._sparse = _SparseSums()
+        self._lock = threading.Lock()
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
-        offsets = 0 if groups is None else groups * self._slots
-        size = count * self._slots
+        width = 2 * self._summing.cells
+        dense = count * width * len(self._terms) <= MOST_DENSE_VALUES
+        offsets: Array | int = 0
+        start, end = 0, width
+        if groups is not None:
+            offsets = groups * width
+            start, end = int(offsets.min()), int(offsets.max()) + width
+        narrow = dense and end - start <= MOST_COUNTED_SLOTS
+        if narrow:
+            offsets -= start
         for place in range(len(self._summing.tallies)):
             slots, terms = self._summing.columns_of(batch, place)
-            addresses = np.add(slots.to_numpy(), offsets, dtype=np.int64)
-            if size * len(terms) <= MOST_DENSE_VALUES:
-                self._add_dense(addresses, terms, size)
+            values = [None if term is None else term.to_numpy() for term in terms]
+            rows = _Rows(place, np.add(slots.to_numpy(), offsets, dtype=np.int64), values)
+            if narrow:
+                self._count(rows, start, end)
+            elif dense:
+                self._queue(rows, count * width)
             else:
-                self._sparse.add(self._frame(addresses, terms))
+                self._sparse.add(self._frame(rows.slots, rows.terms))
 
-    def _add_dense(self, addresses: Array, terms: Sequence[pl.Series | None], size: int) -> None:
-        values = [None if term is None else term.to_numpy() for term in terms]
-        sums = self._arrays.get()
-        try:
-            if sums.shape[1] < size:
-                sums = _grown(sums, size)
-            for row, added in zip(sums, values, strict=True):
-                if size <= MOST_COUNTED_SLOTS:
-                    row[:size] += np.bincount(addresses, added, size)
-                else:
-                    np.add.at(row, addresses, 1.0 if added is None else added)
-        finally:
-            self._arrays.put(sums)
+    def _count(self, rows: _Rows, start: int, end: int) -> None:
+        sums = np.zeros((len(self._terms), end - start))
+        _add_rows(sums, [rows])
+        with self._lock:
+            self._make_room(end)
+            self._dense[:, start:end] += sums
 
-    def _frame(self, addresses: Array, terms: Sequence[pl.Series | Array | None]) -> pl.DataFrame:
-        columns = [np.ones(len(addresses)) if term is None else term for term in terms]
-        return pl.DataFrame({_SLOT: addresses, **dict(zip(self._terms, columns, strict=True))})
+    def _queue(self, rows: _Rows, size: int) -> None:
+        """Adding several batches to one array in turn keeps that array in the processor's cache."""
+        with self._lock:
+            self._make_room(size)
+            self._waiting.append(rows)
+            self._waiting_rows += len(rows.slots)
+            if self._waiting_rows >= min(ROWS_PER_VISIT * size, MOST_QUEUED_VALUES // len(self._terms)):
+                self._add_waiting()
+
+    def _add_waiting(self) -> None:
+        self._waiting.sort(key=attrgetter("tally"))
+        _add_rows(self._dense, self._waiting)
+        self._waiting = []
+        self._waiting_rows = 0
+
+    def _make_room(self, size: int) -> None:
+        terms, old_size = self._dense.shape
+        if old_size < size:
+            roomy = min(2 * size, MOST_DENSE_VALUES // terms // 2 * 2)  # pages that stay empty take no memory
+            grown = np.zeros((terms, max(size, roomy)))
+            grown[:, : self._used] = self._dense[:, : self._used]
+            self._dense = grown
+        self._used = max(self._used, size)
+
+    def _frame(self, slots: Array, terms: Sequence[Array | None]) -> pl.DataFrame:
+        columns = [np.ones(len(slots)) if term is None else term for term in terms]
+        return pl.DataFrame({_SLOT: slots, **dict(zip(self._terms, columns, strict=True))})
 
     def result(self, count: int) -> pl.DataFrame:
-        arrays = sorted((self._arrays.get() for _ in range(self._copies)), key=np.size)
-        sums = arrays.pop()
-        for other in arrays:
-            sums[:, : other.shape[1]] += other
-        used = np.flatnonzero(sums[0])
-        slots = pl.concat([self._frame(used, [row.take(used) for row in sums]), *self._sparse.parts])
+        self._add_waiting()
+        if not self._sparse.parts:
+            return self._dense_table()
+        used = np.flatnonzero(self._dense[0])
+        slots = pl.concat([self._frame(used, [row.take(used) for row in self._dense]), *self._sparse.parts])
         return collect(self._summing.by_cell(slots.lazy()), slots.height)
 
-
-def _grown(sums: Array, size: int) -> Array:
-    terms, old_size = sums.shape
-    roomy = min(2 * old_size, MOST_DENSE_VALUES // terms)
-    grown = np.zeros((terms, max(size, roomy)))
-    grown[:, :old_size] = sums
-    return grown
+    def _dense_table(self) -> pl.DataFrame:
+        """What `by_cell` gives, without the cost of grouping."""
+        others, events = self._dense[:, 0 : self._used : 2], self._dense[:, 1 : self._used : 2]
+        used = np.flatnonzero((others[0] != 0) | (events[0] != 0))
+        sums, parts = {}, {}
+        for place, name in enumerate(self._terms):
+            of_events = events[place][used]
+            sums[name] = others[place][used] + of_events
+            if name in self._summing.event_parts:
+                parts[self._summing.event_parts[name]] = of_events
+        group, cell = np.divmod(used, self._summing.cells)
+        return pl.DataFrame({CELL: cell, **sums, **parts, GROUP: group})
 
 
 class _SparseSums:
@@ -195,8 +244,12 @@ class _SparseSums:
         with self._lock:
             self.parts.append(rows)
             self._waiting += rows.height
-            if self._waiting > max(self._summed, MOST_WAITING_VALUES // rows.width):
-                sums = pl.concat(self.parts).lazy().group_by(_SLOT).sum().collect(engine="streaming")
-                self.parts = [sums]
-                self._waiting = 0
-                self._summed = sums.height
+            if self._waiting <= max(self._summed, MOST_WAITING_VALUES // rows.width):
+                return
+            parts, self.parts = self.parts, []
+            self._waiting = 0
+        # Not under the lock: the threads that would wait for it are the ones that must run this query.
+        sums = pl.concat(parts).lazy().group_by(_SLOT).sum().collect(engine="streaming")
+        with self._lock:
+            self.parts.append(sums)
+            self._summed = sums.height

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Generic
+from typing import Any, Generic
 
 import polars as pl
 
@@ -12,6 +12,7 @@ from polars_calib.streaming.deferred import planned_afresh
 from polars_calib.streaming.passes import Collector, Gathering, Grouped, Result, Selection
 
 _RUN = hidden("run")
+_TICKET = hidden("ticket")
 _RESULTS = hidden("results")
 _ALWAYS = hidden("always")
 
@@ -28,11 +29,10 @@ def gather_lazily(
 
     def build() -> pl.LazyFrame:
         runs = _Runs(lambda: Gathering(selection.keys, collector()), keys)
+        options: dict[str, Any] = {"streamable": True, "predicate_pushdown": bool(keys)}
+        tickets = selection.plan(rows).map_batches(runs.hold, schema=runs.ticket_schema, **options)
         start = pl.defer(runs.start, schema={_RUN: pl.Int64})
-        marked = selection.plan(rows).join(start, how="cross", build_side="force_right")
-        receipts = marked.map_batches(
-            runs.add, schema=runs.receipt_schema, streamable=True, predicate_pushdown=bool(keys)
-        )
+        receipts = tickets.join(start, how="cross", build_side="force_right").map_batches(runs.add, **options)
         return summarise(selection, receipts, lambda batch: finish(runs.finish(batch)), schema)
 
     return planned_afresh(build)
@@ -70,13 +70,17 @@ def _inner_keys(selection: Selection, schema: Schema) -> Schema:
 
 
 class _Runs(Generic[Result]):
-    """Keeps the runs of one plan apart. Polars may run a step twice in a query, under different filters."""
+    """Keeps the runs of one plan apart. Polars may run a step twice in a query, under different filters.
+
+    A join tells each batch which run it belongs to. That would copy the batch, so a ticket goes through in its place.
+    """
 
     def __init__(self, new: Callable[[], Gathering[Result]], keys: Schema) -> None:
         self._new = new
         self._numbers = itertools.count()
         self._running: dict[int, Gathering[Result]] = {}
-        self.receipt_schema = {**keys, _RUN: pl.Int64()}  # a filter passes a step only if that has the keys
+        self._held: dict[int, pl.DataFrame] = {}
+        self.ticket_schema = {**keys, _TICKET: pl.Int64()}  # a filter passes a step only if that has the keys
         self._blank_keys = frame_of([pl.Series(name, [None], dtype) for name, dtype in keys.items()], 1)
 
     def start(self) -> pl.DataFrame:
@@ -84,13 +88,15 @@ class _Runs(Generic[Result]):
         self._running[run] = self._new()
         return pl.DataFrame({_RUN: [run]})
 
-    def add(self, batch: pl.DataFrame) -> pl.DataFrame:
-        """Collect a batch, and pass on one row that names its run."""
-        if batch.is_empty():
-            return pl.DataFrame(schema=self.receipt_schema)
-        run = batch.item(0, _RUN)
-        self._running[run].add(batch.drop(_RUN))
-        return self._blank_keys.hstack([pl.Series(_RUN, [run])])
+    def hold(self, batch: pl.DataFrame) -> pl.DataFrame:
+        ticket = next(self._numbers)
+        self._held[ticket] = batch
+        return self._blank_keys.hstack([pl.Series(_TICKET, [ticket], pl.Int64)])
+
+    def add(self, tickets: pl.DataFrame) -> pl.DataFrame:
+        for ticket, run in zip(tickets[_TICKET], tickets[_RUN], strict=True):
+            self._running[run].add(self._held.pop(ticket))
+        return tickets
 
     def finish(self, receipts: pl.DataFrame) -> Grouped[Result]:
         if receipts.is_empty():

@@ -4,17 +4,18 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
-from polars_calib.frames import Schema, frame_of, hidden, select
+from polars_calib.arrays import Array, run_starts
+from polars_calib.frames import Schema, frame_of, hidden
 from polars_calib.inputs.columns import Column
 from polars_calib.keys import by_position, key_names
 
 MOST_REMEMBERED = 1 << 24  # combinations of codes; memory is taken only where they occur
+NEIGHBOURS = 128  # pairs of rows that show whether a batch is clustered
 
 
 def _code_names(count: int) -> list[str]:
@@ -64,6 +65,9 @@ class KeyNumbers:
         if batch.is_empty():
             return np.zeros(0, np.intp)
         codes = [_Codes.of(batch.get_column(name)) for name in _code_names(len(self._schema))]
+        if all(each.clustered for each in codes):
+            starts = run_starts(*(each.values for each in codes))
+            return np.repeat(self._look_up(batch, starts), np.diff(starts, append=batch.height))
         memo = self._memo_for(codes)
         if memo is None:
             return self._look_up(batch)
@@ -88,7 +92,7 @@ class KeyNumbers:
 
     def _memo_for(self, codes: Sequence["_Codes"]) -> "_Memo | None":
         """The memo, widened or moved if need be, or None if the codes lie too far apart."""
-        spans = [(each.lowest, each.highest) for each in codes]
+        spans = [each.span for each in codes]
         memo = self._memo
         if memo is None:
             memo = _Memo.covering(spans)
@@ -99,30 +103,33 @@ class KeyNumbers:
 
     def _look_up(self, batch: pl.DataFrame, rows: Array | None = None) -> Array:
         """The exact numbers, by way of the codes as one text."""
-        names, codes = key_names(len(self._schema)), _code_names(len(self._schema))
-        batch = select(batch, [*names, *codes])
+        codes = [batch[name] for name in _code_names(len(self._schema))]
         if rows is not None:
-            batch = batch[rows]
-        texts = [pl.col(name).cast(pl.String).fill_null("") for name in codes]
-        text = batch.select(pl.concat_str(texts, separator=",")).to_series()
+            codes = [each[rows] for each in codes]
+        text = reduce(lambda left, right: left + "," + right, map(_as_text, codes))
         with self._lock:
             numbers = text.cast(self._categories.dtype).to_physical().to_numpy().astype(np.intp)
             new = np.flatnonzero(numbers >= self.count)
             if len(new):
                 examples = np.empty(numbers.max() + 1 - self.count, np.intp)
-                examples[numbers[new] - self.count] = new
-                keys = select(batch, names)[examples]
-                self._parts.append(frame_of(key.alias(name) for key, name in zip(keys, self._schema, strict=True)))
+                examples[numbers[new] - self.count] = new if rows is None else rows[new]
+                names = zip(key_names(len(self._schema)), self._schema, strict=True)
+                self._parts.append(frame_of(batch[inner][examples].alias(name) for inner, name in names))
                 self.count += len(examples)
         return numbers
+
+
+def _as_text(codes: pl.Series) -> pl.Series:
+    text = codes.cast(pl.String)
+    if text.has_nulls():
+        return text.fill_null("")
+    return text
 
 
 @dataclass(frozen=True)
 class _Codes:
     values: Array
     nulls: Array | None
-    lowest: int
-    highest: int
 
     @classmethod
     def of(cls, codes: pl.Series) -> "_Codes":
@@ -130,8 +137,20 @@ class _Codes:
         if codes.has_nulls():
             nulls = codes.is_null().to_numpy()
             codes = codes.fill_null(codes.min() or 0)
-        values = codes.to_numpy()
-        return cls(values, nulls, int(values.min()), int(values.max()))
+        return cls(codes.to_numpy(), nulls)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return int(self.values.min()), int(self.values.max())
+
+    @property
+    def clustered(self) -> bool:
+        """Whether equal codes seem to come in long runs, judged by a few neighbours."""
+        if self.nulls is not None:
+            return False
+        step = max(len(self.values) // NEIGHBOURS, 1)
+        changes = self.values[:-1:step] != self.values[1::step]
+        return np.count_nonzero(changes) <= 1
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
-from polars_calib.frames import HIDDEN, Frame, Schema, floats, frame_of, hidden
+from polars_calib.frames import HIDDEN, Frame, Schema, floats, frame_of, hidden, indicator
 from polars_calib.inputs.columns import Column, names_of, schema_of, with_computed
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import by_position, conform, key_names
@@ -138,7 +138,7 @@ class FittedTransform:
 
     def _sums(self, computed: pl.LazyFrame) -> pl.LazyFrame:
         if not self.by:
-            count = pl.col(_CELL).is_not_null().cast(pl.Float64).sum()  # `pl.len()` wraps at 32 bits
+            count = indicator(pl.col(_CELL).is_not_null()).sum()  # `pl.len()` wraps at 32 bits
             return computed.select(cell=pl.lit(0, pl.Int64), rows=count, checksum=self.checksum.sum())
         summing = Summing.by_group({"rows": None, "checksum": pl.col(_CHECKSUM)})
         cell = Column("cell", pl.Int64(), _CELL)
