@@ -10,7 +10,7 @@ from polars_calib.frames import literal
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import IntoColumn, holds_numbers
 from polars_calib.inputs.options import require_between
-from polars_calib.raking.shifting import FAR_SHIFT, shifted_probability
+from polars_calib.raking.shifting import FAR_SHIFT, factor_of, shifted_probability
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.schemes import FixedScheme, Nearest, nudge_for
@@ -60,7 +60,8 @@ class CalibExpr:
             shift = pl.lit(float(shift))
         shift = shift.cast(pl.Float64)
         forecast = rules.clipped(_floats(self._given))
-        return self._of_each_forecast(shifted_probability(forecast, shift, far=shift.abs() > FAR_SHIFT))
+        far = shift.abs() > FAR_SHIFT
+        return self._of_each_forecast(shifted_probability(forecast, factor_of(shift, far=far), far=far))
 
     def _of_each_forecast(self, result: pl.Expr) -> pl.Expr:
         """The result under the forecast's name: null for a null forecast, and NaN for an invalid one."""

@@ -20,13 +20,19 @@ from polars_calib.streaming.transforms import Transform, join_table, must_be_in_
 from polars_calib.text import listing
 
 FAR_SHIFT = 200  # past this, the exponential of a shift could overflow or hide a small probability
-_FAR, _FOUND, _TOP, _TOTAL = hidden("far"), hidden("found"), hidden("top"), hidden("total")
+_FAR, _FOUND, _MOVED = hidden("far"), hidden("found"), hidden("moved")
+_TOP, _TOTAL = hidden("top"), hidden("total")
 
 
-def shifted_probability(p: pl.Expr, shift: pl.Expr, *, far: pl.Expr) -> pl.Expr:
-    """Add to the log odds, or give NaN where that rules the row out. Each step is monotonic, so no ranks flip."""
-    odds_against = (1 - p) / p * (-shift).exp()
-    in_logarithms = ((1 - p).log() - p.log() - shift).exp()
+def factor_of(shift: pl.Expr, *, far: pl.Expr) -> pl.Expr:
+    """What multiplies the odds. A `far` shift stands for itself, and is added to their logarithm."""
+    return pl.when(far).then(shift).otherwise(shift.exp())
+
+
+def shifted_probability(p: pl.Expr, factor: pl.Expr, *, far: pl.Expr) -> pl.Expr:
+    """Shift the log odds, or give NaN where that rules the row out. Each step is monotonic, so no ranks flip."""
+    odds_against = (1 - p) / p / factor
+    in_logarithms = ((1 - p).log() - p.log() - factor).exp()
     return 1 / (1 + pl.when(far).then(in_logarithms).otherwise(odds_against))
 
 
@@ -34,15 +40,24 @@ def _shift_name(place: int) -> str:
     return hidden(f"shift {place}")
 
 
+def _given_name(place: int) -> str:
+    return hidden(f"given {place}")
+
+
 def shift_schema(classes: int) -> Schema:
     return {**{_shift_name(place): pl.Float64() for place in range(classes)}, _FAR: pl.Boolean()}
 
 
 def shift_columns(shifts: Array, margins: int = 1) -> list[pl.Series]:
-    """The columns that `shifted` needs, from classes by levels. A level whose shifts are NaN is left unchanged."""
+    """The columns that `shifted` needs, from classes by levels. A level whose shifts are NaN is left unchanged.
+
+    They hold factors, which spares each row an exponential. Shifts of several margins must be added up first.
+    """
     if len(shifts) > 1:
         shifts = below_zero(shifts)
     far = np.abs(shifts).max(axis=0) > FAR_SHIFT / margins
+    if margins == 1:
+        shifts = np.exp(shifts, out=shifts.copy(), where=~far)
     columns = [pl.Series(_shift_name(place), values, nan_to_null=True) for place, values in enumerate(shifts)]
     return [*columns, pl.Series(_FAR, far)]
 
@@ -54,27 +69,30 @@ def shifted(classes: Classes, rows: pl.LazyFrame) -> pl.LazyFrame:
 
 def _scaled(classes: Classes, rows: pl.LazyFrame) -> pl.LazyFrame:
     """Add the shifted probabilities and their total, which is 0 where the shifts rule a row out."""
-    shifts = [pl.col(_shift_name(place)) for place in range(len(classes.columns))]
+    places = range(len(classes.columns))
+    rows = rows.with_columns(given.alias(_given_name(place)) for place, given in enumerate(classes.given))
+    probabilities = classes.floored if classes.floor else [pl.col(_given_name(place)) for place in places]
+    factors = [pl.col(_shift_name(place)) for place in places]
     far = pl.col(_FAR)
     if classes.binary:
-        result = shifted_probability(classes.floored[0], shifts[0], far=far)
+        result = shifted_probability(probabilities[0], factors[0], far=far)
         rows = rows.with_columns(result.alias(result_name(0)))
         return rows.with_columns(indicator(pl.col(result_name(0)).is_not_nan()).alias(_TOTAL))
-    logs = [p.log() + shift for p, shift in zip(classes.floored, shifts, strict=True)]
+    logs = [p.log() + shift for p, shift in zip(probabilities, factors, strict=True)]
     top = pl.when(far).then(pl.max_horizontal(*logs, -1e300))
     scaled = {
-        result_name(place): pl.when(far).then((logs[place] - pl.col(_TOP)).exp()).otherwise(p * shifts[place].exp())
-        for place, p in enumerate(classes.floored)
+        result_name(place): pl.when(far).then((logs[place] - pl.col(_TOP)).exp()).otherwise(p * factors[place])
+        for place, p in enumerate(probabilities)
     }
     rows = rows.with_columns(top.alias(_TOP)).with_columns(**scaled)
     return rows.with_columns(pl.sum_horizontal(list(scaled), ignore_nulls=False).alias(_TOTAL))
 
 
 def _results(classes: Classes, scaled: pl.LazyFrame) -> pl.LazyFrame:
-    total = pl.col(_TOTAL)
-    return scaled.with_columns(
-        pl.when(total > 0).then(pl.col(result_name(place)) / total).otherwise(given)
-        for place, given in enumerate(classes.given)
+    total, moved = pl.col(_TOTAL), pl.col(_MOVED)
+    return scaled.with_columns((total > 0).alias(_MOVED)).with_columns(
+        pl.when(moved).then(pl.col(result_name(place)) / total).otherwise(_given_name(place))
+        for place in range(len(classes.columns))
     )
 
 
@@ -105,15 +123,16 @@ class _Applying:
         return _of_margin(name, margin, len(self.margins))
 
     def _summed(self) -> list[pl.Expr]:
-        """Each row's shifts over all margins, which are null if no margin has any."""
+        """Each row's factors over all margins, which are null if no margin has any."""
 
         def of_each_margin(name: str) -> list[pl.Expr]:
             return [pl.col(self._own(name, place)) for place in range(len(self.margins))]
 
         has_any = pl.coalesce(of_each_margin(_shift_name(0))).is_not_null()
         names = [_shift_name(place) for place in range(len(self.classes.columns))]
-        sums = [pl.when(has_any).then(pl.sum_horizontal(of_each_margin(name))).alias(name) for name in names]
-        return [*sums, pl.any_horizontal(of_each_margin(_FAR)).alias(_FAR)]
+        far = pl.any_horizontal(of_each_margin(_FAR))
+        sums = {name: pl.when(has_any).then(pl.sum_horizontal(of_each_margin(name))) for name in names}
+        return [*(factor_of(shift, far=far).alias(name) for name, shift in sums.items()), far.alias(_FAR)]
 
     def _allows_a_class(self) -> Rule:
         shown = {column.name: column for margin in self.margins for column in [*margin.by, *self.classes.columns]}
