@@ -8,7 +8,7 @@ from polars_calib.arrays import times
 from polars_calib.errors import InputError
 from polars_calib.frames import literal
 from polars_calib.inputs import rules
-from polars_calib.inputs.columns import IntoColumn, holds_numbers
+from polars_calib.inputs.columns import IntoColumn, holds_numbers, row_by_row
 from polars_calib.inputs.options import require_between
 from polars_calib.raking.shifting import FAR_SHIFT, factor_of, shifted_probability
 from polars_calib.scoring.decomposition import rate
@@ -43,14 +43,14 @@ class CalibExpr:
         self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Nearest(0.01)
     ) -> pl.Expr:
         """The sum over buckets of (p n - x)^2 / n."""
-        rows = _Rows(self._given, outcome, weight)
+        rows = _Rows.in_buckets(self._given, outcome, weight)
         return rows.sum_over(buckets, Brier().divergence(rows.mean(rows.forecast), rows.mean(rows.event)))
 
     def classification_index(
         self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Nearest(0.01)
     ) -> pl.Expr:
         """The sum over buckets of x (n - x) / n."""
-        rows = _Rows(self._given, outcome, weight)
+        rows = _Rows.in_buckets(self._given, outcome, weight)
         return rows.sum_over(buckets, Brier().entropy(rows.mean(rows.event)))
 
     def logit_shift(self, shift: float | pl.Expr) -> pl.Expr:
@@ -72,6 +72,13 @@ class CalibExpr:
 
 class _Rows:
     """Forecasts, outcomes and weights. An eager `select` repeats shared work, so they are checked only once."""
+
+    @classmethod
+    def in_buckets(cls, forecast: pl.Expr, outcome: IntoColumn, weight: IntoColumn | None) -> "_Rows":
+        complaint = "each bucket would see only its own. Add it as a column with `with_columns` first."
+        if weight is not None:
+            weight = row_by_row(_expression(weight), complaint)
+        return cls(row_by_row(forecast, complaint), row_by_row(_expression(outcome), complaint), weight)
 
     def __init__(self, forecast: pl.Expr, outcome: IntoColumn, weight: IntoColumn | None) -> None:
         self._given = forecast
@@ -96,7 +103,7 @@ class _Rows:
     def mean(self, values: pl.Expr) -> pl.Expr:
         if self._weight is None:
             return values.mean()
-        return rate((values * self._weight).sum(), self._weight.sum())
+        return rate((values * self.mass).sum(), self.mass.sum())
 
     def sum_over(self, buckets: FixedScheme, of_bucket: pl.Expr) -> pl.Expr:
         """The sum over the buckets of their weight times this value."""

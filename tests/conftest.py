@@ -1,7 +1,12 @@
+import os
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -59,6 +64,33 @@ voters, county_totals, forecasters, dirichlet = map(_stored, ["voters", "county_
 @pytest.fixture
 def fixtures():
     return FIXTURES
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Runs Python in a process of its own, which must end well, and gives what it printed."""
+
+    def run(code, **variables):
+        program = "import numpy as np, polars as pl, polars_calib as calib\n" + textwrap.dedent(code)
+        command = [sys.executable, "-c", program]
+        # The limit only turns a deadlock into a failure.
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | variables, text=True, timeout=120)
+
+    return run
+
+
+@pytest.fixture
+def damaged(tmp_path, forecasters):
+    """A folder of three files. The last has a sound footer, but one of its later pages is not."""
+    folder = tmp_path / "damaged"
+    folder.mkdir()
+    for name in "abc":
+        forecasters.write_parquet(folder / f"{name}.parquet", row_group_size=1000)
+    last_group = pq.read_metadata(folder / "c.parquet").row_group(5)
+    with (folder / "c.parquet").open("r+b") as file:
+        file.seek(last_group.column(forecasters.columns.index("calibrated")).data_page_offset + 30)
+        file.write(b"\xff" * 200)
+    return folder
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from polars.testing import assert_frame_equal
 from pytest import approx
 from scipy.special import expit, logit
 
+import polars_calib as calib
+
 NAMES = ["brier", "calibration_index", "classification_index"]
 
 
@@ -67,3 +69,14 @@ def test_logit_shift_applies_a_fitted_table(voters):
         pl.col("turnout").calib.logit_shift(pl.col("shift"))
     )
     assert_frame_equal(found, voters.calib.rake(**options).select("turnout"))
+
+
+def test_a_constant_weight_counts_for_each_row(games):
+    assert_frame_equal(games.select(**measures(weight=pl.lit(1.0))), games.select(**measures()))
+
+
+def test_an_index_refuses_an_expression_that_buckets_would_cut_up(games):
+    with pytest.raises(calib.InputError, match="looks at other rows"):
+        games.select(pl.col("p").shift().calib.calibration_index("y"))
+    with pytest.raises(calib.InputError, match="looks at other rows"):
+        games.select(pl.col("p").calib.classification_index("y", weight=pl.col("w").rank()))

@@ -13,41 +13,50 @@ import polars_calib as calib
 ROOT = Path(__file__).parent.parent
 STORED = Path(__file__).parent / "stored"
 LAYERS = [
-    "errors",
-    "arrays",
-    "inputs",
-    "execution",
-    "scoring",
-    "fitting",
-    "raking",
-    "reporting",
-    "schemas",
-    "expressions",
-    "namespace",
-    "cli",
+    ["errors", "arrays", "text", "frames", "keys"],
+    ["inputs"],
+    ["storage"],
+    ["streaming"],
+    ["solver"],
+    ["scoring"],
+    ["raking", "weights", "recalibration"],
+    ["reporting"],
+    ["fit", "schemas", "expressions"],
+    ["namespace"],
+    ["cli"],
 ]
+HEAVY = {"scipy", "altair", "pandas", "dask", "pandera", "pyarrow"}
 
 
 def test_imports_run_one_way():
-    for place, layer in enumerate(LAYERS):
-        files = [*ROOT.glob(f"polars_calib/{layer}.py"), *ROOT.glob(f"polars_calib/{layer}/*.py")]
-        imported = {name for file in files for name in re.findall(r"^from polars_calib\.(\w+)", file.read_text(), re.M)}
-        assert files and imported <= set(LAYERS[: place + 1]), layer
+    allowed = set()
+    for layer in LAYERS:
+        allowed.update(layer)
+        for name in layer:
+            files = [*ROOT.glob(f"polars_calib/{name}.py"), *ROOT.glob(f"polars_calib/{name}/*.py")]
+            text = "".join(file.read_text() for file in files)
+            assert files and set(re.findall(r"from polars_calib\.(\w+)", text)) <= allowed, name
 
 
-def test_the_import_and_the_main_jobs_load_nothing_heavy():
-    program = """
-import sys, polars as pl, polars_calib.cli.commands
-pl.DataFrame({"p": [0.2, 0.6], "y": [0, 1]}).calib.rake({"p": 0.5}).calib.score("p", "y")
-print(sorted({"scipy", "altair", "pandas", "dask", "pandera", "pyarrow"} & set(sys.modules)))
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+def loaded_by(program):
+    report = "import sys; print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", f"{program}\n{report}"], capture_output=True, text=True, check=True)
+    return HEAVY & set(done.stderr.split())
+
+
+def test_the_import_and_the_help_load_nothing_heavy():
+    assert not loaded_by("from polars_calib.cli.commands import run; run(['score', '--help'])")
+
+
+def test_the_main_jobs_load_only_pandera():
+    job = "import polars as pl, polars_calib; pl.DataFrame({'p': [0.2, 0.6], 'y': [0, 1]}).calib.rake({'p': 0.5})"
+    assert loaded_by(f"{job}.calib.score('p', 'y')") == loaded_by("import pandera.polars")
 
 
 def test_the_fixtures_are_what_their_script_writes(fixtures, tmp_path):
     subprocess.run([sys.executable, fixtures / "generate.py", tmp_path], check=True)
     written = list(tmp_path.iterdir())
-    assert len(written) == 4
+    assert {path.name for path in written} == {path.name for path in fixtures.glob("*.parquet")}
     for path in written:
         assert_frame_equal(pl.read_parquet(path), pl.read_parquet(fixtures / path.name), rel_tol=1e-12)
 

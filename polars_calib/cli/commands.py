@@ -66,7 +66,8 @@ def _explain(error: BaseException) -> str:
 
 def main() -> None:
     """Signal handlers run only in the main thread, and only between calls, so the command runs in another."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)  # Polars' own handler would leave the wait below asleep
     try:
         code = ThreadPoolExecutor(1).submit(run, sys.argv[1:]).result()
     except KeyboardInterrupt:

@@ -3,7 +3,8 @@
 import difflib
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,14 @@ IntoColumns = IntoColumn | Iterable[IntoColumn]
 
 
 @dataclass(frozen=True, eq=False)
+class Formula:
+    """How a column was computed, so that a fit can compute it again for other rows."""
+
+    argument: pl.Expr
+    shadows: bool  # whether the data had another column of the same name
+
+
+@dataclass(frozen=True, eq=False)
 class Column:
     """A column of the data, or one that is computed from it."""
 
@@ -25,6 +34,7 @@ class Column:
     dtype: pl.DataType
     source: str  # what the plan calls it
     computed: pl.Expr | None = None  # adds it to the plan, perhaps with others
+    formula: "Formula | None" = None
 
     @property
     def values(self) -> pl.Expr:
@@ -47,6 +57,18 @@ def with_computed(rows: pl.LazyFrame, columns: Iterable[Column]) -> pl.LazyFrame
     if not computed:
         return rows
     return rows.with_columns(computed.values())
+
+
+def row_by_row(expression: pl.Expr, complaint: str) -> pl.Expr:
+    """The same expression, which raises when it is planned if a row's value depends on other rows."""
+
+    def check(resolved: pl.Expr, _: pl.DataType) -> pl.Expr:
+        with suppress(pl.exceptions.ColumnNotFoundError):  # Polars cannot tell for a Python function
+            if not resolved.meta.is_row_separable():
+                raise InputError(f"The expression {resolved} looks at other rows, but {complaint}")
+        return resolved
+
+    return expression.pipe_with_dtype(check)
 
 
 def names_of(columns: Iterable[Column]) -> list[str]:
@@ -97,7 +119,25 @@ def _expand(schema: Schema, argument: Any, role: str) -> list[Column]:
     # A name of its own lets it stand beside the column that it is named after.
     prefix = hidden(f"{uuid.uuid4().hex[:8]} ")
     computed = argument.name.prefix(prefix)
-    return [Column(name, dtype, prefix + name, computed) for name, dtype in outputs.items()]
+    return [
+        Column(name, dtype, prefix + name, computed, Formula(argument, shadows=name in schema))
+        for name, dtype in outputs.items()
+    ]
+
+
+def formulas_of(columns: Iterable[Column]) -> dict[str, Formula]:
+    return {column.name: column.formula for column in columns if column.formula is not None}
+
+
+def find_again(schema: Schema, names: Iterable[str], formulas: Mapping[str, Formula], role: str) -> list[Column]:
+    """A fit's columns in other data. One that was computed is computed again, unless the data has gained it."""
+    found = []
+    for name in names:
+        argument: IntoColumn = name
+        if name in formulas and (formulas[name].shadows or name not in schema):
+            argument = formulas[name].argument
+        found += [column for column in _expand(schema, argument, role) if column.name == name]
+    return found
 
 
 def dtype_of(schema: Schema, name: str, role: str, place: str = "the data") -> pl.DataType:

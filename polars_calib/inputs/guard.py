@@ -1,13 +1,13 @@
 """Evaluates a Pandera schema's checks inside a plan, so that good data is never scanned just to be checked."""
 
-import threading
-from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import polars as pl
 
-from polars_calib.errors import CHANGED, InputError
+from polars_calib.errors import CHANGED, CalibError, InputError
 from polars_calib.frames import hidden, literal
 from polars_calib.inputs.faults import Fault, find_fault
 from polars_calib.inputs.rules import Rule
@@ -18,17 +18,22 @@ if TYPE_CHECKING:
 VALID = hidden("valid")
 
 
-def guard(rows: pl.LazyFrame, schema: "Schema") -> pl.LazyFrame:
-    """The same rows, in a plan that raises if one fails a check. Later filters, selections and slices pass through."""
+def guard(rows: pl.LazyFrame, schema: "Schema", *, derived: Sequence[str] = (), watched: bool = False) -> pl.LazyFrame:
+    """The same rows, in a plan that raises if one fails a check. Later filters, selections and slices pass through.
+
+    Polars prunes the checks unless something uses a checked column, so every output must depend on one, or on one of
+    the `derived` columns that were computed from them. A `watched` plan must be run within `explaining_faults`.
+    """
     rules = schema.rules
     checked = rows.with_columns(_all_hold(rules).alias(VALID)).map_batches(
-        _Alarm(rows, rules),
+        _Alarm(rows, rules, watched),
         streamable=True,
         predicate_pushdown=True,
         projection_pushdown=True,
         slice_pushdown=True,
     )
-    return behind_guard(checked, [column.source for rule in rules for column in rule.columns])
+    judged = [column.source for rule in rules for column in rule.columns]
+    return behind_guard(checked, [*judged, *derived])
 
 
 def behind_guard(checked: pl.LazyFrame, names: Iterable[str]) -> pl.LazyFrame:
@@ -45,35 +50,64 @@ def _all_hold(rules: Sequence[Rule]) -> pl.Expr:
     return pl.all_horizontal(rule.holds for rule in rules).fill_null(True)
 
 
+class _Unexplained(Exception):
+    def __init__(self, alarm: "_Alarm") -> None:
+        self.alarm = alarm
+
+
+@contextmanager
+def explaining_faults() -> Iterator[None]:
+    """Count the bad rows once the query has stopped. A query within a query within a query can run out of threads."""
+    try:
+        yield
+    except _Unexplained as stop:
+        error = stop.alarm.error()
+        raise error from error.__cause__
+
+
 class _Alarm:
     """Lets valid batches by. At an invalid one it counts the bad rows of the whole input, and raises."""
 
-    def __init__(self, rows: pl.LazyFrame, rules: Sequence[Rule]) -> None:
+    def __init__(self, rows: pl.LazyFrame, rules: Sequence[Rule], watched: bool) -> None:
         self._rows = rows
         self._rules = rules
-        self._lock = threading.Lock()
-        self._searches = 0
-        self._fault: Fault | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Alarm, (self._rows, self._rules)
+        self._watched = watched
+        self._searches: dict[str, Future[Fault | None]] = {}
 
     def __call__(self, batch: pl.DataFrame) -> pl.DataFrame:
-        # Polars prunes the verdict when no checked column is used.
         valid = batch.get_column(VALID, default=None)
         if valid is None or valid.all():
             return batch
-        # Polars lends this thread's place to another while it waits for a query, but not while it waits for a lock.
-        raising = pl.defer(partial(self._raise, self._searches), schema={VALID: pl.Boolean})
-        return raising.collect(engine="streaming")
+        if self._watched:
+            raise _Unexplained(self)
+        raise self.error()
 
-    def _raise(self, searches_before: int) -> NoReturn:
-        """Batches that fail at the same time share one search."""
-        with self._lock:
-            if self._searches == searches_before:
-                self._fault = find_fault(self._rows, self._rules)
-                self._searches += 1
-            fault = self._fault
+    def error(self) -> CalibError:
+        fault = self._search()
         if fault is None:
-            raise InputError(CHANGED)
-        raise fault.exception()
+            return InputError(CHANGED)
+        return fault.exception()
+
+    def _search(self) -> Fault | None:
+        """Batches that fail at the same time share one search."""
+        mine: Future[Fault | None] = Future()
+        search = self._searches.setdefault("running", mine)
+        if search is not mine:
+            return _awaited(search)
+        try:
+            search.set_result(find_fault(self._rows, self._rules))
+        except BaseException as error:  # those who wait must hear of a panic too
+            search.set_exception(error)
+        self._searches.clear()
+        return search.result()
+
+
+def _awaited(search: Future[Fault | None]) -> Fault | None:
+    """Waits inside a query, since only then does Polars lend this thread's place to the search."""
+
+    def wait() -> pl.DataFrame:
+        search.exception()
+        return pl.DataFrame(schema={VALID: pl.Boolean})
+
+    pl.defer(wait, schema={VALID: pl.Boolean}).collect(engine="streaming")
+    return search.result()

@@ -35,7 +35,7 @@ from polars_calib.solver.rows import WEIGHT, Reading, hold
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import FittedTransform, Transform
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
 from polars_calib.text import listing
 
 MOST_CLASSES = 20_000
@@ -102,11 +102,11 @@ class Rake:
         if on_fit is not None:
             self._require_room_in_fit()
 
-        def table() -> pl.DataFrame:
+        def fit() -> Fitted:
             raked = self._solve()
             if on_fit is not None:
                 on_fit(raked.record())
-            return raked.table()
+            return raked.fitted()
 
         classes = self._classes
         transform = FittedTransform(
@@ -115,7 +115,7 @@ class Rake:
             joined=Transform(inputs=classes.inputs, outputs=self._outputs, compute=partial(shifted, classes)),
             checksum=row_checksum(classes, len(self._targeted)),
         )
-        return self._source.fit_transform(transform, table)
+        return self._source.fit_transform(transform, fit)
 
     def _require_room_in_fit(self) -> None:
         results = ["rows", "weight", "gap", *share_columns(self._targeted), *names_of(self._classes.columns)]
@@ -161,6 +161,7 @@ class Rake:
                 shifts = problem.centred(shifts, weight)
         return Raked(
             classes=self._classes,
+            by=self._by,
             targeted=len(self._targeted),
             design=design,
             rows=rows.sums["rows"],

@@ -10,12 +10,12 @@ import polars as pl
 from polars_calib.arrays import Array, divide, times
 from polars_calib.frames import select
 from polars_calib.inputs.classes import Classes
-from polars_calib.inputs.columns import names_of
+from polars_calib.inputs.columns import Column, formulas_of, names_of
 from polars_calib.keys import keyed_table, sort_order
 from polars_calib.raking.shifting import shift_columns
 from polars_calib.solver.design import Design
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.transforms import fitted_table, result_name
+from polars_calib.streaming.transforms import Fitted, result_name
 
 CHECKED_CLASSES = 8  # each result depends on all classes, so a few of them show any change
 
@@ -37,6 +37,7 @@ def row_checksum(classes: Classes, targeted: int) -> pl.Expr:
 @dataclass(frozen=True, kw_only=True)
 class Raked:
     classes: Classes
+    by: list[Column]
     targeted: int  # how many of the first class columns have targets
     design: Design
     # By cell:
@@ -66,13 +67,13 @@ class Raked:
         return (shifts - origin)[np.minimum(np.arange(columns), len(shifts) - 1)]
 
     @np.errstate(invalid="ignore")
-    def table(self) -> pl.DataFrame:
+    def fitted(self) -> Fitted:
         """For the `FittedTransform`."""
         idle = self.design.spread(~self._idle) == 0
         shifts = np.where(idle, np.nan, self.design.spread(np.where(self._idle, 0, self._column_shifts)))
         factors = _checksum_factors(self.targeted)
         checksum = np.where(idle, np.nan, np.dot(factors, self.after[: len(factors)]))
-        return fitted_table(self.design.cells, shift_columns(shifts), rows=self.rows, checksum=checksum)
+        return Fitted(keys=self.design.cells, values=shift_columns(shifts), rows=self.rows, checksum=checksum)
 
     def record(self) -> FitRecord:
         columns = names_of(self.classes.columns)
@@ -94,6 +95,7 @@ class Raked:
             table=self._by_level(dict(zip(columns, shifts, strict=True))),
             diagnostics=self._by_level(diagnostics),
             floor=self.classes.floor,
+            formulas=formulas_of([*self.classes.columns, *self.by]),
         )
 
     def _by_level(self, columns: dict[str, Array]) -> pl.DataFrame:

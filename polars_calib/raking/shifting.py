@@ -1,4 +1,4 @@
-"""Applies fitted shifts to rows, as a join and expressions."""
+"""Applies fitted shifts to rows: join each class's factor, multiply, and divide by the row's total."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,9 @@ from polars_calib.arrays import Array
 from polars_calib.errors import InfeasibleError
 from polars_calib.frames import Schema, floats, frame_of, hidden, indicator, select
 from polars_calib.inputs.classes import Classes
-from polars_calib.inputs.columns import Column, find_keys, find_numbers, names_of, output_names
+from polars_calib.inputs.columns import Column, names_of, output_names
 from polars_calib.inputs.guard import guard
 from polars_calib.inputs.rules import Rule, as_schema
-from polars_calib.keys import require_matching_types
 from polars_calib.solver.kernels import below_zero
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, result_name, stored_table
@@ -68,7 +67,10 @@ def shifted(classes: Classes, rows: pl.LazyFrame) -> pl.LazyFrame:
 
 
 def _scaled(classes: Classes, rows: pl.LazyFrame) -> pl.LazyFrame:
-    """Add the shifted probabilities and their total, which is 0 where the shifts rule a row out."""
+    """Add the shifted probabilities and their total, which is 0 where the shifts rule a row out.
+
+    A single probability needs no dividing, so its total is 1.
+    """
     places = range(len(classes.columns))
     rows = rows.with_columns(given.alias(_given_name(place)) for place, given in enumerate(classes.given))
     probabilities = classes.floored if classes.floor else [pl.col(_given_name(place)) for place in places]
@@ -116,7 +118,7 @@ class _Applying:
                 rules.append(must_be_in_fit(margin.by, pl.col(self._own(_FOUND, place)).is_not_null()))
         if len(self.margins) > 1:
             rows = rows.with_columns(self._summed())
-        checked = guard(_scaled(self.classes, rows), as_schema([*rules, self._allows_a_class()]))
+        checked = guard(_scaled(self.classes, rows), as_schema([*rules, self._allows_a_class()]), derived=[_TOTAL])
         return _results(self.classes, checked)
 
     def _own(self, name: str, margin: int) -> str:
@@ -140,7 +142,7 @@ class _Applying:
             claim=f"Each row of {listing(names_of(self.classes.columns))} must allow a class whose target is above 0",
             holds=pl.col(_TOTAL) > 0,
             advice="Fit with `floor=` to lift zeros.",
-            example=pl.struct(column.values for column in shown.values()),
+            example=pl.struct(column.values.alias(name) for name, column in shown.items()),
             error=InfeasibleError,
         )
 
@@ -152,17 +154,17 @@ def _of_margin(name: str, margin: int, margins: int) -> str:
 
 
 def applying_rake(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
-    classes = Classes(find_numbers(schema, fit.columns, "class"), floor=fit.floor)
+    classes = Classes(fit.find_numbers(schema, "class"), floor=fit.floor)
     margins = [_stored_margin(fit, place, keys, schema) for place, keys in enumerate(fit.margins)]
     outputs = output_names(schema, classes.columns, suffix)
-    return Transform(inputs=classes.columns, outputs=outputs, compute=_Applying(classes, margins, unmatched))
+    inputs = [*classes.columns, *(key for margin in margins for key in margin.by)]
+    return Transform(inputs=inputs, outputs=outputs, compute=_Applying(classes, margins, unmatched))
 
 
 def _stored_margin(fit: FitRecord, place: int, key_names: Sequence[str], schema: Schema) -> _Margin:
     table = fit.of_margin(fit.table, place)
-    by = find_keys(schema, key_names)
+    by = fit.find_keys(schema, place)
     keys = select(table, key_names)
-    require_matching_types(keys.schema, schema, "the fit")
     shifts = np.stack([floats(table.get_column(name)) for name in fit.columns])
     columns = [*shift_columns(shifts, len(fit.margins)), pl.Series(_FOUND, np.ones(table.height, bool))]
     values = frame_of(column.alias(_of_margin(column.name, place, len(fit.margins))) for column in columns)

@@ -10,9 +10,9 @@ import polars as pl
 from polars_calib.arrays import Array, run_starts
 from polars_calib.frames import Schema, floats, frame_of, hidden, select
 from polars_calib.inputs import rules
-from polars_calib.inputs.columns import Column, find_keys, find_numbers, output_names
+from polars_calib.inputs.columns import Column, output_names
 from polars_calib.inputs.guard import guard
-from polars_calib.keys import distinct, require_matching_types
+from polars_calib.keys import distinct
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, result_name, stored_table
 
@@ -129,10 +129,9 @@ class _Applying:
 
 
 def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
-    columns = find_numbers(schema, fit.columns, "forecast")
-    by = find_keys(schema, fit.by)
+    columns = fit.find_numbers(schema, "forecast")
+    by = fit.find_keys(schema)
     keys, group = distinct(select(fit.table, fit.by))
-    require_matching_types(keys.schema, schema, "the fit")
     values = [pl.Series(_GROUP, np.arange(keys.height))]
     curve: Curve
     if fit.method == "isotonic":
@@ -142,4 +141,4 @@ def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: s
         curve = _temperature if fit.method == "temperature" else partial(_logistic, fit.method)
     table = stored_table(keys, by, frame_of(values))
     compute = _Applying(columns=columns, by=by, table=table, curve=curve, unmatched=unmatched)
-    return Transform(inputs=columns, outputs=output_names(schema, columns, suffix), compute=compute)
+    return Transform(inputs=[*columns, *by], outputs=output_names(schema, columns, suffix), compute=compute)

@@ -6,7 +6,7 @@ import polars as pl
 from polars_calib.arrays import divide
 from polars_calib.errors import InputError
 from polars_calib.frames import collect, hidden, indicator
-from polars_calib.inputs.columns import Column, names_of, require_room
+from polars_calib.inputs.columns import Column, formulas_of, names_of, require_room
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_choice
 from polars_calib.recalibration.curves import PARAMETERS, class_features, features
@@ -37,7 +37,8 @@ def fit_recalibration(source: Source, forecasts: Forecasts, method: str, by: lis
         table, diagnostics = _isotonic(source, forecasts, by)
     else:
         table, diagnostics = _parametric(source, forecasts, by, method)
-    return FitRecord(method, forecasts.names, [names_of(by)], table, diagnostics)
+    formulas = formulas_of([*forecasts.columns, *by])
+    return FitRecord(method, forecasts.names, [names_of(by)], table, diagnostics, formulas=formulas)
 
 
 def _has_weight(forecasts: Forecasts) -> pl.Expr | None:

@@ -51,7 +51,7 @@ class Counting:
         rows = self._observing.expressions(stream)
         bucket = scheme.index(rows.forecast, nudge_for(self.forecasts.columns[stream.forecaster].dtype))
         slot = (bucket * 2 + pl.col(stream.event)).fill_null(scheme.size * 2)
-        if stream.forecaster:
+        if len(self.forecasts.columns) > 1:
             slot = slot.cast(pl.Int64) + stream.forecaster * 2 * (scheme.size + 1)
         return Tally(slot, self.terms.of(rows))
 

@@ -98,6 +98,8 @@ def _schema(name: str, plan: pl.LazyFrame) -> dict[str, pl.DataType]:
 
 def _unreadable(name: str, error: BaseException) -> InputError:
     cause = str(error).split("\n")[0]
+    if isinstance(error, pl.exceptions.PanicException):
+        cause = "a page cannot be decoded."
     return InputError(f"Cannot read {name}, which is truncated, damaged or not Parquet: {cause}")
 
 

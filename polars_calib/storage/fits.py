@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import TEXT, nameless
+from polars_calib.frames import TEXT, Schema, nameless, select
+from polars_calib.inputs.columns import Column, Formula, find_again, require_numbers, schema_of
+from polars_calib.keys import require_matching_types
 from polars_calib.storage.publishing import publishing, read_bytes
+from polars_calib.text import listing
 
 FORMAT = 1
 _SETTINGS = "polars_calib"
@@ -29,6 +33,19 @@ class FitRecord:
     table: pl.DataFrame  # the keys and the fitted values
     diagnostics: pl.DataFrame = field(repr=False)
     floor: float = 0.0
+    formulas: Mapping[str, Formula] = field(default_factory=dict, repr=False)  # of computed columns; never stored
+
+    def find_numbers(self, schema: Schema, role: str) -> list[Column]:
+        """The columns that it transforms, in this data."""
+        columns = find_again(schema, self.columns, self.formulas, role)
+        require_numbers(schema_of(columns), role)
+        return columns
+
+    def find_keys(self, schema: Schema, margin: int = 0) -> list[Column]:
+        """One margin's keys, in this data."""
+        keys = find_again(schema, self.margins[margin], self.formulas, "by")
+        require_matching_types(select(self.table, self.margins[margin]).schema, schema_of(keys), "the fit")
+        return keys
 
     @property
     def by(self) -> list[str]:
@@ -43,6 +60,12 @@ class FitRecord:
 
 
 def write_record(fit: FitRecord, path: str | Path) -> None:
+    shadowing = [name for name, formula in fit.formulas.items() if formula.shadows]
+    if shadowing:
+        raise InputError(
+            f"The fit computed {listing(shadowing)} from an expression, which a file cannot hold, and would later "
+            "take the data's own column for it. Fit again with an `alias`, and add that column before `apply`."
+        )
     diagnostics = io.BytesIO()
     fit.diagnostics.write_parquet(diagnostics)
     settings = {"format": FORMAT, **_settings(fit), "checksum": _checksum(fit)}

@@ -1,5 +1,8 @@
 """Adds up expressions by group and cell.
 
+A *cell* is a part of a group, such as one forecaster's bucket. It has two *slots*, for non-events and for events.
+A *tally* says which slot a row adds to, and what it adds; each forecaster has one.
+
 Without groups this is a plain `group_by`. With thousands of shuffled groups, the memory of a streaming `group_by` grows
 with the rows, so there the same expressions are added into arrays.
 """
@@ -25,7 +28,7 @@ MOST_DENSE_VALUES = 64_000_000  # past this, only the cells that occur take memo
 MOST_WAITING_VALUES = 16_000_000  # of such cells' rows, before they are added up
 MOST_COUNTED_SLOTS = 16_384  # a batch within so few is summed on its own first, which is faster and more exact
 MOST_PLANNED_COLUMNS = 64  # more would take too much memory at once, so each tally is then worked out in its turn
-MOST_NATIVE_TALLIES = 8  # each is a `group_by` of its own
+MOST_NATIVE_TALLIES = 8  # with more, adding into arrays is faster
 MOST_NATIVE_CELLS = 4096  # for each tally; with more, Polars' memory grows with the rows
 _SLOT = "slot"
 
@@ -105,17 +108,13 @@ class Summing:
 
     def _aggregate(self, selection: Selection, rows: pl.LazyFrame) -> pl.LazyFrame:
         rows = selection.plan(rows)
-        if len(self.tallies) > 1:
-            rows = rows.cache()
-        parts = []
-        for tally in self.tallies:
-            # `pl.len()` wraps at 32 bits.
-            terms = {
-                name: pl.lit(1.0, pl.Float64) if values is None else values for name, values in tally.terms.items()
-            }
-            sums = rows.select(tally.slot.alias(_SLOT), **terms).group_by(_SLOT).sum()
-            parts.append(sums.cast({_SLOT: pl.Int64}))
-        return self.by_cell(pl.concat(parts))
+        one = pl.lit(1.0, pl.Float64)  # `pl.len()` wraps at 32 bits
+        tallies = [
+            {_SLOT: tally.slot, **{name: one if term is None else term for name, term in tally.terms.items()}}
+            for tally in self.tallies
+        ]
+        sums = _stacked(rows, tallies).group_by(_SLOT).sum()
+        return self.by_cell(sums.cast({_SLOT: pl.Int64}))
 
     def by_cell(self, slots: pl.LazyFrame) -> pl.LazyFrame:
         """From terms by slot, where the slots run on from group to group, to the table."""
@@ -124,6 +123,13 @@ class Summing:
         cells = slots.select((pl.col(_SLOT) // 2).alias(CELL), *self.terms, **parts)
         cell = pl.col(CELL)
         return cells.group_by(CELL).sum().with_columns((cell // self.cells).alias(GROUP), cell % self.cells)
+
+
+def _stacked(rows: pl.LazyFrame, tallies: Sequence[Mapping[str, pl.Expr]]) -> pl.LazyFrame:
+    """A row for each row and tally. With a `group_by` for each tally, Polars would hold the rows for all but one."""
+    if len(tallies) > 1:
+        rows = rows.cache()
+    return pl.concat([rows.select(**tally) for tally in tallies])
 
 
 class _Rows(NamedTuple):

@@ -4,10 +4,12 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import polars as pl
 
-Fitting = Callable[[], pl.DataFrame]
+Result = TypeVar("Result")
+Fitting = Callable[[], Any]
 
 
 def planned_afresh(build: Callable[[], pl.LazyFrame]) -> pl.LazyFrame:
@@ -33,7 +35,7 @@ class Query:
     """
 
     def __init__(self) -> None:
-        self._fits: dict[Fitting, Future[pl.DataFrame]] = {}
+        self._fits: dict[Fitting, Future[Any]] = {}
         self._lock = threading.Lock()
 
     @classmethod
@@ -47,20 +49,22 @@ class Query:
             _thread.planning = weakref.ref(query)
         return query
 
-    def result_of(self, fit: Fitting) -> pl.DataFrame:
-        mine: Future[pl.DataFrame] = Future()
+    def result_of(self, fit: Callable[[], Result]) -> Result:
+        mine: Future[Any] = Future()
         with self._lock:
             outcome = self._fits.setdefault(fit, mine)
         if outcome is mine:
             self._run(fit, outcome)
         return outcome.result()
 
-    def _run(self, fit: Fitting, outcome: "Future[pl.DataFrame]") -> None:
+    def _run(self, fit: Fitting, outcome: "Future[Any]") -> None:
         enclosing = _thread.fitting_for
         _thread.fitting_for = self
         try:
             outcome.set_result(fit())
-        except BaseException as error:  # those who wait for this fit must hear of a panic too
+        except pl.exceptions.PanicException as error:  # Polars would print its traceback, and panic again
+            outcome.set_exception(pl.exceptions.ComputeError(str(error)))
+        except BaseException as error:  # those who wait for this fit must hear of anything that ends it
             outcome.set_exception(error)
         finally:
             _thread.fitting_for = enclosing

@@ -1,4 +1,9 @@
-"""A pass that adds up in our own collector, yet is part of the user's plan."""
+"""A pass that adds up in our own collector, yet is part of the user's plan:
+
+    rows -> hold each batch -> join its run's number -> add it to that run -> finish the run -> unpack
+
+Every step shows the keys, if only as nulls, so that Polars moves a later filter on them down to the scan.
+"""
 
 import itertools
 from collections.abc import Callable

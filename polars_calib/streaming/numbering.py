@@ -150,7 +150,7 @@ class _Codes:
             return False
         step = max(len(self.values) // NEIGHBOURS, 1)
         changes = self.values[:-1:step] != self.values[1::step]
-        return np.count_nonzero(changes) <= 1
+        return int(np.count_nonzero(changes)) <= 1
 
 
 @dataclass(frozen=True)

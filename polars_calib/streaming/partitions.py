@@ -15,21 +15,20 @@ import polars as pl
 
 from polars_calib.errors import CalibError, InputError
 from polars_calib.frames import Frame, Schema
-from polars_calib.inputs.columns import Column, IntoColumns
+from polars_calib.inputs.columns import Column, IntoColumns, formulas_of, row_by_row
 from polars_calib.storage.datasets import Dataset, naming_damage, require_same_schema
 from polars_calib.storage.sinks import partition_keys, publishing_parts, sink_parts
 from polars_calib.streaming.passes import Grouped, Pass, log, merge
 from polars_calib.streaming.sources import Result, Source
-from polars_calib.streaming.transforms import FittedTransform, Transform
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
 
 TASKS_AHEAD = 256
 LONG_REPLIES_AHEAD = 4  # each may be as long as its partition, so few may wait here
 
 
-class _Fitted(NamedTuple):
+class _FittedStep(NamedTuple):
     transform: FittedTransform
-    table: pl.DataFrame
-    schema: Schema  # of its input
+    fitted: Fitted
 
 
 class _Reply(NamedTuple, Generic[Result]):
@@ -43,7 +42,7 @@ class _Part:
 
     plan: pl.LazyFrame
     file: str | None = None
-    steps: tuple[Transform | _Fitted, ...] = ()
+    steps: tuple[Transform | _FittedStep, ...] = ()
 
     def run(self, job: Callable[[pl.LazyFrame], Result]) -> _Reply[Result]:
         written: dict[int, pl.DataFrame] = {}
@@ -52,7 +51,8 @@ class _Part:
             if isinstance(step, Transform):
                 plan = step.tidied(step.computed(plan))
             else:
-                plan = step.transform.watched(plan, step.table, step.schema, partial(written.__setitem__, place))
+                table = step.transform.table(step.fitted)
+                plan = step.transform.watched(plan, table, partial(written.__setitem__, place))
         with naming_damage({self.file: self.plan} if self.file else {}):
             return _Reply(job(plan), written)
 
@@ -94,27 +94,33 @@ class Partitions(Source):
         A folder that this package did not write is replaced only with `overwrite=True`.
         """
         keys = partition_keys(self.schema, partition_by)
-        _require_row_by_row(keys)
+        self._require_row_by_row(keys)
         with publishing_parts(directory, overwrite=overwrite) as folder:
             jobs = [partial(sink_parts, folder, keys, number) for number in range(len(self._parts))]
             list(self._map(jobs, TASKS_AHEAD))
 
     def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
-        _require_row_by_row(columns)
+        self._require_row_by_row(columns)
         return self._map(itertools.repeat(job), TASKS_AHEAD)
 
     def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
-        _require_row_by_row([*summing.selection.by, *summing.selection.inputs])
+        self._require_row_by_row([*summing.selection.by, *summing.selection.inputs])
         ahead = LONG_REPLIES_AHEAD if summing.long_replies else TASKS_AHEAD
         return merge(summing.selection.keys, summing.merger(), self._map(itertools.repeat(summing.on_worker), ahead))
 
     def transform(self, transform: Transform) -> "Partitions":
+        self._require_row_by_row(transform.inputs)
         return self._with_step(transform, transform.schema(self.schema))
 
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> "Partitions":
-        return self._with_step(_Fitted(transform, fit(), self.schema), transform.joined.schema(self.schema))
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> "Partitions":
+        return self._with_step(_FittedStep(transform, fit()), transform.joined.schema(self.schema))
 
-    def _with_step(self, step: Transform | _Fitted, schema: Schema) -> "Partitions":
+    def _require_row_by_row(self, columns: Sequence[Column]) -> None:
+        complaint = "each partition would see only its own. Work out that part first, and pass it as a literal."
+        for formula in formulas_of(columns).values():
+            pl.LazyFrame(schema=dict(self.schema)).select(row_by_row(formula.argument, complaint)).collect_schema()
+
+    def _with_step(self, step: Transform | _FittedStep, schema: Schema) -> "Partitions":
         result = copy.copy(self)
         result._parts = [replace(part, steps=(*part.steps, step)) for part in self._parts]
         result.schema = schema
@@ -122,27 +128,18 @@ class Partitions(Source):
 
     def _map(self, jobs: Iterable[Callable[[pl.LazyFrame], Result]], ahead: int) -> Iterator[Result]:
         """Run one job on each partition, then check that the transforms met the rows that they were fitted to."""
-        written: dict[int, pl.DataFrame] = {}
+        written: dict[int, list[pl.DataFrame]] = {}
         tasks = (partial(part.run, job) for part, job in zip(self._parts, jobs, strict=False))
         with closing(_submitted(self.executor, tasks, ahead)) as futures:
             for done, reply in enumerate(_results(futures), 1):
                 log.debug("partition %d of %d", done, len(self._parts))
                 for place, sums in reply.written.items():
-                    written[place] = pl.concat([written.get(place, sums.clear()), sums]).group_by("cell").sum()
+                    written.setdefault(place, []).append(sums)
                 yield reply.result
-        for place, sums in written.items():
+        for place, parts in written.items():
             step = self._parts[0].steps[place]
-            assert isinstance(step, _Fitted)
-            step.transform.verify(step.table, sums)
-
-
-def _require_row_by_row(columns: Sequence[Column]) -> None:
-    for column in columns:
-        if column.computed is not None and not column.computed.meta.is_row_separable():
-            raise InputError(
-                f"The expression for {column.name!r} looks at other rows, and each partition would see only its own. "
-                "Work out that part first, and pass it as a literal or a column."
-            )
+            assert isinstance(step, _FittedStep)
+            step.transform.verify(step.fitted, pl.concat(parts))
 
 
 def _submitted(

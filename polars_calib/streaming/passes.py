@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -10,9 +11,9 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array
-from polars_calib.frames import Schema, collect, frame_of, select
+from polars_calib.frames import Schema, collect, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, schema_of, with_computed
-from polars_calib.inputs.guard import guard
+from polars_calib.inputs.guard import explaining_faults, guard
 from polars_calib.inputs.rules import Rule, as_schema
 from polars_calib.keys import key_names, sort_ranks
 from polars_calib.streaming.numbering import KeyNumbers, key_codes
@@ -41,15 +42,17 @@ class Selection:
     def keys(self) -> Schema:
         return schema_of(self.by)
 
-    def plan(self, rows: pl.LazyFrame, *, coded: bool = True) -> pl.LazyFrame:
+    def plan(self, rows: pl.LazyFrame, *, coded: bool = True, watched: bool = False) -> pl.LazyFrame:
         """The keys under their `key_names`, their `key_codes` if asked for, and the columns."""
+        # A step of its own keeps Polars from sharing the next ones between two summaries, which holds all their rows.
+        rows = rows.with_columns(pl.lit(None).alias(hidden(uuid.uuid4().hex)))
         rows = with_computed(rows, [*self.by, *self.inputs])
         codes = key_codes(self.by) if coded and self.by else {}
         if codes:
             # Before the guard, since Polars codes texts much faster straight from a Parquet dictionary.
             rows = rows.with_columns(**codes)
         if self.rules:
-            rows = guard(rows, as_schema(self.rules))
+            rows = guard(rows, as_schema(self.rules), watched=watched)
         for step in self.steps:
             rows = rows.with_columns(**step)
         if self.where is not None:
@@ -118,7 +121,8 @@ def gather(
 ) -> Grouped[Result]:
     """Run a pass now."""
     gathering = Gathering(selection.keys, collector())
-    for_each_batch(selection.plan(rows), gathering.add, height)
+    with explaining_faults():
+        for_each_batch(selection.plan(rows, watched=True), gathering.add, height)
     return gathering.finish()
 
 

@@ -14,7 +14,7 @@ from polars_calib.streaming import spool
 from polars_calib.streaming.deferred import Query, planned_afresh
 from polars_calib.streaming.lazy_passes import gather_lazily, summarise
 from polars_calib.streaming.passes import Grouped, Pass, Selection, gather, log, numbered
-from polars_calib.streaming.transforms import FittedTransform, Transform, result_name
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
 
 Result = TypeVar("Result")
 Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
@@ -51,8 +51,8 @@ class Source(ABC):
         """The same kind of frame, with the transform's columns."""
 
     @abstractmethod
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> Any:
-        """The same, with the table that `fit` makes from these rows."""
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> Any:
+        """The same, with what `fit` finds in these rows."""
 
 
 def _selected(selection: Selection, rows: pl.LazyFrame) -> pl.DataFrame:
@@ -97,8 +97,8 @@ class Eager(Local):
         outputs = [result.alias(name) for result, name in zip(results, transform.outputs, strict=True)]
         return frame_of([*self._frame, *outputs])
 
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> pl.DataFrame:
-        return self.transform(transform.using(fit()))
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> pl.DataFrame:
+        return self.transform(transform.using(transform.table(fit())))
 
 
 class Lazy(Local):
@@ -122,15 +122,15 @@ class Lazy(Local):
     def transform(self, transform: Transform) -> pl.LazyFrame:
         return transform.tidied(transform.computed(self.rows))
 
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], pl.DataFrame]) -> pl.LazyFrame:
-        def fit_then_write() -> pl.DataFrame:
-            table = fit()
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> pl.LazyFrame:
+        def fit_then_write() -> Fitted:
+            fitted = fit()
             log.info("writing")
-            return table
+            return fitted
 
         def build() -> pl.LazyFrame:
-            table = partial(Query.being_planned().result_of, fit_then_write)
-            deferred = pl.defer(table, schema=dict(transform.table_schema))
-            return transform.watched(self.rows, deferred, self.schema, lambda sums: transform.verify(table(), sums))
+            fitted = partial(Query.being_planned().result_of, fit_then_write)
+            table = pl.defer(lambda: transform.table(fitted()), schema=dict(transform.table_schema))
+            return transform.watched(self.rows, table, lambda sums: transform.verify(fitted(), sums))
 
         return planned_afresh(build)

@@ -9,13 +9,10 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
-from polars_calib.frames import HIDDEN, Frame, Schema, floats, frame_of, hidden, indicator
+from polars_calib.frames import HIDDEN, Frame, Schema, floats, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, names_of, schema_of, with_computed
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import by_position, conform, key_names
-from polars_calib.streaming.cell_sums import Summing
-from polars_calib.streaming.lazy_passes import gather_lazily
-from polars_calib.streaming.passes import GROUP, Grouped, Selection
 from polars_calib.text import listing
 
 # Sums of Float32 values upstream differ from run to run, as their order does. That is no change of the data. Such noise
@@ -24,7 +21,7 @@ NOISE_OF_SUMS = 1e-6
 NOISE_OF_ROWS = 1e-4
 FLOAT32_FACTOR = 30
 
-_CELL, _ROWS, _CHECKSUM = hidden("cell"), hidden("fitted rows"), hidden("fitted checksum")
+_MARK, _SCALE, _CHECKSUM, _LAST = hidden("mark"), hidden("scale"), hidden("checksum"), hidden("last")
 
 
 def result_name(place: int) -> str:
@@ -92,17 +89,22 @@ def must_be_in_fit(by: Sequence[Column], found: pl.Expr) -> Rule:
     )
 
 
-def fitted_table(keys: pl.DataFrame, values: Sequence[pl.Series], *, rows: Array, checksum: Array) -> pl.DataFrame:
-    """The table of a `FittedTransform`: each cell's values, and what its rows must add up to. NaN means anything."""
-    expected = {_CELL: np.arange(keys.height), _ROWS: rows.astype(float), _CHECKSUM: checksum.astype(float)}
-    return frame_of([*by_position(keys), *values, *(pl.Series(name, each) for name, each in expected.items())])
+@dataclass(frozen=True, kw_only=True)
+class Fitted:
+    """What a fit found for each cell, and what the cell's rows must add up to."""
+
+    keys: pl.DataFrame
+    values: Sequence[pl.Series]
+    rows: Array
+    checksum: Array  # NaN means anything
 
 
 @dataclass(frozen=True, kw_only=True)
 class FittedTransform:
     """A transform whose table is fitted to the very rows that it is applied to.
 
-    Unless they are in memory, the rows are read twice. So the second reading is checked against the first.
+    Unless they are in memory, the rows are read twice. So the second reading is checked against the first. Each cell
+    has a random mark and a random scale, with which two plain sums over all rows show a change in any cell.
     """
 
     by: Sequence[Column]
@@ -113,56 +115,56 @@ class FittedTransform:
     @property
     def table_schema(self) -> Schema:
         keys = {name: key.dtype for name, key in zip(key_names(len(self.by)), self.by, strict=True)}
-        return {**keys, **self.values, _CELL: pl.Int64(), _ROWS: pl.Float64(), _CHECKSUM: pl.Float64()}
+        return {**keys, **self.values, _MARK: pl.Int64(), _SCALE: pl.Float64()}
+
+    def table(self, fitted: Fitted) -> pl.DataFrame:
+        marks, scales = self._marks_and_scales(fitted)
+        return frame_of([*by_position(fitted.keys), *fitted.values, pl.Series(_MARK, marks), pl.Series(_SCALE, scales)])
+
+    def _marks_and_scales(self, fitted: Fitted) -> tuple[Array, Array]:
+        """A scale makes the noise that its cell may have count as 1."""
+        random = np.random.default_rng(0)
+        marks = random.integers(1, 1 << 20, len(fitted.rows))
+        signs = random.choice([-1.0, 1.0], len(fitted.rows))
+        noise = NOISE_OF_SUMS + NOISE_OF_ROWS / np.sqrt(np.maximum(fitted.rows, 1))
+        if any(column.dtype in (pl.Float32, pl.Float16) for column in self.joined.inputs):
+            noise *= FLOAT32_FACTOR
+        allowed = np.where(fitted.checksum == 0, 1e-100, np.maximum(noise * fitted.checksum, 1e-300))
+        return marks, np.nan_to_num(signs / allowed)
 
     def using(self, table: Frame) -> Transform:
-        compute = partial(self._compute, table.drop(_ROWS, _CHECKSUM))
+        compute = partial(self._compute, table)
         return Transform(inputs=[*self.by, *self.joined.inputs], outputs=self.joined.outputs, compute=compute)
 
     def _compute(self, table: Frame, rows: pl.LazyFrame) -> pl.LazyFrame:
         return self.joined.compute(join_table(rows, self.by, table))
 
-    def watched(
-        self, rows: pl.LazyFrame, table: Frame, schema: Schema, report: Callable[[pl.DataFrame], None]
-    ) -> pl.LazyFrame:
-        """The transformed rows. After the last of them, `report` is given their sums for `verify`."""
+    def watched(self, rows: pl.LazyFrame, table: Frame, report: Callable[[pl.DataFrame], None]) -> pl.LazyFrame:
+        """The transformed rows. After the last of them, `report` is given their sums for `verify`.
+
+        An extra row at the end picks up the running sums. A second branch could add them up too, but Polars holds
+        all rows back for one branch whenever the other must wait, as it must before a join.
+        """
         transform = self.using(table)
-        computed = transform.computed(rows).cache()
+        terms = {_MARK: pl.col(_MARK).fill_null(1), _CHECKSUM: (self.checksum * pl.col(_SCALE)).fill_null(0)}
+        computed = transform.computed(rows).with_columns(**terms, **{_LAST: False})
+        closing = pl.LazyFrame({_MARK: [0], _CHECKSUM: [0.0], _LAST: [True]})
+        running = pl.concat([computed, closing], how="diagonal").with_columns(pl.col(_MARK, _CHECKSUM).cum_sum())
 
-        def no_rows(sums: pl.DataFrame) -> pl.DataFrame:
-            report(sums)
-            return pl.DataFrame(schema=after)
+        def watch(batch: pl.DataFrame) -> pl.DataFrame:
+            if batch.height and batch.item(-1, _LAST):
+                report(select(batch.tail(1), [_MARK, _CHECKSUM]))
+            return batch
 
-        after = dict(transform.schema(schema))
-        return pl.concat([transform.tidied(computed), self._sums(computed).map_batches(no_rows, schema=after)])
+        # Naming the sums in the filter keeps Polars from pruning them.
+        is_real = ~pl.col(_LAST) & pl.col(_MARK).is_not_null() & pl.col(_CHECKSUM).is_not_null()
+        return transform.tidied(running.map_batches(watch, streamable=True, projection_pushdown=True).filter(is_real))
 
-    def _sums(self, computed: pl.LazyFrame) -> pl.LazyFrame:
-        if not self.by:
-            count = indicator(pl.col(_CELL).is_not_null()).sum()  # `pl.len()` wraps at 32 bits
-            return computed.select(cell=pl.lit(0, pl.Int64), rows=count, checksum=self.checksum.sum())
-        summing = Summing.by_group({"rows": None, "checksum": pl.col(_CHECKSUM)})
-        cell = Column("cell", pl.Int64(), _CELL)
-        selection = summing.select(Selection(by=[cell], inputs=[], rules=[], columns={_CHECKSUM: self.checksum}))
-        schema = {"cell": pl.Int64(), "rows": pl.Float64(), "checksum": pl.Float64()}
-        return gather_lazily(selection, summing.collector, computed, _sums_by_cell, schema)
-
-    def verify(self, table: pl.DataFrame, sums: pl.DataFrame) -> None:
-        """Raise unless the rows that were written are those that were fitted."""
-        sums = sums.filter(pl.col("rows") > 0)
-        if sums["cell"].has_nulls():
+    def verify(self, fitted: Fitted, sums: pl.DataFrame) -> None:
+        """Raise unless the rows that were written are those that were fitted. `sums` may come in several parts."""
+        marks, scales = self._marks_and_scales(fitted)
+        same_rows = sums[_MARK].sum() == np.dot(marks, fitted.rows.astype(np.int64))
+        drift = floats(sums[_CHECKSUM]).sum() - np.nansum(scales * fitted.checksum)
+        rounding = fitted.rows.sum() * 1e-9  # of a running sum
+        if not same_rows or not abs(drift) <= max(1, np.sqrt(len(marks)) / 2) * (1 + rounding):
             raise InputError(CHANGED)
-        cells = sums["cell"].to_numpy()
-        rows = np.bincount(cells, sums["rows"].to_numpy(), table.height)
-        checksum = np.bincount(cells, sums["checksum"].to_numpy(), table.height)
-        expected = floats(table[_CHECKSUM])
-        noise = NOISE_OF_SUMS + NOISE_OF_ROWS / np.sqrt(np.maximum(rows, 1))
-        if any(column.dtype in (pl.Float32, pl.Float16) for column in self.joined.inputs):
-            noise *= FLOAT32_FACTOR
-        agrees = np.isnan(expected) | (np.abs(checksum - expected) <= noise * expected)
-        if not agrees.all() or not np.array_equal(rows, floats(table[_ROWS])):
-            raise InputError(CHANGED)
-
-
-def _sums_by_cell(grouped: Grouped[pl.DataFrame]) -> pl.DataFrame:
-    sums = grouped.result
-    return frame_of([grouped.keys["cell"].gather(sums[GROUP]), sums["rows"], sums["checksum"]])

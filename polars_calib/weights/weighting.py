@@ -21,7 +21,7 @@ from polars_calib.solver.rows import WEIGHT, require_finite_weight
 from polars_calib.streaming.cell_sums import Summing
 from polars_calib.streaming.passes import GROUP, Selection
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import FittedTransform, Transform, fitted_table, result_name
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
 from polars_calib.weights.ratios import Ratios
 
 Bounds = tuple[float | None, float | None]
@@ -70,9 +70,9 @@ class Weighting:
             joined=Transform(inputs=self._inputs, outputs=[self.alias], compute=partial(_reweighted, old_weight)),
             checksum=pl.col(result_name(0)),
         )
-        return self.source.fit_transform(transform, self._table)
+        return self.source.fit_transform(transform, self._fit)
 
-    def _table(self) -> pl.DataFrame:
+    def _fit(self) -> Fitted:
         frames = [target.collect() for target in self.targets]
         cells, rows, weight = self._cell_sums()
         design = Design(cells, [target.keys for target in self.targets])
@@ -82,7 +82,7 @@ class Weighting:
         if cells.height:
             align(design, partial(self._require_agreement, totals[0]), partial(_scale_later, totals[0]))
             ratio = Ratios(design, totals, weight, self.bounds).run(self.tol)
-        return fitted_table(cells, [pl.Series(_RATIO, ratio)], rows=rows, checksum=weight * ratio)
+        return Fitted(keys=cells, values=[pl.Series(_RATIO, ratio)], rows=rows, checksum=weight * ratio)
 
     def _cell_sums(self) -> tuple[pl.DataFrame, Array, Array]:
         """The cells' keys, rows and old weight."""

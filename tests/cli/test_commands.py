@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -144,3 +145,38 @@ def test_progress_shows_on_a_terminal(shell):
     )
     assert b"fitting: pass 2, gap" in (shown := os.read(ours, 9999)) and b"writing" in shown
     os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "score damaged --forecast calibrated --outcome won",
+        "recalibrate damaged damaged --forecast calibrated --outcome won --method logistic",
+        "rake damaged out.parquet --target calibrated=0.4",
+    ],
+)
+def test_a_damaged_file_is_named_and_nothing_is_written(shell, damaged, line):
+    before = {path: path.read_bytes() for path in Path().rglob("*.parquet")}
+    assert "c.parquet" in shell(line, 1)
+    assert {path: path.read_bytes() for path in Path().rglob("*.parquet")} == before
+
+
+def test_ctrl_c_stops_a_command_and_leaves_no_draft(shell):
+    """The command would run for ever, since its solver never returns."""
+    program = """
+import threading
+from polars_calib.cli.commands import main
+from polars_calib.solver import newton
+newton.solve = lambda *_, **__: print("fitting", flush=True) or threading.Event().wait()
+main()
+"""
+    before = sorted(Path().iterdir())
+    command = [sys.executable, "-c", program, *RAKE.split(), "--target", "turnout=0.3"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "fitting\n"
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60)[1].strip() == "Interrupted."
+        finally:
+            process.kill()
+    assert process.returncode == 130 and sorted(Path().iterdir()) == before

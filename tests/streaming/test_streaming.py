@@ -150,3 +150,18 @@ def test_the_spool_loses_no_digit(values):
     (found,) = kept[kept.append([np.array(values)])]
     assert found.dtype == np.float64 and found.tolist() == values
     kept.close()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pl.when(pl.col("voter") == 7).then(pl.lit("01003")).otherwise("county").alias("county"),
+        pl.when(pl.col("voter") == 7).then(pl.lit("new")).otherwise("county").alias("county"),
+        pl.when(pl.col("voter") == 7).then(0.01).otherwise("turnout").alias("turnout"),
+    ],
+)
+def test_one_changed_row_fails_the_job(voters, change):
+    versions = iter([voters, voters.with_columns(change)])
+    plan = voters.lazy().map_batches(lambda _: next(versions))
+    with pytest.raises(calib.InputError, match="changed between two reads"):
+        plan.calib.rake({"turnout": 0.5}, by=["county", "age"]).collect()

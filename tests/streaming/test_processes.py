@@ -1,0 +1,74 @@
+"""What only a whole process can show: its peak memory, deadlocks, and how it ends."""
+
+import pytest
+
+MANY_PLANS = """
+    from polars_calib.streaming import cell_sums, spool
+    cell_sums.MOST_DENSE_VALUES = cell_sums.MOST_WAITING_VALUES = spool.MEMORY_BYTES = 2000
+    pl.Config.set_streaming_chunk_size(500)
+    rng = np.random.default_rng(0)
+    rows = pl.LazyFrame({"p": rng.random(5000), "y": rng.random(5000) < 0.5, "g": rng.integers(0, 50, 5000)})
+
+    def plans(rows):
+        for k in range(1, 5):
+            own = rows.with_columns(pl.col("p") ** k)
+            yield own.calib.score("p", "y", by="g")
+            yield own.calib.score("p", "y", by="g", weight="p", buckets=calib.Isotonic())
+            yield own.calib.rake({"p": 0.3}, by="g").calib.rake({"p": 0.4}).calib.score("p", "y")
+
+    for engine in ("streaming", "in-memory"):
+        print(len(pl.collect_all(plans(rows), engine=engine)))
+        try:
+            pl.collect_all(plans(rows.with_columns(pl.col("p") * 9)), engine=engine)
+        except calib.InputError:
+            print("refused")
+"""
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "8"])
+def test_many_plans_at_once_do_not_deadlock(script, threads):
+    assert script(MANY_PLANS, POLARS_MAX_THREADS=threads).split() == ["12", "refused"] * 2
+
+
+def test_a_stream_that_is_left_early_leaves_nothing_behind(script):
+    printed = script("""
+        from threadpoolctl import threadpool_info
+        before = [library["num_threads"] for library in threadpool_info()]
+        plan = pl.LazyFrame({"p": np.random.default_rng(0).random(1_000_000)}).calib.rake({"p": 0.3})
+        plan.head(1).collect()
+        for _ in range(5):
+            next(iter(plan.collect_batches()))
+        print(before == [library["num_threads"] for library in threadpool_info()][: len(before)])
+    """)
+    assert printed.split() == ["True"]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "rows.calib.score('p', 'y', by='g').collect()",
+        "rows.calib.score('p', 'y', buckets=calib.Quantile()).collect()",
+        "rows.calib.score(['p', pl.col('p').sqrt().alias('q')], 'y').collect()",
+        "pl.collect_all([rows.calib.score('p', 'y', by='g', rule=rule) for rule in ('brier', 'log')])",
+        "rows.calib.rake({'p': 0.3}, by='g').calib.score('p', 'y', by='g').collect()",
+    ],
+)
+def test_peak_memory_does_not_grow_with_the_rows(script, job):
+    """24 million more rows would take 400 MB if they were held."""
+    printed = script(
+        f"""
+        import resource
+        from polars_calib.streaming import spool
+        spool.MEMORY_BYTES = 32 << 20
+        rng = np.random.default_rng(0)
+        columns = {{"p": rng.random(10**6), "y": rng.random(10**6) < 0.5, "g": rng.integers(0, 3000, 10**6)}}
+        pl.DataFrame(columns).write_parquet("rows.parquet")
+        for copies in (8, 32):
+            rows = pl.scan_parquet(["rows.parquet"] * copies)
+            {job}
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        """,
+        POLARS_MAX_THREADS="2",
+    )
+    fewer, more = map(int, printed.split())
+    assert more - fewer < 130
