@@ -8,7 +8,7 @@ from polars_calib.expressions import CalibExpr
 from polars_calib.fit import Fit, read_fit
 from polars_calib.inputs.margins import Margin
 from polars_calib.namespace import Calib
-from polars_calib.scoring.schemes import Edges, Exact, Isotonic, LogOdds, Nearest, Quantile, Uniform
+from polars_calib.scoring.schemes import Edges, Exact, Graded, Isotonic, LogOdds, Nearest, Quantile, Uniform
 from polars_calib.streaming.partitions import Partitions
 
 __version__ = "0.1.0"
@@ -20,6 +20,7 @@ __all__ = [
     "Edges",
     "Exact",
     "Fit",
+    "Graded",
     "InfeasibleError",
     "InputError",
     "Isotonic",

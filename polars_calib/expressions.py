@@ -13,7 +13,7 @@ from polars_calib.inputs.options import require_between
 from polars_calib.raking.shifting import FAR_SHIFT, factor_of, shifted_probability
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
-from polars_calib.scoring.schemes import FixedScheme, Nearest, nudge_for
+from polars_calib.scoring.schemes import FixedScheme, Graded, Nearest, nudge_for
 
 
 class CalibExpr:
@@ -40,14 +40,14 @@ class CalibExpr:
         return rows.if_valid((loss * rows.mass).sum() / pl.when(total > 0).then(total))
 
     def calibration_index(
-        self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Nearest(0.01)
+        self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Graded()
     ) -> pl.Expr:
         """The sum over buckets of (p n - x)^2 / n."""
         rows = _Rows.in_buckets(self._given, outcome, weight)
         return rows.sum_over(buckets, Brier().divergence(rows.mean(rows.forecast), rows.mean(rows.event)))
 
     def classification_index(
-        self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Nearest(0.01)
+        self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Graded()
     ) -> pl.Expr:
         """The sum over buckets of x (n - x) / n."""
         rows = _Rows.in_buckets(self._given, outcome, weight)
@@ -113,7 +113,7 @@ class _Rows:
 
 def _bucket_index(forecast: pl.Expr, buckets: FixedScheme) -> pl.Expr:
     if not isinstance(buckets, FixedScheme):
-        raise InputError(f"An expression takes Nearest, Uniform, Edges or LogOdds buckets, not {buckets!r}.")
+        raise InputError(f"An expression takes Graded, Nearest, Uniform, Edges or LogOdds buckets, not {buckets!r}.")
 
     def index(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         return buckets.index(rules.clipped(_as_floats(values, dtype)), nudge_for(dtype))

@@ -24,7 +24,7 @@ from polars_calib.scoring.bucket_table import bucket_table
 from polars_calib.scoring.comparison import Comparison, baseline_first
 from polars_calib.scoring.losses import loss_named
 from polars_calib.scoring.rollup import rollup
-from polars_calib.scoring.schemes import Nearest, Scheme
+from polars_calib.scoring.schemes import Graded, Scheme
 from polars_calib.scoring.scores import Scoring
 from polars_calib.storage.sinks import sink_parquet
 from polars_calib.streaming.partitions import Partitions
@@ -67,9 +67,10 @@ class Calib(Generic[FrameT]):
         weight: IntoColumn | None = None,
         trials: IntoColumn | None = None,
         positive: Any = None,
-        buckets: Scheme = Nearest(0.01),
+        buckets: Scheme = Graded(),
         rule: str = "brier",
         per_class: bool = False,
+        top_label: bool = False,
         confidence: float | None = None,
     ) -> FrameT:
         """Score forecasts, and split the score into calibration and classification, in one scan.
@@ -90,11 +91,13 @@ class Calib(Generic[FrameT]):
         positive
             The label of the event, if the outcome holds other labels.
         buckets
-            `Nearest`, `Uniform`, `Edges`, `LogOdds`, `Quantile`, `Exact` or `Isotonic`.
+            `Graded`, `Nearest`, `Uniform`, `Edges`, `LogOdds`, `Quantile`, `Exact` or `Isotonic`.
         rule
             "brier" or "log".
         per_class
             For a mapping, score each class against the rest instead of summing them.
+        top_label
+            For a mapping, score the largest probability against whether its class happened.
         confidence
             A level such as 0.95, which adds intervals, a bias-corrected calibration term and a test.
 
@@ -107,7 +110,9 @@ class Calib(Generic[FrameT]):
         """
         source = self._source
         scoring = Scoring(
-            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            forecasts=Forecasts.find(
+                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+            ),
             by=find_keys(source.schema, by),
             scheme=buckets,
             rule=rule,
@@ -125,15 +130,18 @@ class Calib(Generic[FrameT]):
         weight: IntoColumn | None = None,
         trials: IntoColumn | None = None,
         positive: Any = None,
-        buckets: Scheme = Nearest(0.01),
+        buckets: Scheme = Graded(),
         rule: str = "brier",
         per_class: bool = False,
+        top_label: bool = False,
         confidence: float | None = None,
     ) -> FrameT:
         """One row for each non-empty bucket, with the sums that `rollup` needs. Takes the arguments of `score`."""
         source = self._source
         scoring = Scoring(
-            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            forecasts=Forecasts.find(
+                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+            ),
             by=find_keys(source.schema, by),
             scheme=buckets,
             rule=rule,
@@ -355,20 +363,23 @@ class Calib(Generic[FrameT]):
         buckets: Scheme | None = None,
         rule: str = "brier",
         per_class: bool = False,
+        top_label: bool = False,
         confidence: float | None = 0.95,
         log_odds: bool | None = None,
     ) -> "alt.TopLevelMixin":
-        """A reliability diagram, as an Altair chart. By default, buckets and axes are chosen to suit the forecasts."""
+        """A reliability diagram, as an Altair chart. By default, points and axes suit the forecasts."""
         source = self._source
         scoring = Scoring(
-            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            forecasts=Forecasts.find(
+                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+            ),
             by=find_keys(source.schema, by),
-            scheme=Nearest() if buckets is None else buckets,
+            scheme=Graded() if buckets is None else buckets,
             rule=rule,
             per_class=per_class,
             confidence=confidence,
         )
-        return reliability_chart(Evidence(source, scoring, choose_buckets=buckets is None), log_odds)
+        return reliability_chart(Evidence(source, scoring, merge_buckets=buckets is None), log_odds)
 
     def report(
         self,
@@ -383,20 +394,23 @@ class Calib(Generic[FrameT]):
         buckets: Scheme | None = None,
         rule: str = "brier",
         per_class: bool = False,
+        top_label: bool = False,
         confidence: float = 0.95,
         title: str = "Calibration report",
     ) -> None:
         """Write one HTML file that opens offline, with scores, diagrams and the worst segments."""
         source = self._source
         scoring = Scoring(
-            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            forecasts=Forecasts.find(
+                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+            ),
             by=find_keys(source.schema, by),
-            scheme=Nearest() if buckets is None else buckets,
+            scheme=Graded() if buckets is None else buckets,
             rule=rule,
             per_class=per_class,
             confidence=confidence,
         )
-        write_report(Evidence(source, scoring, choose_buckets=buckets is None), path, title)
+        write_report(Evidence(source, scoring, merge_buckets=buckets is None), path, title)
 
     def sink_parquet(self, path: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
         """Write a Parquet file or folder that appears whole or not at all. If the job fails, an old one stays.

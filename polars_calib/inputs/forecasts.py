@@ -1,7 +1,7 @@
 """The columns that hold forecasts and outcomes, what they must hold, and what each row observes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -26,6 +26,7 @@ from polars_calib.text import listing
 
 Forecast = IntoColumns | Mapping[Any, IntoColumn]
 LABELS_SHOWN = 5
+TOP_LABEL = "top_label"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Forecasts:
     weight: Column | None = None
     trials: Column | None = None
     positive: Any = None
+    top_label: bool = False  # whether a multiclass forecast is scored by its largest probability alone
 
     def __post_init__(self) -> None:
         if len(self.columns) < (1 if self.labels is None else 2):
@@ -44,6 +46,8 @@ class Forecasts:
             raise InputError("A multiclass mapping needs exactly one column for each outcome label.")
         if sum(option is not None for option in (self.labels, self.trials, self.positive)) > 1:
             raise InputError("A multiclass mapping, `trials=` and `positive=` each say what the outcome is. Use one.")
+        if self.top_label and self.labels is None:
+            raise InputError("`top_label=True` needs a multiclass forecast, with a column for each outcome label.")
 
     @classmethod
     def find(
@@ -55,10 +59,12 @@ class Forecasts:
         weight: IntoColumn | None = None,
         trials: IntoColumn | None = None,
         positive: Any = None,
+        top_label: bool = False,
     ) -> "Forecasts":
         columns, labels = split_labels(forecast)
         found = find_columns(schema, columns, "forecast")
-        return cls.of_columns(schema, found, outcome, labels=labels, weight=weight, trials=trials, positive=positive)
+        plain = cls.of_columns(schema, found, outcome, labels=labels, weight=weight, trials=trials, positive=positive)
+        return replace(plain, top_label=top_label)
 
     @classmethod
     def of_columns(
@@ -110,7 +116,14 @@ class Forecasts:
 
     @property
     def names(self) -> list[str]:
+        """Of the forecasters or classes that are scored."""
+        if self.top_label:
+            return [TOP_LABEL]
         return names_of(self.columns)
+
+    def dtype_of(self, forecaster: int) -> pl.DataType:
+        """The top label, which comes first or after all classes, has the type of the first."""
+        return self.columns[forecaster % len(self.columns)].dtype
 
     @property
     def inputs(self) -> list[Column]:

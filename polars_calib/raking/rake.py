@@ -192,12 +192,16 @@ class Rake:
 
     def _require_targets(self, levels: Levels, matched: Array, count: Array) -> None:
         lost = np.flatnonzero(~matched & (count > 0))
-        if len(lost) and self._options.unmatched == "raise":
-            raise InputError(
-                f"There is no target for {describe(levels.keys, lost)} ({count[lost].sum():,.0f} rows). "
-                "Keys must match exactly, in letter case and leading zeros too. "
-                'Add the target, or pass `unmatched="keep"` to leave those rows unchanged.'
-            )
+        if not len(lost):
+            return
+        problem = (
+            f"There is no target for {describe(levels.keys, lost)} ({count[lost].sum():,.0f} rows). "
+            "Keys must match exactly, in letter case and leading zeros too."
+        )
+        if not count[matched].any():
+            raise InputError(f"{problem} No group at all has one, so check the keys of the targets.")
+        if self._options.unmatched == "raise":
+            raise InputError(f'{problem} Add the target, or pass `unmatched="keep"` to leave those rows unchanged.')
 
 
 def _class_columns(schema: Schema, classes: IntoColumns | None, targeted: list[str]) -> list[Column]:

@@ -13,6 +13,8 @@ from polars_calib.solver.rows import Block, Kernel, Rows
 from polars_calib.streaming.totals import Totals
 
 TOL = 1e-9
+NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
+FIRST_PASSES = 100  # enough to see a slope run off below 0
 OFFSET = 1000  # makes any feature positive, for running maxima that start at 0
 
 
@@ -41,63 +43,106 @@ class Likelihood(newton.Problem):
         return np.maximum(divide(self.sums["rows"], self.sums["weight"], 1), 1)
 
     def fit(self) -> tuple[Array, Array]:
-        allowed = self.free.copy()
-        solution = self._constrained(self.start.copy(), most_passes=60)
-        # Where the outcomes can be separated, the curve grows ever steeper and the steps never get shorter.
-        unsettled = ~(solution.gap <= TOL) | (solution.last_reach > 0.1)
-        endless = ~self.smoothed & unsettled & (self.reach(solution.x) > 12)
-        if endless.any() or (solution.gap > TOL).any():
-            self.smoothed |= endless
-            self.free = np.where(endless, allowed, self.free)
-            solution = self._constrained(np.where(endless, self.start, solution.x), newton.MOST_PASSES)
+        """The unknowns, and which groups were smoothed."""
+        solution = self._constrained(self._first_guess())
+        if not (solution.gap <= TOL).all():
+            solution = newton.solve(self, solution.x, TOL)
         failed = np.flatnonzero(~(solution.gap <= TOL))
         if len(failed):
             where = describe(self.rows.keys, failed)
             raise ConvergenceError(f'The recalibration of {where} did not converge. Try method="isotonic".')
         return solution.x, self.smoothed
 
-    def _constrained(self, x: Array, most_passes: int) -> newton.Solution:
+    def _first_guess(self) -> Array:
+        return self.start.copy()
+
+    def _constrained(self, x: Array) -> newton.Solution:
         """Solve, then fix each group's most negative slope at 0 and solve it again, until none is negative."""
-        solution = newton.solve(self, x, TOL, most_passes)
+        solution = newton.solve(self, x, TOL, FIRST_PASSES)
         while (solution.x[self.slopes] < 0).any():
             slopes = solution.x[self.slopes]
             again = (slopes < 0).any(axis=0)
+            most_negative = again & (slopes == slopes.min(axis=0))
+            self.free[self.slopes] &= ~most_negative
             x = np.where(again, self.start, solution.x)
-            self.free[self.slopes] &= ~(again & (slopes == slopes.min(axis=0)))
             x[self.slopes] *= self.free[self.slopes] | ~again
-            kept = solution.last_reach
-            solution = newton.solve(self, x, TOL, most_passes)
-            solution = solution._replace(last_reach=np.where(again, solution.last_reach, kept))
+            solution = newton.solve(self, x, TOL, FIRST_PASSES)
         return solution
 
 
+def _unit(extent: Array) -> Array:
+    return np.where(extent > NO_RANGE, np.minimum(extent, 1), 1)
+
+
 class Logistic(Likelihood):
-    """Logistic regression on one feature (logistic) or two (beta)."""
+    """Logistic regression on one feature (logistic) or two (beta).
+
+    Features are moved to touch 0 and, if their range is narrow, stretched. Close forecasts need a very steep curve.
+    """
 
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows)
-        count = len(self.sums["max_high"])
-        self.ends = np.stack([OFFSET - self.sums["max_low"], self.sums["max_high"] - OFFSET])
-        self.start = np.concatenate([np.zeros((1, self.size)), np.ones((count, self.size))])
-        self.slopes = slice(1, None) if count == 2 else slice(0)
+        event_low, event_high = self._range("events")
+        other_low, other_high = self._range("others")
+        low, high = np.minimum(event_low, other_low), np.maximum(event_high, other_high)
+        count = len(low)
         # One distinct forecast says nothing about the slope.
-        varied = (self.ends[1] - self.ends[0]).sum(axis=0) > 1e-9
-        self.free = np.stack([self.sums["rows"] > 0, *[varied] * count])
-        self.smoothed = (self.sums["events"] == 0) | (self.sums["others"] == 0)
+        varied = (high - low > NO_RANGE).any(axis=0)
+        self.centre = np.clip(0, low, high)
+        self.unit = _unit(high - low)
+        self.ends = (np.stack([low, high]) - self.centre) / self.unit
+        self.start = np.vstack([self.centre.sum(axis=0), self.unit])
+        self.slopes = slice(1, None) if count == 2 else slice(0)
+        self.free = np.vstack([self.sums["rows"] > 0, high - low > NO_RANGE])
+
+        separable = (event_low >= other_high).all(axis=0)
+        if count == 1:  # a beta curve cannot fall
+            separable |= (event_high <= other_low)[0]
+        one_outcome = (self.sums["events"] == 0) | (self.sums["others"] == 0)
+        self.smoothed = one_outcome | (separable & varied)
 
     @staticmethod
     def survey(block: Block, totals: Totals, size: int) -> None:
         x, y = block.values[:-1], block.values[-1]
-        totals.add("events", block.cells, times(y, block.weight), size)
-        totals.add("others", block.cells, times(1 - y, block.weight), size)
-        totals.raise_to("max_high", block.cells, OFFSET + x, size)
-        totals.raise_to("max_low", block.cells, OFFSET - x, size)
+        extents = np.concatenate([OFFSET - x, OFFSET + x])
+        for name, happened in (("events", y), ("others", 1 - y)):
+            totals.add(name, block.cells, times(happened, block.weight), size)
+            totals.raise_to(f"max_{name}", block.cells, extents * happened, size)
+
+    def _range(self, outcome: str) -> tuple[Array, Array]:
+        """The lowest and highest features of the rows with this outcome."""
+        below, above = np.split(self.sums[f"max_{outcome}"], 2)
+        return OFFSET - below, above - OFFSET
+
+    def _first_guess(self) -> Array:
+        """Near 0 or 1, one of beta's features hardly varies. It gets a steep slope only if the other cannot do."""
+        weak = self.unit < self.unit.max(axis=0) / 10
+        if not weak.any():
+            return super()._first_guess()
+        free = self.free.copy()
+        self.free[1:] &= ~weak
+        guess = newton.solve(self, self.start.copy(), TOL, FIRST_PASSES).x
+        self.free = free
+        return guess
+
+    def fit(self) -> tuple[Array, Array]:
+        x, smoothed = super().fit()
+        x[1:] /= self.unit
+        x[0] -= (x[1:] * self.centre).sum(axis=0)
+        return x, smoothed
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
-        others, events = (self.sums[name] * self.as_counts for name in ("others", "events"))
-        low, high = 1 / (others + 2), 1 - 1 / (events + 2)  # Platt's targets
-        targets = np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]]) if self.smoothed.any() else None
-        return partial(_logistic_sums, x, targets, curvature)
+        moved = self.centre.any() or (self.unit < 1).any()
+        frame = np.stack([self.centre, self.unit]) if moved else None
+        return partial(_logistic_sums, x, frame, self._smoothed_outcomes(), curvature)
+
+    def _smoothed_outcomes(self) -> Array | None:
+        """Platt's targets: what a non-event counts as, and how much more an event does."""
+        if not self.smoothed.any():
+            return None
+        low = 1 / (self.sums["others"] * self.as_counts + 2)
+        high = 1 - 1 / (self.sums["events"] * self.as_counts + 2)
+        return np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]])
 
     def model(self, x: Array, sums: Sums) -> newton.Model:
         count = len(x)
@@ -108,8 +153,10 @@ class Logistic(Likelihood):
 
     def reach(self, step: Array) -> Array:
         low, high = self.ends
-        # Beta's two features both rise with the forecast, so its change can peak in between, near one half.
-        probes = [low, high] if len(low) == 1 else [low, high, np.clip([[-np.log(2)], [np.log(2)]], low, high)]
+        probes = [low, high]
+        if len(low) == 2:  # both of beta's features rise with the forecast, so its change can peak near one half
+            at_half = np.array([[-np.log(2)], [np.log(2)]])
+            probes.append(np.clip((at_half - self.centre) / self.unit, low, high))
         return np.max([np.abs(step[0] + (step[1:] * probe).sum(axis=0)) for probe in probes], axis=0)
 
 
@@ -123,9 +170,15 @@ def _logistic(coefficients: Array, features: Array) -> Array:
     return np.reciprocal(against, out=against)
 
 
-def _logistic_sums(x: Array, targets: Array | None, curvature: bool, block: Block, totals: Totals, size: int) -> None:
-    columns, y = [None, *block.values[:-1]], block.values[-1]
-    q = _logistic(block.per_row(x), block.values[:-1])
+def _logistic_sums(
+    x: Array, frame: Array | None, targets: Array | None, curvature: bool, block: Block, totals: Totals, size: int
+) -> None:
+    features, y = block.values[:-1], block.values[-1]
+    if frame is not None:
+        centre, unit = block.per_row(frame)
+        features = (features - centre) / unit
+    columns = [None, *features]
+    q = _logistic(block.per_row(x), features)
     if targets is not None:
         low, span = block.per_row(targets)
         y = low + span * y
@@ -146,23 +199,31 @@ class Temperature(Likelihood):
 
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows)
-        self.start = np.ones((1, self.size))
-        self.free = (self.sums["max_range"] > 1e-9)[None]
+        varied = self.sums["max_range"] > NO_RANGE
+        self.unit = _unit(self.sums["max_range"])  # the unknown is the power times this
+        self.start = self.unit[None]
+        self.free = varied[None].copy()
+        self.smoothed = varied & (self.sums["surprises"] == 0)
 
     @staticmethod
     def survey(block: Block, totals: Totals, size: int) -> None:
-        totals.raise_to(
-            "max_range", block.cells, -block.values.min(axis=0, where=block.values > -np.inf, initial=0), size
-        )
+        lowest = block.values.min(axis=0, where=block.values > -np.inf, initial=0)
+        totals.raise_to("max_range", block.cells, -lowest, size)
+        totals.add("surprises", block.cells, (block.values[-1] < 0) * 1.0, size)  # another class was more likely
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
-        return partial(_temperature_sums, x, self.smoothed / (self.sums["weight"] * self.as_counts + 2))
+        return partial(_temperature_sums, x / self.unit, self.smoothed / (self.sums["weight"] * self.as_counts + 2))
 
     def model(self, x: Array, sums: Sums) -> newton.Model:
-        return newton.Model(sums["error"][None], self.sums["weight"][None], sums["variance"][None])
+        error, variance = sums["error"] / self.unit, sums["variance"] / self.unit**2
+        return newton.Model(error[None], self.sums["weight"][None], variance[None])
+
+    def fit(self) -> tuple[Array, Array]:
+        x, smoothed = super().fit()
+        return x / self.unit, smoothed
 
     def reach(self, step: Array) -> Array:
-        return np.abs(step[0]) * self.sums["max_range"]
+        return np.abs(step[0]) * self.sums["max_range"] / self.unit
 
 
 def _softmax(power: Array, logs: Array) -> Array:

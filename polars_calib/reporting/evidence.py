@@ -11,19 +11,17 @@ from polars_calib.scoring.scores import Scoring
 from polars_calib.streaming.passes import GROUP, Grouped
 from polars_calib.streaming.sources import Source
 
-EXTREME = 0.035  # forecasts this near 0 or 1 share too few 1% buckets to be seen
+EXTREME = 0.035  # forecasts this near 0 or 1 crowd together on a plain axis
 MOSTLY = 0.75
 
 Cells = Grouped[pl.DataFrame]
 
 
 class Evidence:
-    def __init__(self, source: Source, scoring: Scoring, *, choose_buckets: bool) -> None:
+    def __init__(self, source: Source, scoring: Scoring, *, merge_buckets: bool) -> None:
         self._source = source
-        self.chosen = choose_buckets
+        self.merge_buckets = merge_buckets  # until each point of a diagram can be read
         _ = scoring.schema  # refuses keys that are named like results, before any row is read
-        if choose_buckets and _mostly_extreme(self._count(replace(scoring, by=[], confidence=None)).result):
-            scoring = replace(scoring, scheme=LogOdds())
         self.scoring = scoring
         self.groups = self._count(scoring)
 

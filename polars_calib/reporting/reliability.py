@@ -79,7 +79,7 @@ def diagram(
 def _points(buckets: pl.DataFrame, evidence: Evidence) -> pl.DataFrame:
     """Buckets that the user chose are drawn as they are. Otherwise neighbours merge until each point can be read."""
     most = MOST_POINTS
-    if evidence.chosen:
+    if evidence.merge_buckets:
         events, rows = buckets.select(pl.col("events", "n").sum()).row(0)
         most = int(np.clip(np.sqrt(min(events, rows - events)) / 1.5, 3, 16))
     weight = pl.col("weight")
@@ -93,7 +93,8 @@ def _points(buckets: pl.DataFrame, evidence: Evidence) -> pl.DataFrame:
     )
     if evidence.scoring.confidence is None:
         return points.select("forecast", "observed", "n", low="observed", high="observed")
-    points = with_intervals(points, evidence.scoring.confidence)
+    alone = points.with_columns(group=0, forecaster=0)
+    points = with_intervals(alone, evidence.scoring.confidence, groups=1, forecasters=1)
     return points.select("forecast", "observed", "n", low="observed_lower", high="observed_upper")
 
 

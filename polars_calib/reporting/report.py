@@ -71,7 +71,7 @@ def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
     scoring = evidence.scoring
     keys, cells = counted
     scores = scoring.scores(cells.lazy(), groups=keys.height, rows=cells.height)
-    forecasters = 1 if scoring.joint else len(scoring.forecasts.columns)
+    forecasters = 1 if scoring.joint else len(scoring.forecasts.names)
     faults: Any = "miscalibrated"
     if not scoring.joint:
         test = calibration_test(BucketSums(cells, keys.height, forecasters))
@@ -86,9 +86,15 @@ def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
         adjusted=pl.Series(adjusted, nan_to_null=True),
         evident=adjusted < alpha,
         fault=pl.lit(faults),
-        size=pl.coalesce("calibration_debiased", "calibration"),
     )
+    judged = judged.with_columns(removable=_removable()).with_columns(noise=pl.col("calibration") - pl.col("removable"))
     return judged[np.argsort(sort_ranks(keys)[scores[GROUP].to_numpy()], kind="stable")]
+
+
+def _removable() -> pl.Expr:
+    """The part of the calibration term that recalibration can be expected to remove. Without evidence, none."""
+    shown = pl.col("evident") | (pl.col("calibration_lower") > 0)
+    return pl.when(shown).then(pl.coalesce("calibration_debiased", "calibration").clip(0)).otherwise(0.0)
 
 
 def _adjusted(p_values: Array) -> Array:

@@ -5,7 +5,12 @@ import polars as pl
 from polars_calib.reporting import style
 from polars_calib.reporting.style import Spec, category, number
 
-PARTS = {"classification": "Classification", "calibration": "Calibration", "within_bucket": "Within buckets"}
+PARTS = {
+    "classification": "Classification",
+    "removable": "Calibration",
+    "noise": "Noise",
+    "within_bucket": "Within buckets",
+}
 _TICKS = {"tickCount": 4, "format": "~g"}
 
 
@@ -15,13 +20,13 @@ def parts_chart(scores: pl.DataFrame) -> Spec:
         .with_columns(pl.col("variable").replace(PARTS))
         .with_row_index("place")
     )
-    scale = {"domain": list(PARTS.values()), "range": ["#9fb3c8", "#d0485a", "#4a5866"]}
+    scale = {"domain": list(PARTS.values()), "range": ["#9fb3c8", "#d0485a", "#dde3e9", "#4a5866"]}
     encoding = {
         "y": category(
             "forecast", title=None, axis={"labelLimit": 110, "ticks": False, "domain": False, "labelPadding": 6}
         ),
         "x": number("value", title="Score (lower is better)", axis=_TICKS),
-        "color": category("variable", scale=scale, title=None),
+        "color": category("variable", scale=scale, title=None, legend={"columns": 2}),
         "order": number("place"),
     }
     layers = [
@@ -41,7 +46,7 @@ def _base_rate(scores: pl.DataFrame, channel: str) -> Spec:
 
 def tradeoff_chart(scores: pl.DataFrame, names: list[str]) -> Spec:
     encoding = {
-        "x": number("calibration", title="Calibration (lower is more honest)", axis=_TICKS, scale={"padding": 10}),
+        "x": number("removable", title="Calibration beyond noise", axis=_TICKS, scale={"padding": 10}),
         "y": number(
             "classification",
             title="Classification (lower is better informed)",
@@ -50,7 +55,7 @@ def tradeoff_chart(scores: pl.DataFrame, names: list[str]) -> Spec:
         ),
         "color": style.colour("forecast", names),
     }
-    points = style.data(scores.select("forecast", "calibration", "classification"))
+    points = style.data(scores.select("forecast", "removable", "classification"))
     layers = [
         {"data": points, "mark": {"type": "circle", "size": 120, "opacity": 0.9}, "encoding": encoding},
         _base_rate(scores, "y"),

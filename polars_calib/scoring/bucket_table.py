@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from polars_calib.frames import collect, floats
-from polars_calib.scoring.bucket_sums import effective_size
+from polars_calib.scoring.bucket_sums import BucketSums
 from polars_calib.scoring.decomposition import INDICES
+from polars_calib.scoring.sampling import Sampling
 from polars_calib.scoring.schemes import OrderedScheme
 from polars_calib.scoring.scores import COUNTS, Scoring, forecaster_name, result_schema
 from polars_calib.scoring.uncertainty import normal_quantile, wilson
@@ -56,7 +58,8 @@ def _columns(scoring: Scoring) -> list[str]:
 
 def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
     buckets = scoring.decomposition.buckets(scoring.counting.finish(source, counted))
-    shown = _listed(buckets, len(scoring.forecasts.columns)).with_columns(
+    forecasters = len(scoring.forecasts.names)
+    shown = _listed(buckets, forecasters).with_columns(
         forecaster_name(scoring.forecasts.names),
         pl.col(COUNTS).cast(pl.Int64),
         pl.when(pl.col("weight") > 0).then(pl.col("mean_forecast", "observed")),
@@ -67,7 +70,7 @@ def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) ->
         shown = _with_bounds_as_written(scoring, shown)
     table = collect(shown, counted.result.height)
     if scoring.confidence is not None:
-        table = with_intervals(table, scoring.confidence)
+        table = with_intervals(table, scoring.confidence, groups=counted.keys.height, forecasters=forecasters)
     return with_keys(counted.keys, table.select(GROUP, *_columns(scoring)))
 
 
@@ -87,17 +90,21 @@ def _listed(buckets: pl.LazyFrame, forecasters: int) -> pl.LazyFrame:
 
 def _with_bounds_as_written(scoring: Scoring, table: pl.LazyFrame) -> pl.LazyFrame:
     """Bounds that are forecasts show 0.7 for a Float32 0.7, not 0.699999988."""
-    bounds = pl.col("lower", "upper")
+    forecasts, bounds = scoring.forecasts, pl.col("lower", "upper")
     for dtype in (pl.Float32, pl.Float16):
-        narrow = [place for place, column in enumerate(scoring.forecasts.columns) if column.dtype == dtype]
+        narrow = [place for place in range(len(forecasts.names)) if forecasts.dtype_of(place) == dtype]
         if narrow:
             written = bounds.cast(dtype).cast(pl.String).cast(pl.Float64)
             table = table.with_columns(pl.when(pl.col("forecaster").is_in(narrow)).then(written).otherwise(bounds))
     return table
 
 
-def with_intervals(table: pl.DataFrame, confidence: float) -> pl.DataFrame:
-    size = effective_size(floats(table["weight"]), floats(table["w2"]))
+@np.errstate(all="ignore")
+def with_intervals(table: pl.DataFrame, confidence: float, *, groups: int, forecasters: int) -> pl.DataFrame:
+    """Add an interval for each bucket's observed rate."""
+    sums = BucketSums(table, groups, forecasters)
+    size = np.full(table.height, np.nan)
+    size[table["n"].to_numpy() > 0] = Sampling(sums).bucket_size(sums["observed"])
     lower, upper = wilson(floats(table["observed"]), size, normal_quantile(confidence))
     return table.with_columns(
         observed_lower=pl.Series(lower, nan_to_null=True), observed_upper=pl.Series(upper, nan_to_null=True)

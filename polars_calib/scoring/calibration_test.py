@@ -1,11 +1,16 @@
 """The score test that a logistic recalibration would keep intercept 0 and slope 1."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from polars_calib.arrays import Array
 from polars_calib.scoring.bucket_sums import BucketSums
+from polars_calib.scoring.sampling import Sampling
+from polars_calib.scoring.terms import CLAIMED, SANDWICH
+
+ROWS_FOR_HALF_TRUST = 100
 
 
 class CalibrationTest(NamedTuple):
@@ -14,25 +19,35 @@ class CalibrationTest(NamedTuple):
     p_value: Array
 
 
+class _Moments(NamedTuple):
+    """Of the two scores, if the forecasts are true."""
+
+    level_variance: Array
+    covariance: Array
+    slope_variance: Array
+    level_skew: Array
+    tails: Array  # about 1 over the root of the number of rows of the rarer outcome
+
+
 @np.errstate(all="ignore")
 def calibration_test(sums: BucketSums) -> CalibrationTest:
     from scipy.special import chdtrc
 
+    moments = _moments(sums)
     surplus = sums.total("event_weight") - sums.total("forecast_sum")
-    variance = sums.total("level_variance")
+    variance = moments.level_variance
     level = surplus / np.sqrt(variance)
 
     # The slope is judged after the level has been allowed for. One distinct forecast says nothing about it.
-    centre = sums.total("level_slope_covariance") / variance
-    slope_variance = sums.total("slope_variance") - centre**2 * variance
-    varied = slope_variance > 1e-9 * (sums.total("slope_variance") + variance)
+    centre = moments.covariance / variance
+    slope_variance = moments.slope_variance - centre**2 * variance
+    varied = slope_variance > 1e-9 * (moments.slope_variance + variance)
     slope = np.where(varied, (sums.total("slope_score") - centre * surplus) / np.sqrt(slope_variance), 0)
 
     # The level's heavy tail is an excess of the rarer outcome. The slope hangs on the few outermost forecasts, so
     # both its tails are heavy; the factor comes from simulating rare events.
-    tails = np.sqrt(np.maximum(sums.total("fourth_cumulant"), 0)) / variance
-    toward_rarer = np.where(centre < 0, level, -level)
-    statistic = _tempered(toward_rarer, tails) + _tempered(np.abs(slope), tails * (0.5 + 3 * tails))
+    slope_tails = moments.tails * (0.5 + 3 * moments.tails)
+    statistic = _tempered(level, moments.level_skew) + _tempered(np.abs(slope), slope_tails)
 
     # Certain forecasts have no variance: they pass if all came true, and fail outright if one did not.
     p_value = np.where(variance > 0, chdtrc(1 + varied, statistic), sums.total("loss_sum") == 0)
@@ -41,6 +56,64 @@ def calibration_test(sums: BucketSums) -> CalibrationTest:
         slope=np.where(variance > 0, slope, -np.inf),
         p_value=np.where(sums.size > 0, p_value, np.nan),
     )
+
+
+def _moments(sums: BucketSums) -> _Moments:
+    sampling = Sampling(sums)
+    claimed = _as_forecast(sums, sampling)
+    if not sampling.by_outcome.any():
+        return claimed
+    return _Moments(*np.where(sampling.by_outcome, _as_observed(sums, sampling), claimed))
+
+
+def _as_forecast(sums: BucketSums, sampling: Sampling) -> _Moments:
+    """The moments that the forecasts claim, which hold if any row's weight could have had either outcome."""
+    variance = sums.total("level_variance")
+    covariance = sums.total("level_slope_covariance")
+    tails = np.sqrt(np.maximum(sums.total("fourth_cumulant"), 0)) / variance
+    inflation = sums.size / sampling.size(sums.total("forecast_sum") / sums.weight)
+    return _Moments(
+        level_variance=variance * inflation,
+        covariance=covariance * inflation,
+        slope_variance=sums.total("slope_variance") * inflation,
+        level_skew=np.where(covariance < 0, tails, -tails),
+        tails=tails,
+    )
+
+
+def _as_observed(sums: BucketSums, sampling: Sampling) -> _Moments:
+    """Two estimates, blended. The sandwich holds for any weights, but is too small when few rows carry it.
+
+    The other is steadier, and holds if non-events weigh a fixed multiple of what events with their forecast do.
+    """
+    rate = sums.total("forecast_sum") / sums.weight
+    base_rate = sums.total("event_weight") / sums.weight
+    of_events, of_others = _by_outcome(sums, SANDWICH)
+    carrying_rows = (of_events[0] + of_others[0]) ** 2 / sums.total("level_fourth_powers")
+    of_events *= rate / base_rate
+    of_others *= (1 - rate) / (1 - base_rate)
+    sandwich = of_events + of_others
+
+    in_others, in_events = sampling.outcome_sizes
+    multiple = in_events / in_others
+    claimed_by_events, claimed_by_others = _by_outcome(sums, CLAIMED)
+    steady = claimed_by_events * multiple + claimed_by_others / multiple
+    trust = carrying_rows / (carrying_rows + ROWS_FOR_HALF_TRUST)
+    variance, covariance, slope_variance = trust * sandwich + (1 - trust) * steady
+
+    # Each outcome counts like a Poisson number of rows.
+    events, others = rate * in_events, (1 - rate) * in_others
+    event_share = of_events[0] / sandwich[0]
+    skew = event_share**1.5 / np.sqrt(events) - (1 - event_share) ** 1.5 / np.sqrt(others)
+    tails = np.sqrt(event_share**2 / events + (1 - event_share) ** 2 / others)
+    return _Moments(variance, covariance, slope_variance, skew, tails)
+
+
+def _by_outcome(sums: BucketSums, names: Sequence[str]) -> tuple[Array, Array]:
+    of_events = np.stack([sums.total(f"event_{name}") for name in names])
+    of_others = np.stack([sums.total(name) for name in names]) - of_events
+    of_others[[0, 2]] = np.maximum(of_others[[0, 2]], 0)
+    return of_events, of_others
 
 
 def _tempered(z: Array, tails: Array) -> Array:

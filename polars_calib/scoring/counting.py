@@ -29,19 +29,26 @@ class Counting:
     scheme: Scheme
     terms: Terms
     joint: bool = False  # whether the columns are the classes of one forecast
+    also_top_label: bool = False  # as one more forecaster, after the classes
     where: pl.Expr | None = None
+
+    @property
+    def _forecasters(self) -> int:
+        return len(self.forecasts.names) + self.also_top_label
 
     @cached_property
     def _observing(self) -> Observing:
         joint_loss = self.terms.loss if self.joint and self.terms.confidence else None
-        return Observing.of(self.forecasts, self.by, joint_loss=joint_loss, where=self.where)
+        return Observing.of(
+            self.forecasts, self.by, joint_loss=joint_loss, also_top_label=self.also_top_label, where=self.where
+        )
 
     def as_pass(self, source: Source) -> Pass:
         if not isinstance(self.scheme, FixedScheme):
             return ordered_pass(self._observing, self.scheme, self.terms, source.memory)
         summing = Summing(
             tallies=[self._tally(self.scheme, stream) for stream in self._observing.streams],
-            cells=len(self.forecasts.columns) * (self.scheme.size + 1),
+            cells=self._forecasters * (self.scheme.size + 1),
             event_parts=self.terms.event_parts,
         )
         return summing.as_pass(self._observing.selection)
@@ -49,9 +56,9 @@ class Counting:
     def _tally(self, scheme: FixedScheme, stream: Stream) -> Tally:
         """Each forecaster has a cell for each bucket, and after them one for its missing rows."""
         rows = self._observing.expressions(stream)
-        bucket = scheme.index(rows.forecast, nudge_for(self.forecasts.columns[stream.forecaster].dtype))
+        bucket = scheme.index(rows.forecast, nudge_for(self.forecasts.dtype_of(stream.forecaster)))
         slot = (bucket * 2 + pl.col(stream.event)).fill_null(scheme.size * 2)
-        if len(self.forecasts.columns) > 1:
+        if self._forecasters > 1:
             slot = slot.cast(pl.Int64) + stream.forecaster * 2 * (scheme.size + 1)
         return Tally(slot, self.terms.of(rows))
 
@@ -63,7 +70,7 @@ class Counting:
 
     def _fixed_cells(self, scheme: FixedScheme, table: pl.LazyFrame, groups: int) -> pl.LazyFrame:
         width = scheme.size + 1
-        group, forecaster = np.divmod(np.arange(groups * len(self.forecasts.columns)), len(self.forecasts.columns))
+        group, forecaster = np.divmod(np.arange(groups * self._forecasters), self._forecasters)
         everyone = pl.LazyFrame({GROUP: group, CELL: forecaster * width + scheme.size})
         bucket = pl.col(CELL) % width
         scored = bucket < scheme.size

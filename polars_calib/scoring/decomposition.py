@@ -35,7 +35,11 @@ def classification_index(loss: Loss, weight: pl.Expr, observed: pl.Expr) -> pl.E
 class Decomposition:
     loss: Loss
     recalibrates: bool  # whether calibration is the whole gain from forecasting each bucket's observed rate
-    joint: bool  # whether the forecasters are the classes of one forecast
+    classes: int  # how many forecasters are the classes of one forecast, or 0; one after them is their top label
+
+    @property
+    def joint(self) -> bool:
+        return self.classes > 0
 
     def buckets(self, cells: pl.LazyFrame) -> pl.LazyFrame:
         """The cells with their rates and their parts of both indices."""
@@ -92,10 +96,13 @@ class Decomposition:
         )
 
     def _sum_of_classes(self, means: pl.LazyFrame) -> pl.LazyFrame:
-        summed_means = [self.loss.column, "uncertainty", "ece"]
+        """The `ece` is the top label's, or null if that was not counted."""
+        is_class = pl.col("forecaster") < self.classes
+        summed_means = [self.loss.column, "uncertainty"]
         sums = means.group_by(GROUP).agg(
             pl.col("forecaster", "n", "n_missing", "weight").min(),
-            pl.col(*INDICES, *summed_means).sum(),
+            pl.col(*INDICES, *summed_means).filter(is_class).sum(),
+            pl.col("ece").filter(~is_class).first(),
         )
         return sums.with_columns(
             pl.when(pl.col("weight") > 0).then(pl.col(summed_means)),

@@ -15,7 +15,9 @@ from polars_calib.streaming.passes import Selection
 
 WEIGHT = hidden("weight")
 JOINT_LOSS = hidden("joint loss")
-_OCCURRED = hidden("occurred")
+_OCCURRED, _TOP = hidden("occurred"), hidden("top")
+
+_Outcomes = list[tuple[pl.Expr, pl.Expr | None]]  # for each stream, whether the event happened and how many times
 
 
 class Stream(NamedTuple):
@@ -41,14 +43,16 @@ class Observing:
         by: Sequence[Column],
         *,
         joint_loss: Loss | None = None,
+        also_top_label: bool = False,
         where: pl.Expr | None = None,
     ) -> "Observing":
-        probabilities = forecasts.probabilities
-        columns = {hidden(f"forecast {place}"): values for place, values in enumerate(probabilities)}
+        forecasters = _forecasters(forecasts, also_top_label)
+        columns = {}
         streams: list[Stream] = []
-        for place, forecast in enumerate(list(columns)):
-            for event, copies in _outcomes(forecasts, place):
-                stream = Stream(place, forecast, hidden(f"event {len(streams)}"))
+        for place, (probability, outcomes) in enumerate(forecasters):
+            for event, copies in outcomes:
+                stream = Stream(place, hidden(f"forecast {place}"), hidden(f"event {len(streams)}"))
+                columns[stream.forecast] = probability
                 columns[stream.event] = event
                 if copies is not None:
                     stream = stream._replace(copies=hidden(f"copies {len(streams)}"))
@@ -57,11 +61,13 @@ class Observing:
         if forecasts.weight is not None:
             columns[WEIGHT] = forecasts.weight.floats
         if joint_loss is not None:
-            outcomes = [indicator(columns[stream.event]) for stream in streams]
-            columns[JOINT_LOSS] = pl.sum_horizontal(map(joint_loss.of, probabilities, outcomes))
-        steps = []
+            happened = [indicator(columns[stream.event]) for stream in streams]
+            columns[JOINT_LOSS] = pl.sum_horizontal(map(joint_loss.of, forecasts.probabilities, happened))
+        steps: list[dict[str, pl.Expr]] = []
         if forecasts.labels is not None:
             steps.append({_OCCURRED: pl.when(forecasts.complete).then(forecasts.occurred)})
+        if forecasts.top_label or also_top_label:
+            steps.append({_TOP: pl.max_horizontal(forecasts.probabilities)})
         selection = Selection(
             by=by, inputs=forecasts.inputs, rules=forecasts.rules, steps=steps, where=where, columns=columns
         )
@@ -82,8 +88,23 @@ class Observing:
         return pl.col(name)
 
 
-def _outcomes(forecasts: Forecasts, place: int) -> list[tuple[pl.Expr, pl.Expr | None]]:
-    """For each of this forecaster's streams, whether the event happened and how many times."""
+def _forecasters(forecasts: Forecasts, also_top_label: bool) -> list[tuple[pl.Expr, _Outcomes]]:
+    if forecasts.top_label:
+        return [_top_label(forecasts)]
+    found = [(p, _outcomes(forecasts, place)) for place, p in enumerate(forecasts.probabilities)]
+    if also_top_label:
+        found.append(_top_label(forecasts))
+    return found
+
+
+def _top_label(forecasts: Forecasts) -> tuple[pl.Expr, _Outcomes]:
+    """The largest probability, and whether its class happened. Of tied classes, the first is the one predicted."""
+    top = pl.col(_TOP)
+    predicted = pl.min_horizontal(pl.when(p == top).then(place) for place, p in enumerate(forecasts.probabilities))
+    return top, [(pl.col(_OCCURRED) == predicted, None)]
+
+
+def _outcomes(forecasts: Forecasts, place: int) -> _Outcomes:
     if forecasts.labels is not None:
         return [(pl.col(_OCCURRED) == place, None)]
     if forecasts.trials is None:

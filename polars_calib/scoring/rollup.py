@@ -1,6 +1,7 @@
 """Scores from stored bucket tables."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -12,7 +13,7 @@ from polars_calib.keys import describe
 from polars_calib.scoring.bucket_table import FORMAT, LOSS_SUMS, STORED_SUMS, Layout
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import loss_named
-from polars_calib.scoring.schemes import Exact, FixedScheme, Scheme, scheme_written_as
+from polars_calib.scoring.schemes import Exact, FixedScheme, Graded, Scheme, scheme_written_as
 from polars_calib.scoring.scores import named_scores, result_schema
 from polars_calib.streaming.passes import GROUP, Grouped, Selection, with_keys
 from polars_calib.streaming.sources import Source
@@ -49,7 +50,9 @@ def _rule_of(schema: Schema) -> str:
 
 def _scores(stored: Grouped[pl.DataFrame], rule: str) -> pl.DataFrame:
     table = stored.result
-    layout, scheme = _common_layout(table["layout"].unique(maintain_order=True).to_list())
+    layouts = _read_layouts(table["layout"].unique(maintain_order=True).to_list())
+    layout = _common_layout(layouts)
+    scheme = scheme_written_as(layout.buckets)
     _require_sound(table)
     names = list(layout.classes or table["forecast"].unique(maintain_order=True))
     forecaster = pl.col("forecast").replace_strict(names, range(len(names)), default=None, return_dtype=pl.Int64)
@@ -59,34 +62,58 @@ def _scores(stored: Grouped[pl.DataFrame], rule: str) -> pl.DataFrame:
     if layout.classes:
         _require_all_classes(names, table)
 
-    bucket = pl.col("lower")
-    if isinstance(scheme, FixedScheme):  # by number, since the last digit of an edge may differ between machines
-        bucket = scheme.index((pl.col("lower") + pl.col("upper")) / 2, nudge=1)
-    cells = table.lazy().group_by(GROUP, "forecaster", bucket=bucket).agg(pl.col(_SUMS).sum())
-    joint = layout.classes is not None
-    decomposition = Decomposition(loss=loss_named(rule, joint=joint), recalibrates=scheme.recalibrates, joint=joint)
+    cells = table.lazy().group_by(GROUP, "forecaster", bucket=_bucket(scheme, layouts)).agg(pl.col(_SUMS).sum())
+    classes = len(layout.classes or [])
+    loss = loss_named(rule, joint=bool(classes))
+    decomposition = Decomposition(loss=loss, recalibrates=scheme.recalibrates, classes=classes)
     return collect(named_scores(decomposition, decomposition.buckets(cells), names), table.height)
 
 
-def _common_layout(texts: list[str]) -> tuple[Layout, Scheme]:
+def _bucket(scheme: Scheme, layouts: dict[str, Layout]) -> pl.Expr:
+    if not isinstance(scheme, FixedScheme):
+        return pl.col("lower")
+    # By number, since the last digit of an edge may differ between machines.
+    middle = (pl.col("lower") + pl.col("upper")) / 2
+    coarse = [text for text, layout in layouts.items() if layout.buckets != repr(scheme)]
+    if scheme != Graded() or not coarse:
+        return scheme.index(middle, nudge=1)
+    has_coarse_rows = (pl.col("layout").is_in(coarse) & (pl.col("n") > 0)).any().over(GROUP)
+    return pl.when(has_coarse_rows).then(Graded.coarse.index(middle, nudge=1)).otherwise(scheme.index(middle, nudge=1))
+
+
+def _read_layouts(texts: list[str]) -> dict[str, Layout]:
     try:
-        fields = [json.loads(text) for text in texts]
-        newest = max(each["format"] for each in fields)
+        fields = {text: json.loads(text) for text in texts}
+        newest = max(each["format"] for each in fields.values())
         if newest > FORMAT:
             raise InputError(
                 f"A bucket table has format {newest}, and this release reads up to {FORMAT}. Upgrade polars-calib."
             )
-        layouts = [Layout(**each) for each in fields]
-        scheme = scheme_written_as(layouts[0].buckets)
+        layouts = {text: Layout(**each) for text, each in fields.items()}
+        return {text: replace(each, buckets=repr(scheme_written_as(each.buckets))) for text, each in layouts.items()}
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, SyntaxError, AttributeError) as error:
         raise InputError("A bucket table is damaged: its `layout` column is not what `buckets` wrote.") from error
-    if any(layout != layouts[0] for layout in layouts):
-        raise InputError(
-            f"These bucket tables do not line up: {' and '.join(texts[:2])}. Make them with the same options."
-        )
-    return layouts[0], scheme
+
+
+def _common_layout(layouts: dict[str, Layout]) -> Layout:
+    """`Graded` tables may stand beside those of the scheme that they nest in."""
+    if any(layout.buckets == repr(Graded()) for layout in layouts.values()):
+        layouts = {text: _as_graded(layout) for text, layout in layouts.items()}
+    first = next(iter(layouts))
+    for text, layout in layouts.items():
+        if layout != layouts[first]:
+            raise InputError(
+                f"These bucket tables do not line up: {first} and {text}. Make them with the same options."
+            )
+    return layouts[first]
+
+
+def _as_graded(layout: Layout) -> Layout:
+    if layout.buckets == repr(Graded.coarse):
+        return replace(layout, buckets=repr(Graded()))
+    return layout
 
 
 def _require_sound(table: pl.DataFrame) -> None:
@@ -106,7 +133,7 @@ def _require_whole(layout: Layout, keys: pl.DataFrame, table: pl.DataFrame) -> N
     if len(mixed):
         raise InputError(
             f"{layout.buckets} buckets depend on their own rows, so those in {describe(keys, mixed.to_numpy())} "
-            "do not line up. Store tables with fixed buckets, such as Nearest or LogOdds."
+            "do not line up. Store tables with fixed buckets, such as Graded or Nearest."
         )
 
 

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -83,6 +84,50 @@ class Nearest(FixedScheme):
 
     def label(self, index: pl.Expr) -> pl.Expr:
         return (index * self.step).round(14).clip(0, 1)
+
+
+def _quarter_octave(x: pl.Expr) -> pl.Expr:
+    """A float's exponent and its next two bits. They rise like its logarithm, at a fifth of the cost."""
+    return _whole_part(x.reinterpret(dtype=pl.Int64) // 2**50)
+
+
+def _quarter_octave_start(number: int) -> float:
+    octave, quarter = divmod(number, 4)
+    return (1 + quarter / 4) * 2.0 ** (octave - 1023)
+
+
+@dataclass(frozen=True)
+class Graded(FixedScheme):
+    """`Nearest(0.01)`, with the buckets within 4% of 0 and 1 cut again, four times in each halving of the distance.
+
+    Down to 1e-7, none spans more than 0.25 in log odds.
+    """
+
+    coarse: ClassVar[Nearest] = Nearest(0.01)
+    _CUTS: ClassVar[range] = range(3998, 4074)  # the quarter octaves that start from 8.9e-8 to 0.039
+
+    @property
+    def size(self) -> int:
+        return self.coarse.size + 2 * len(self._CUTS)
+
+    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+        """The number of edges below: the coarse ones, the cuts near 0, and the cuts near 1."""
+        to_one = (1 - 1e-15) - p  # a forecast on an edge goes up
+        return self.coarse.index(p, nudge) + self._last_cut(p) - self._last_cut(to_one) + len(self._CUTS)
+
+    def _last_cut(self, distance: pl.Expr) -> pl.Expr:
+        at_least = pl.max_horizontal(_quarter_octave(distance), self._CUTS[0] - 1)  # five times as fast as `clip`
+        return pl.min_horizontal(at_least, self._CUTS[-1])
+
+    def edge(self, index: pl.Expr) -> pl.Expr:
+        return self._as_edges().edge(index)
+
+    @classmethod
+    @cache
+    def _as_edges(cls) -> "Edges":
+        coarse = pl.select(cls.coarse.edge(pl.int_range(cls.coarse.size + 1))).to_series()
+        cuts = [_quarter_octave_start(number) for number in cls._CUTS]
+        return Edges(sorted([*coarse, *cuts, *(1 - cut for cut in cuts)]))
 
 
 @dataclass(frozen=True)
@@ -246,7 +291,7 @@ class Isotonic(OrderedScheme):
 Scheme = FixedScheme | OrderedScheme
 
 SCHEMES: dict[str, Any] = {
-    scheme.__name__: scheme for scheme in (Nearest, Uniform, Edges, LogOdds, Quantile, Exact, Isotonic)
+    scheme.__name__: scheme for scheme in (Graded, Nearest, Uniform, Edges, LogOdds, Quantile, Exact, Isotonic)
 }
 
 

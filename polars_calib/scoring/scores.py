@@ -1,12 +1,14 @@
 """The `score` table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from polars_calib.errors import InputError
 from polars_calib.frames import Schema, collect, floats
 from polars_calib.inputs.columns import Column, require_room, schema_of
 from polars_calib.inputs.forecasts import Forecasts
@@ -15,7 +17,7 @@ from polars_calib.scoring.bucket_sums import BucketSums
 from polars_calib.scoring.counting import Counting
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Loss, loss_named
-from polars_calib.scoring.schemes import Scheme, require_scheme
+from polars_calib.scoring.schemes import Exact, Scheme, require_scheme
 from polars_calib.scoring.terms import Terms
 from polars_calib.scoring.uncertainty import intervals, uncertainty_columns
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
@@ -61,12 +63,14 @@ class Scoring:
     def __post_init__(self) -> None:
         require_scheme(self.scheme)
         loss_named(self.rule)
+        if self.per_class and self.forecasts.top_label:
+            raise InputError("`per_class=True` and `top_label=True` score different things. Use one.")
         if self.confidence is not None:
             require_confidence(self.confidence)
 
     @property
     def joint(self) -> bool:
-        return self.forecasts.labels is not None and not self.per_class
+        return self.forecasts.labels is not None and not self.per_class and not self.forecasts.top_label
 
     @cached_property
     def loss(self) -> Loss:
@@ -80,8 +84,13 @@ class Scoring:
         return Counting(forecasts=self.forecasts, by=self.by, scheme=self.scheme, terms=terms, joint=self.joint)
 
     @cached_property
+    def _counting_for_ece(self) -> Counting:
+        return replace(self.counting, also_top_label=self.joint)
+
+    @cached_property
     def decomposition(self) -> Decomposition:
-        return Decomposition(loss=self.loss, recalibrates=self.scheme.recalibrates, joint=self.joint)
+        classes = len(self.forecasts.names) if self.joint else 0
+        return Decomposition(loss=self.loss, recalibrates=self.scheme.recalibrates, classes=classes)
 
     @property
     def schema(self) -> Schema:
@@ -93,18 +102,18 @@ class Scoring:
     def run(self, source: Source) -> Any:
         only_expressions = self.confidence is None and self.forecasts.positive is None
         return source.summary(
-            self.counting.as_pass(source),
+            self._counting_for_ece.as_pass(source),
             partial(self._finish, source),
             self.schema,
             finish_plan=self._finish_plan if only_expressions else None,
         )
 
     def _finish_plan(self, table: pl.LazyFrame) -> pl.LazyFrame:
-        buckets = self.decomposition.buckets(self.counting.cells(table, groups=1))
+        buckets = self.decomposition.buckets(self._counting_for_ece.cells(table, groups=1))
         return named_scores(self.decomposition, buckets, self.forecasts.names).drop(GROUP)
 
     def _finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
-        cells = self.counting.finish(source, counted)
+        cells = self._counting_for_ece.finish(source, counted)
         return with_keys(counted.keys, self.scores(cells, groups=counted.keys.height, rows=counted.result.height))
 
     def scores(self, cells: pl.LazyFrame, *, groups: int, rows: int) -> pl.DataFrame:
@@ -114,7 +123,9 @@ class Scoring:
             return collect(named_scores(self.decomposition, buckets, self.forecasts.names), rows)
         collected = collect(buckets, rows)
         scores = collect(named_scores(self.decomposition, collected.lazy(), self.forecasts.names), rows)
-        sums = BucketSums(collected, groups, len(self.forecasts.columns))
+        sums = BucketSums(collected, groups, len(self.forecasts.names))
         estimates = {name: floats(scores.get_column(name)) for name in score_columns(self.loss)}
         found = intervals(sums, estimates, self.decomposition, self.confidence)
+        if isinstance(self.scheme, Exact):  # more rows would not fill its buckets, so the lower end would stay at 0
+            found["calibration_lower"][np.isnan(found["calibration_upper"])] = np.nan
         return scores.hstack([pl.Series(name, values, nan_to_null=True) for name, values in found.items()])

@@ -13,6 +13,9 @@ LOG_ODDS_EDGE = 1e-12  # how far inside (0, 1) the test takes a certain forecast
 # The terms whose sum over the events alone is needed too, and that sum's name. `w2` is the squared weight.
 _EVENT_PARTS = {"n": "events", "weight": "event_weight"}
 _SECOND_ORDER_EVENT_PARTS = {"w2": "event_w2", "w2_forecast": "event_w2_forecast", "w2_loss": "event_w2_loss"}
+# The variances and covariance of the test's two scores: as the forecasts claim them, and as the rows show them.
+CLAIMED = ("level_variance", "level_slope_covariance", "slope_variance")
+SANDWICH = ("level_squares", "level_slope_products", "slope_squares")
 # Without weights, these sums equal others.
 _UNWEIGHTED = {"weight": "n", "w2": "n", "w2_forecast": "forecast_sum", "w2_loss": "loss_sum"}
 
@@ -50,7 +53,7 @@ class Terms:
         terms["loss_sum"] = times(loss, mass)
         if self.confidence:
             terms |= self._for_intervals(rows, loss)
-            terms |= _for_test(rows)
+            terms |= _for_test(rows, weighted=self.weighted)
         return terms
 
     def _finite_without_mass(self, loss: Values, mass: Values | None) -> Values:
@@ -77,6 +80,8 @@ class Terms:
 
     @property
     def _wanted_event_parts(self) -> dict[str, str]:
+        if self.confidence and self.weighted:
+            return _EVENT_PARTS | _SECOND_ORDER_EVENT_PARTS | {name: f"event_{name}" for name in CLAIMED + SANDWICH}
         if self.confidence:
             return _EVENT_PARTS | _SECOND_ORDER_EVENT_PARTS
         return _EVENT_PARTS
@@ -110,7 +115,7 @@ def _squared_weight(rows: Observations) -> Values | None:
     return rows.weight * rows.mass
 
 
-def _for_test(rows: Observations) -> dict[str, Values]:
+def _for_test(rows: Observations, *, weighted: bool) -> dict[str, Values]:
     """The score of a logistic recalibration's slope, and the moments of its two scores if the forecasts are true."""
     inner = rows.forecast.clip(LOG_ODDS_EDGE, 1 - LOG_ODDS_EDGE)
     log_odds = log(inner / (1 - inner))
@@ -119,10 +124,16 @@ def _for_test(rows: Observations) -> dict[str, Values]:
     fourth_cumulant = level_variance * (1 - 6 * variance)
     if rows.weight is not None:
         fourth_cumulant = fourth_cumulant * rows.weight**2
-    return {
+    terms = {
         "slope_score": times((rows.outcome - rows.forecast) * log_odds, rows.mass),
         "level_variance": level_variance,
         "level_slope_covariance": level_variance * log_odds,
         "slope_variance": level_variance * log_odds * log_odds,
         "fourth_cumulant": fourth_cumulant,
     }
+    if weighted:
+        squared_error = times((rows.outcome - rows.forecast) ** 2, _squared_weight(rows))
+        products = [squared_error, squared_error * log_odds, squared_error * log_odds * log_odds]
+        terms |= dict(zip(SANDWICH, products, strict=True))
+        terms["level_fourth_powers"] = squared_error * ((rows.outcome - rows.forecast) * rows.weight) ** 2
+    return terms

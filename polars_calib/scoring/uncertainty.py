@@ -1,6 +1,7 @@
 """Intervals for the scores, from sums alone. docs/scoring.md gives the formulas and their sources."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from polars_calib.scoring.bucket_sums import BucketSums, effective_size
 from polars_calib.scoring.calibration_test import calibration_test
 from polars_calib.scoring.decomposition import PARTS, Decomposition
 from polars_calib.scoring.losses import Loss
+from polars_calib.scoring.sampling import Sampling
 
 Interval = tuple[Array, Array]
 ONE_ROW = 1 + 1e-9  # an effective size up to this is a single row
@@ -58,8 +60,9 @@ class _Noise:
         self.forecast = sums["mean_forecast"]
         self.observed = sums["observed"]
         self.share = divide(sums["weight"], sums.weight[sums.owner], 0)
-        self.bucket_size = np.nan_to_num(effective_size(sums["weight"], sums["w2"]), nan=1)
-        self.single = self.bucket_size < ONE_ROW
+        self.sampling = Sampling(sums)
+        self.rows = np.nan_to_num(effective_size(sums["weight"], sums["w2"]), nan=1)
+        self.single = self.rows < ONE_ROW
         # Buckets that mostly hold one row cannot tell noise from miscalibration.
         self.too_sparse = sums.total(self.share * self.single) > 0.5
 
@@ -95,19 +98,39 @@ class _Noise:
         constant = self.loss.divergence(forecast, observed) - by_forecast * forecast - by_outcome * observed
         return _Influence(constant=constant, forecast=by_forecast, outcome=by_outcome)
 
-    def bias(self) -> Array:
-        """What noise in its observed rate is expected to add to each bucket's divergence."""
+    @cached_property
+    def _thinned_bias(self) -> Array:
+        rate, weight, size, _ = self.sampling.unthinned
+        bias = self.loss.entropy(rate) / size if self.loss.bounded else _log_bias(rate, size)
+        return bias * weight / self.sums["weight"]
+
+    def _bias(self, if_single: Array) -> Array:
+        """What noise in its observed rate is expected to move from each bucket's entropy to its divergence."""
         if self.loss.bounded:
-            bias = self.observed * (1 - self.observed) / (self.bucket_size - 1)  # Ferro and Fricker
+            bias = self.loss.entropy(self.observed) / (self.rows - 1)  # Ferro and Fricker
         else:
-            bias = _log_bias(self.forecast, self.bucket_size)
-        return np.where(self.single, 0, bias)
+            bias = _log_bias(self.forecast, self.rows)
+        thinned_bias = np.where(self.sampling.unthinned.emptied, self._divergence, self._thinned_bias)
+        return np.where(self.sampling.thinned, thinned_bias, np.where(self.single, if_single, bias))
+
+    @cached_property
+    def _divergence(self) -> Array:
+        return _finite(self.loss.divergence(self.forecast, self.observed))
+
+    def divergence_bias(self) -> Array:
+        """For all that a bucket of one row can show, its divergence is noise."""
+        return self._bias(if_single=self._divergence)
+
+    def entropy_bias(self) -> Array:
+        """A bucket of one row is given the noise that its forecast claims."""
+        return self._bias(if_single=self.loss.entropy(self.forecast))
 
     def second_order(self) -> Array:
         """The variance that remains in a sum of divergences when their true value is 0."""
         nearer_half = np.abs(self.forecast - 0.5) < np.abs(self.observed - 0.5)
         rate = np.where(nearer_half, self.forecast, self.observed)
-        noise = np.nan_to_num(self.loss.curvature(rate) * rate * (1 - rate)) / self.bucket_size
+        noise = np.nan_to_num(self.loss.curvature(rate) * rate * (1 - rate)) / self.rows
+        noise = np.where(self.sampling.thinned, 2 * self._thinned_bias, noise)
         return self.sums.total((self.share * noise) ** 2 / 2)
 
 
@@ -126,11 +149,11 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
     loss = decomposition.loss
     noise = _Noise(sums, loss)
     nothing = np.full(len(scores["n"]), np.nan)
-    bias = noise.mean(noise.bias())
+    bias = noise.mean(noise.divergence_bias())
     p_value = calibration_test(sums).p_value
     size = sums.size
     if decomposition.joint:
-        ends = {loss.column: _joint_score(sums, loss, scores[loss.column], z)}
+        ends = {loss.column: _joint_score(noise, scores[loss.column], z)}
         # A multiclass log score has no part that belongs to one class alone, so nothing to correct by class.
         bias = sums.by_class(bias).sum(axis=1) if loss.bounded else nothing
         p_value = np.minimum(sums.by_class(p_value).min(axis=1) * sums.forecasters, 1)
@@ -145,9 +168,9 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
     columns = {}
     for name in [loss.column, *PARTS]:
         lower, upper = ends.get(name, (nothing, nothing))
-        valid = (size > ONE_ROW) & np.isfinite(scores[name]) & np.isfinite(lower + upper)
-        columns[f"{name}_lower"] = np.where(valid, np.minimum(lower, scores[name]), np.nan)
-        columns[f"{name}_upper"] = np.where(valid, np.maximum(upper, scores[name]), np.nan)
+        valid = (size > ONE_ROW) & np.isfinite(scores[name])
+        columns[f"{name}_lower"] = np.where(valid & np.isfinite(lower), np.minimum(lower, scores[name]), np.nan)
+        columns[f"{name}_upper"] = np.where(valid & np.isfinite(upper), np.maximum(upper, scores[name]), np.nan)
     return columns | {"calibration_debiased": scores["calibration"] - bias, "calibration_p_value": p_value}
 
 
@@ -156,15 +179,15 @@ def _wald(estimate: Array, variance: Array, z: float, least: float = 0, most: fl
     return np.maximum(estimate - half, least), np.minimum(estimate + half, most)
 
 
-def _unseen(losses: Iterable[Array], score: Array, size: Array, z: float) -> Array:
+def _unseen(losses: Iterable[Array], score: Array, sizes: Iterable[Array], z: float) -> Array:
     """The variance from z^2 / 2 imagined rows with each loss, so that a sample without events still has some."""
-    squares = [_finite(loss - score) ** 2 for loss in losses]
-    return z * z / 2 * np.sum(squares, axis=0) / size**2
+    squares = [(_finite(loss - score) / size) ** 2 for loss, size in zip(losses, sizes, strict=True)]
+    return z * z / 2 * np.sum(squares, axis=0)
 
 
 def _unseen_outcomes(noise: _Noise, scores: Sums, z: float) -> Array:
     losses = [noise.loss.of(scores["mean_forecast"], outcome) for outcome in (0.0, 1.0)]
-    return _unseen(losses, scores[noise.loss.column], noise.sums.size, z)
+    return _unseen(losses, scores[noise.loss.column], noise.sampling.outcome_sizes, z)
 
 
 def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
@@ -173,7 +196,7 @@ def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     score, uncertainty = scores[loss.column], scores["uncertainty"]
     score_variance = noise.variance(_Influence(loss=1.0)) + _unseen_outcomes(noise, scores, z)
 
-    low, high = wilson(scores["base_rate"], noise.sums.size, z)
+    low, high = wilson(scores["base_rate"], noise.sampling.size(scores["base_rate"]), z)
     least_uncertainty = np.minimum(loss.entropy(low), loss.entropy(high))
     most_uncertainty = loss.entropy(np.clip(0.5, low, high))
 
@@ -190,9 +213,9 @@ def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
 
 def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     loss, base_rate = noise.loss, scores["base_rate"]
-    # A bucket of one row cannot show its own noise, so it is given the noise that its forecast claims.
-    bias = noise.mean(np.where(noise.single, loss.entropy(noise.forecast), noise.bias()))
-    base_bias = np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate)) / (2 * noise.sums.size)
+    bias = noise.mean(noise.entropy_bias())
+    base_noise = np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate))
+    base_bias = base_noise / (2 * noise.sampling.size(base_rate))
     floor = noise.second_order()
 
     on_calibration = noise.divergence()
@@ -202,11 +225,20 @@ def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     classification_variance = noise.variance(on_classification) + floor + _unseen_outcomes(noise, scores, z)
     remainder_variance = np.where(noise.too_sparse, np.nan, noise.variance(on_remainder))
     return {
-        "calibration": _near_zero(scores["calibration"], bias, noise.variance(on_calibration), floor, z),
+        "calibration": _calibration(noise, scores["calibration"], noise.variance(on_calibration), floor, z),
         "resolution": _near_zero(scores["resolution"], bias - base_bias, noise.variance(on_resolution), floor, z),
         "classification": _wald(scores["classification"] + bias, classification_variance, z),
         "within_bucket": _wald(scores["within_bucket"], remainder_variance, z, least=-np.inf),
     }
+
+
+def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, z: float) -> Interval:
+    """Buckets of one row prove no fault, and rule none out. So there is a lower end however many there are."""
+    bias = noise.divergence_bias()
+    lower, _ = _near_zero(estimate, noise.sums.total(noise.share * bias), variance, floor, z)
+    least_bias = np.minimum(bias, noise.entropy_bias())
+    _, upper = _near_zero(estimate, noise.mean(least_bias), variance, floor, z)
+    return lower, upper
 
 
 def _near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: float) -> Interval:
@@ -221,8 +253,9 @@ def _near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: f
     return np.maximum(middle - half, 0), middle + half
 
 
-def _joint_score(sums: BucketSums, loss: Loss, score: Array, z: float) -> Interval:
+def _joint_score(noise: _Noise, score: Array, z: float) -> Interval:
     """The interval of a multiclass score. Its classes share their rows, so the first has the weights of all."""
+    sums, loss = noise.sums, noise.loss
     weight = sums.by_class(sums.weight)[:, 0]
     size = sums.by_class(sums.size)[:, 0]
     w2 = sums.by_class(sums.total("w2"))[:, 0]
@@ -234,4 +267,5 @@ def _joint_score(sums: BucketSums, loss: Loss, score: Array, z: float) -> Interv
     means = sums.by_class(sums.total("forecast_sum") / sums.weight).T
     if_absent, if_present = loss.of(means, 0.0), loss.of(means, 1.0)
     if_each_occurs = if_absent.sum(axis=0) - if_absent + if_present
-    return _wald(score, variance + _unseen(if_each_occurs, score, size, z), z, most=2 * loss.most)
+    sizes = sums.by_class(noise.sampling.outcome_sizes[1]).T
+    return _wald(score, variance + _unseen(if_each_occurs, score, sizes, z), z, most=2 * loss.most)

@@ -94,7 +94,6 @@ class Solution(NamedTuple):
     x: Array
     sums: Sums
     gap: Array
-    last_reach: Array
 
 
 def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES) -> Solution:
@@ -108,7 +107,7 @@ def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES
         if passes >= FIRST_CHECK and passes % CHECK_EVERY == 0:
             problem.check(search.point.x, step, search.active)
         search.try_step(step, reach)
-    return Solution(search.point.x, search.point.sums, search.point.gap, search.last_reach)
+    return Solution(search.point.x, search.point.sums, search.point.gap)
 
 
 class _Search:
@@ -118,7 +117,6 @@ class _Search:
         self._problem = problem
         self._tol = tol
         self.point = Point.at(problem, x, problem.measure(x, np.ones(problem.size, bool), curvature=True))
-        self.last_reach = np.zeros(problem.size)
         self._radius = np.full(problem.size, FIRST_RADIUS)
         self._growth = np.full(problem.size, MOST_GROWTH)
         self._leaping = np.zeros(problem.size, bool)
@@ -152,7 +150,6 @@ class _Search:
         trial = Point.at(problem, x, self.point.sums | measured)
         accepted = active & self._is_better(trial, step, reach)
         self._move(trial, accepted)
-        self.last_reach = np.where(accepted, reach, self.last_reach)
         self._resize_region(grown=accepted & ~self._leaping, refused=active & ~accepted, reach=reach)
 
     def _with_leaps(self, step: Array) -> Array:

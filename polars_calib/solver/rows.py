@@ -47,7 +47,9 @@ class Block(NamedTuple):
         return self.values.shape[1]
 
     def take(self, rows: Array | slice) -> "Block":
-        weight, cells = (None if array is None else array[rows] for array in (self.weight, self.cells))
+        weight, cells = (
+            None if array is None else np.ascontiguousarray(array[rows]) for array in (self.weight, self.cells)
+        )
         return Block(np.ascontiguousarray(self.values[:, rows]), weight, cells)
 
     def per_row(self, by_cell: Array) -> Array:

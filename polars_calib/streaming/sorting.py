@@ -101,11 +101,15 @@ class Sorter:
             page = run.take(slice(start, start + PAGE_ROWS))
             self._pages.append(_Page(page.group_at(0), int(page.keys[0]), self._spool.append(page.arrays)))
 
+    def _read(self, page: _Page) -> Rows:
+        """A copy, since each array that is mapped from the file holds a file descriptor."""
+        return Rows.of([None if array is None else array.copy() for array in self._spool[page.place]])
+
     def _merge(self) -> Iterator[Rows]:
         pages = sorted(self._pages)
         step = max(int(self._run_rows) // PAGE_ROWS, 1)
         for start in range(0, len(pages), step):
-            self._waiting += [Rows.of(self._spool[page.place]) for page in pages[start : start + step]]
+            self._waiting += [self._read(page) for page in pages[start : start + step]]
             run = self._sort_waiting()
             ready = run.height
             if start + step < len(pages):

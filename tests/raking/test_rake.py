@@ -157,7 +157,9 @@ def test_unmatched_weightless_and_null_groups(call):
         call(frame, "rake", targets, by="g", weight="w")
     found = call(frame, "rake", targets, by="g", weight="w", unmatched="keep")
     assert found["a", "b"].row(0) == approx((0.1, 0.9)) and found[1:].equals(frame[1:])
-    assert call(frame, "rake", targets.clear(), by="g", unmatched="keep").equals(frame)
+    for unrelated in (targets.clear(), targets.tail(1).with_columns(a=0.5, b=0.5)):
+        with pytest.raises(calib.InputError, match="No group at all"):
+            call(frame, "rake", unrelated, by="g", unmatched="keep")
 
 
 def test_empty_frames_and_other_number_types(call, voters, county_totals):

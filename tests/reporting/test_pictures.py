@@ -82,6 +82,16 @@ def test_the_report_shows_the_score(voters, tmp_path, forecast, outcome, options
     assert f"{score:.3f}" in (page := (tmp_path / "r.html").read_text()) and "NaN" not in page
 
 
+@pytest.mark.parametrize("scheme", [None, calib.Isotonic()], ids=repr)
+def test_the_report_does_not_offer_to_remove_noise(forecasters, tmp_path, scheme):
+    path = tmp_path / "r.html"
+    forecasters.slice(200, 200).calib.report("calibrated", "won", path=path, buckets=scheme)
+    assert "nothing shows it to be more than noise" in path.read_text()
+    assert "Score (lower is better): 0; forecast: calibrated; variable: Calibration" in path.read_text()
+    forecasters.calib.report("overconfident", "won", path=path, buckets=scheme)
+    assert "nothing shows it" not in path.read_text()
+
+
 def test_nothing_to_report(games, tmp_path):
     with pytest.raises(calib.InputError, match="nothing to report"):
         games.clear().calib.report("p", "y", path=tmp_path / "r.html")

@@ -25,7 +25,10 @@ def test_stored_days_roll_up_to_the_score_of_their_rows(call, games, scheme, opt
 def test_multiclass_tables(call, voters, options):
     classes = {name: name for name in ["white", "black", "other"]}
     stored = voters.calib.buckets(classes, "race", by="county", **options)
-    assert_frame_equal(call(stored, "rollup"), voters.calib.score(classes, "race", **options))
+    expected = voters.calib.score(classes, "race", **options)
+    if not options.get("per_class"):  # the tables lack the top label
+        expected = expected.with_columns(ece=pl.lit(None, pl.Float64))
+    assert_frame_equal(call(stored, "rollup"), expected)
 
 
 @pytest.mark.parametrize("other", [{"buckets": calib.Uniform(10)}, {"weight": "w"}, {"rule": "log"}])
@@ -55,3 +58,15 @@ def test_buckets_cut_from_the_data_cannot_be_pooled(call, games, scheme):
 def test_newer_and_damaged_tables_are_refused(call, games, change, message):
     with pytest.raises(calib.InputError, match=message):
         call(games.calib.buckets("p", "y").with_columns(change), "rollup")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_graded_tables_pool_with_coarser_ones_in_the_groups_that_have_both(call, games, order):
+    games = games.with_columns(pl.col("q") ** 2)
+    old = games.head(1000).filter(g="a")
+    new = pl.concat([games.head(1000).filter(pl.col("g") != "a"), games.tail(2000)])
+    tables = [old.calib.buckets("q", "y", by="g", buckets=calib.Nearest(0.01)), new.calib.buckets("q", "y", by="g")]
+    coarse, fine = (games.calib.score("q", "y", by="g", buckets=each) for each in (calib.Nearest(0.01), calib.Graded()))
+    assert_frame_equal(call(pl.concat(tables[::order]), "rollup", by="g"), pl.concat([coarse[0], fine[1:]]))
+    with pytest.raises(calib.InputError, match="do not line up"):
+        call(pl.concat([tables[1], old.calib.buckets("q", "y", by="g", buckets=calib.Nearest(0.1))]), "rollup")

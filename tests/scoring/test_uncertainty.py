@@ -74,8 +74,9 @@ def test_formulas_against_direct_computation(call, games):
     found = call(games, "score", "p", "y", confidence=0.9).row(0, named=True)
     p, y = games["p"].to_numpy(), games["y"].to_numpy()
     assert found["brier_upper"] - found["brier"] == approx(stats.norm.ppf(0.95) * stats.sem((p - y) ** 2), rel=1e-3)
-    buckets = games.calib.buckets("p", "y").filter(pl.col("n") > 1)
-    bias = (buckets["n"] / (buckets["n"] - 1) * buckets["observed"] * (1 - buckets["observed"])).sum() / games.height
+    n, observed = pl.col("n"), pl.col("observed")
+    noise = pl.when(n > 1).then(n / (n - 1) * observed * (1 - observed)).otherwise("calibration_index")
+    bias = games.calib.buckets("p", "y").select(noise.sum()).item() / games.height
     assert found["calibration_debiased"] == approx(found["calibration"] - bias)
     design = np.column_stack([np.ones(len(p)), logit(p)])
     score, information = design.T @ (y - p), (design.T * p * (1 - p)) @ design

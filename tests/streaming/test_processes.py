@@ -72,3 +72,16 @@ def test_peak_memory_does_not_grow_with_the_rows(script, job):
     )
     fewer, more = map(int, printed.split())
     assert more - fewer < 130
+
+
+def test_sorting_on_disk_needs_few_file_descriptors(script):
+    printed = script("""
+        import resource
+        from polars_calib.streaming import sorting, spool
+        spool.MEMORY_BYTES, sorting.PAGE_ROWS = 5_000_000, 100
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        rng = np.random.default_rng(0)
+        rows = pl.LazyFrame({"p": rng.random(300_000), "y": rng.random(300_000) < 0.5, "w": 1.0})
+        print(rows.calib.score("p", "y", weight="w", buckets=calib.Isotonic()).collect()["n"].item())
+    """)
+    assert printed.split() == ["300000"]
