@@ -149,7 +149,8 @@ class ClassShifts(Balancing):
             given = sum_by(margin.of_cell, first, margin.keys.height)
             short = np.cumsum(asked, axis=0) > np.cumsum(given, axis=0) * (1 + self._tol)
             # The same gap seen from the other classes, which may be so small that only they can show it.
-            short[:-1] |= (np.cumsum(given[::-1], axis=0) > np.cumsum(asked[::-1], axis=0) * (1 + self._tol))[-2::-1]
+            rest_given, rest_asked = (np.cumsum(each[::-1], axis=0)[::-1] for each in (given, asked))
+            short[:-1] |= rest_given[1:] > rest_asked[1:] * (1 + self._tol)
             short[-1] = False
             short &= active[self.owner[margin.span]]
             if short.any():
@@ -158,7 +159,8 @@ class ClassShifts(Balancing):
     def _shortfall(self, margin: Levels, short: Array, order: Array, asked: Array, given: Array) -> InfeasibleError:
         levels = np.flatnonzero(short.any(axis=0))
         level = levels[0]
-        top, weight = slice(np.argmax(short[:, level]) + 1), given[:, level].sum()
+        top = slice(np.argmax(short[:, level]) + 1)
+        weight = given[:, level].sum()
         others = f" The same holds for {describe(margin.keys, levels[1:])}." if len(levels) > 1 else ""
         return InfeasibleError(
             f"In {describe(margin.keys, levels[:1])}, the targets ask for "

@@ -1,5 +1,6 @@
 """Charts of a `Fit`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,14 +51,14 @@ def _shares(shares: pl.DataFrame) -> Spec:
 
 
 def _shifts(fit: FitRecord) -> Spec:
-    levels, rows = {"least": 0, "low": 0.25, "median": 0.5, "high": 0.75, "most": 1}, []
+    levels = {"least": 0, "low": 0.25, "median": 0.5, "high": 0.75, "most": 1}
+    rows = []
     for name in fit.columns[:MOST_CLASSES]:
         shifts = floats(fit.table[name])
         shifts = shifts[np.isfinite(shifts)]
         if len(shifts):
-            rows.append(
-                {"class": printable(name), **{key: float(np.quantile(shifts, level)) for key, level in levels.items()}}
-            )
+            quantiles = {key: float(np.quantile(shifts, level)) for key, level in levels.items()}
+            rows.append({"class": printable(name), **quantiles})
     y, x = category("class", title=None), {"title": "Shift in log odds"}
     layers = [
         {
@@ -79,14 +80,16 @@ def _shifts(fit: FitRecord) -> Spec:
 
 def _curves(fit: FitRecord) -> Spec:
     """For several classes, the curve of one class when the others share the rest equally."""
-    keys = select(fit.diagnostics, fit.by)[np.sort(np.argsort(-floats(fit.diagnostics["weight"]))[:MOST_CURVES])]
+    largest = np.argsort(-floats(fit.diagnostics["weight"]))[:MOST_CURVES]
+    keys = select(fit.diagnostics, fit.by)[np.sort(largest)]
     grid = np.linspace(0, 1, 201)
     if fit.method == "isotonic":
         grid *= min(1.25 * floats(fit.table["forecast"]).max(), 1) or 1
     group, p = np.repeat(np.arange(keys.height), len(grid)), np.tile(grid, keys.height)
     first, *others = fit.columns
     rows = frame_of([*keys[group], pl.Series(first, p), *(pl.Series(name, (1 - p) / len(others)) for name in others)])
-    recalibrated = Eager(rows).transform(applying_curves(fit, rows.schema, suffix="", unmatched="raise"))
+    as_named = replace(fit, formulas={})  # these rows hold the computed columns already
+    recalibrated = Eager(rows).transform(applying_curves(as_named, rows.schema, suffix="", unmatched="raise"))
     names = labels(keys)
     points = pl.DataFrame({"group": pl.Series(names).gather(group), "forecast": p, "recalibrated": recalibrated[first]})
     axis = {"format": "~p", "tickCount": 5}

@@ -15,6 +15,7 @@ from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.style import Spec, category, number
 from polars_calib.scoring.bucket_table import with_intervals
 from polars_calib.scoring.decomposition import rate
+from polars_calib.scoring.schemes import Graded
 from polars_calib.streaming.passes import GROUP
 from polars_calib.text import printable
 
@@ -54,7 +55,9 @@ def diagram(
     if not panels:
         raise InputError("There is nothing to draw: no row has a forecast, an outcome and a weight above 0.")
     points = {key: _points(buckets, evidence) for key, buckets in panels.items()}
-    axis = _Axis(pl.concat(points.values()), log_odds)
+    # On log-odds axes, each bar should hold the same number of buckets.
+    bar_width = np.log(2) if isinstance(evidence.scoring.scheme, Graded) else 0.5
+    axis = _Axis(pl.concat(points.values()), log_odds, bar_width)
     marks = [
         frame.with_columns(group=pl.lit(group), forecaster=pl.lit(printable(name)))
         for (group, name), buckets in panels.items()
@@ -101,8 +104,10 @@ def _points(buckets: pl.DataFrame, evidence: Evidence) -> pl.DataFrame:
 class _Axis:
     """The scale that both axes share: probabilities, or their log odds labelled as probabilities."""
 
-    def __init__(self, points: pl.DataFrame, log_odds: bool) -> None:
-        self._log_odds, self.ends = log_odds, (0.0, 1.0)
+    def __init__(self, points: pl.DataFrame, log_odds: bool, bar_width: float) -> None:
+        self._log_odds = log_odds
+        self._bar_width = bar_width
+        self.ends = (0.0, 1.0)
         if log_odds:
             values = np.concatenate([points["forecast"], points["observed"]])
             inner = np.clip(values[(values > 0) & (values < 1)], 1e-12, 1 - 1e-12)
@@ -110,8 +115,10 @@ class _Axis:
             self.ends = (float(odds.min() - 0.8), float(odds.max() + 0.8))
 
     def position(self, p: Array) -> Array:
-        with np.errstate(divide="ignore"):
-            return np.clip(np.log(p) - np.log1p(-np.minimum(p, 1)) if self._log_odds else p, *self.ends)
+        if self._log_odds:
+            with np.errstate(divide="ignore"):
+                p = np.log(p) - np.log1p(-np.minimum(p, 1))
+        return np.clip(p, *self.ends)
 
     def place(self, points: pl.DataFrame) -> pl.DataFrame:
         names = {"x": "forecast", "y": "observed", "y_low": "low", "y_high": "high"}
@@ -119,7 +126,7 @@ class _Axis:
 
     def bars(self, buckets: pl.DataFrame) -> pl.DataFrame:
         start, span = self.ends[0], self.ends[1] - self.ends[0]
-        width = 0.5 if self._log_odds and span < 25 else span / BARS
+        width = self._bar_width if self._log_odds and span < 25 else span / BARS
         lower, upper, weights = (floats(buckets[name]) for name in ("lower", "upper", "weight"))
         middle = floats(buckets["forecast_sum"]) / weights
         if (upper - lower).max() < 0.07:
@@ -142,7 +149,12 @@ class _Axis:
         return number(field, title=title, axis=axis, scale={"domain": list(self.ends), "nice": False, "zero": False})
 
     def _ticks(self) -> Sequence[float]:
-        steps = [1, 2, 5] if self.ends[1] - self.ends[0] < 4.5 else [1, 3] if self.ends[1] - self.ends[0] < 7 else [1]
+        span = self.ends[1] - self.ends[0]
+        steps = [1]
+        if span < 4.5:
+            steps = [1, 2, 5]
+        elif span < 7:
+            steps = [1, 3]
         small = np.array([step * 10.0**-power for power in range(1, 13) for step in steps])
         odds = np.log(small / (1 - small))
         ticks = np.unique(np.concatenate([odds, [0], -odds]))
