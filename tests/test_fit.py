@@ -1,12 +1,15 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 
+STORED = Path(__file__).parent / "stored"
 CLASSES = {name: name for name in ["white", "black", "other"]}
 FITS = {
     "zero target": lambda c: c.fit_rake({"white": 0.7, "black": 0, "other": 0.3}, by="county", floor=0.01),
@@ -62,6 +65,26 @@ def test_newer_and_foreign_files_are_refused(voters, tmp_path):
     voters.write_parquet(path := tmp_path / "fit.parquet")
     with pytest.raises(calib.InputError, match="not a fit"):
         calib.read_fit(path)
-    voters.write_parquet(path, metadata={"polars_calib": json.dumps({"format": 2})})
-    with pytest.raises(calib.InputError, match="newer fit format 2"):
+    voters.write_parquet(path, metadata={"polars_calib": json.dumps({"format": 3})})
+    with pytest.raises(calib.InputError, match="newer fit format 3"):
         calib.read_fit(path)
+
+
+def test_the_footer_does_not_grow_with_the_groups(tmp_path):
+    groups = 50_000
+    rows = pl.DataFrame({"group": np.arange(groups), "p": np.random.default_rng(0).uniform(0.1, 0.9, groups)})
+    fit = rows.calib.fit_rake({"p": 0.5}, by="group")
+    path = tmp_path / "fit.parquet"
+    fit.write_parquet(path)
+    assert pq.read_metadata(path).serialized_size < 5000
+    assert_frame_equal(pl.from_arrow(pq.read_table(path)), fit.table, check_exact=True)
+    assert_frame_equal(calib.read_fit(path).diagnostics, fit.diagnostics, check_exact=True)
+
+
+@pytest.mark.parametrize("method", ["rake", "isotonic"])
+def test_the_samples_of_both_formats_hold_the_same_fit(voters, method):
+    old = calib.read_fit(STORED / f"{method}_fit_format_1.parquet")
+    new = calib.read_fit(STORED / f"{method}_fit_format_2.parquet")
+    assert_frame_equal(new.table, old.table, check_exact=True)
+    assert_frame_equal(new.diagnostics, old.diagnostics, check_exact=True)
+    assert_frame_equal(voters.calib.apply(new), voters.calib.apply(old), check_exact=True)

@@ -18,9 +18,11 @@ from polars_calib.keys import require_matching_types
 from polars_calib.storage.publishing import publishing, read_bytes
 from polars_calib.text import listing
 
-FORMAT = 1
+FORMAT = 2
 _SETTINGS = "polars_calib"
-_DIAGNOSTICS = "polars_calib.diagnostics"
+_DIAGNOSTICS = "polars_calib.diagnostics"  # format 1 kept them in the footer, which readers limit in size
+_DIAGNOSTICS_BYTES = "polars_calib.diagnostics_bytes"  # format 2 keeps them just before the footer
+_TRAILER_BYTES = 8  # a Parquet file ends with its footer's length and "PAR1"
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +68,26 @@ def write_record(fit: FitRecord, path: str | Path) -> None:
             f"The fit computed {listing(shadowing)} from an expression, which a file cannot hold, and would later "
             "take the data's own column for it. Fit again with an `alias`, and add that column before `apply`."
         )
-    diagnostics = io.BytesIO()
-    fit.diagnostics.write_parquet(diagnostics)
+    diagnostics = _as_parquet(fit.diagnostics)
     settings = {"format": FORMAT, **_settings(fit), "checksum": _checksum(fit)}
-    metadata = {_SETTINGS: json.dumps(settings), _DIAGNOSTICS: base64.b64encode(diagnostics.getvalue()).decode()}
-    with publishing(path) as draft:
-        fit.table.write_parquet(draft, metadata=metadata)
+    metadata = {_SETTINGS: json.dumps(settings), _DIAGNOSTICS_BYTES: str(len(diagnostics))}
+    table = _as_parquet(fit.table, metadata=metadata)
+    footer_start = _footer_start(table)
+    with publishing(path) as draft, draft.open("wb") as file:
+        file.write(table[:footer_start])
+        file.write(diagnostics)  # readers go only where the footer points, so they see the table alone
+        file.write(table[footer_start:])
+
+
+def _as_parquet(frame: pl.DataFrame, *, metadata: dict[str, str] | None = None) -> bytes:
+    content = io.BytesIO()
+    frame.write_parquet(content, metadata=metadata)
+    return content.getvalue()
+
+
+def _footer_start(content: bytes) -> int:
+    footer_bytes = int.from_bytes(content[-_TRAILER_BYTES:].removesuffix(b"PAR1"), byteorder="little")
+    return len(content) - _TRAILER_BYTES - footer_bytes
 
 
 def read_record(path: str | Path) -> FitRecord:
@@ -95,11 +111,19 @@ def _parse(content: bytes, path: str | Path) -> FitRecord:
             f"{path} has the newer fit format {version}; this release reads up to {FORMAT}. Upgrade polars-calib."
         )
     checksum = settings.pop("checksum")
-    diagnostics = pl.read_parquet(base64.b64decode(metadata[_DIAGNOSTICS]))
+    diagnostics = pl.read_parquet(_stored_diagnostics(content, metadata, version))
     fit = FitRecord(**settings, table=pl.read_parquet(content), diagnostics=diagnostics)
     if _checksum(fit) != checksum:
         raise ValueError("its checksum does not match")
     return fit
+
+
+def _stored_diagnostics(content: bytes, metadata: Mapping[str, str], version: int) -> bytes:
+    if version == 1:
+        return base64.b64decode(metadata[_DIAGNOSTICS])
+    end = _footer_start(content)
+    start = end - int(metadata[_DIAGNOSTICS_BYTES])
+    return content[start:end]
 
 
 def _settings(fit: FitRecord) -> dict[str, Any]:
