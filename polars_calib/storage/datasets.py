@@ -1,7 +1,5 @@
-"""Parquet data sets of many files: globs, folders and Hive partitions."""
+"""Parquet data sets of many files: globs, folders, Hive partitions and Delta tables."""
 
-import glob
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,40 +8,109 @@ from typing import Any
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import Schema
-from polars_calib.storage.publishing import is_remote, object_store
+from polars_calib.frames import Schema, literal
+from polars_calib.storage import hive
+from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
+from polars_calib.storage.delta import DeltaSnapshot
+from polars_calib.storage.listing import Listing, find_files
+from polars_calib.storage.table_formats import DELTA
 from polars_calib.text import listing
 
 _READ_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
 
 
 def list_files(source: str | Path) -> list[str]:
-    """The files of a path, folder or glob, less the markers and drafts (`_SUCCESS`, `.x`) inside folders."""
-    text = str(source) if is_remote(source) else str(Path(source).expanduser())
-    if not is_remote(source) and Path(text).is_file():
-        return [text]
-    root = text if not is_remote(source) and Path(text).is_dir() else re.sub(r"/?[^/]*[*?\[].*", "", text)
-    if is_remote(source):
-        files = _list_remote(text.rstrip("/"), root.rstrip("/"))
-    else:
-        folders = [text] if root == text else glob.glob(text, recursive=True)
-        files = [str(file) for path in map(Path, folders) for file in [path, *path.rglob("*")] if file.is_file()]
-    files = sorted({file for file in files if not re.search(r"(^|[/\\])[._][^/\\=]*([/\\]|$)", file[len(root) :])})
+    """The files of a path, folder or glob, less the markers and drafts (`_SUCCESS`, `.x`) inside folders.
+
+    Of a Delta table, they are those that its log names. The log is not among them, so they are never a whole folder.
+    """
+    access = DEFAULT_ACCESS.settled(source)
+    found = _find_readable(source, access)
+    if found.table is None:
+        return found.files
+    files = DeltaSnapshot(found.table.folder, access).files
     if not files:
-        raise InputError(f"There is no file at {source}.")
+        raise InputError(f"The Delta table {source} has no rows.")
     return files
 
 
-def _list_remote(pattern: str, root: str) -> list[str]:
-    from pyarrow import fs
+def _find_readable(source: str | Path, access: Access) -> Listing:
+    """Plain files or one whole Delta table. Anything else might include rows that a table has deleted."""
+    found = find_files(source, access)
+    table = found.table
+    if table is None:
+        if not found.files:
+            raise InputError(f"There is no file at {source}.")
+    elif table.format != DELTA:
+        raise InputError(
+            f"Cannot read {source}: {table.folder} is a table in the {table.format} format, whose folder may hold "
+            "deleted or unfinished files. Export it to Parquet, or in Python give a LazyFrame from its own reader."
+        )
+    elif not found.is_whole_table:
+        raise InputError(
+            f"Cannot read {source}: it has files of the Delta table {table.folder}, and only the table's log says "
+            "which rows are deleted. Give the table's own folder, and filter its rows."
+        )
+    return found
 
-    store, key = object_store(root)
-    if store.get_file_info(key).is_file:
-        return [root]
-    found = store.get_file_info(fs.FileSelector(key, recursive=True, allow_not_found=True))
-    wild = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "[!": "[^", "[": "[", "]": "]", "-": "-"}
-    regex = "".join(wild.get(part) or re.escape(part) for part in re.split(r"(\*\*/?|\[!|[-*?\[\]])", pattern))
-    return [url for file in found if file.is_file and re.fullmatch(f"{regex}(/.*)?", url := f"s3://{file.path}")]
+
+class Dataset:
+    """Files whose footers show that they are whole and alike, or a Delta table. `options` are `pl.scan_parquet`'s."""
+
+    def __init__(
+        self,
+        source: str | Path,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        credential_provider: Any = "auto",
+        **options: Any,
+    ) -> None:
+        self.access = Access(storage_options or {}, credential_provider)
+        settled = self.access.settled(source)
+        found = _find_readable(source, settled)
+        self._reader: DeltaSnapshot | _PlainFiles
+        if found.table is None:
+            self._reader = _PlainFiles(found, options | settled.for_polars())
+        elif options:
+            raise InputError(f"{source} is a Delta table, so its log decides how it is read. Drop {listing(options)}.")
+        else:
+            self._reader = DeltaSnapshot(found.table.folder, settled)
+        self.files = self._reader.files
+        self.alone = {file: _without_keys(file, options | settled.for_polars()) for file in self.files}
+
+    def scan(self) -> pl.LazyFrame:
+        return self._reader.scan()
+
+    def scan_each(self) -> dict[str, pl.LazyFrame]:
+        """Plans that together have the rows of `scan`, and that mean the same in any working directory."""
+        return self._reader.scan_each()
+
+
+class _PlainFiles:
+    def __init__(self, found: Listing, options: dict[str, Any]) -> None:
+        self.files = found.files
+        stored = require_same_schema({file: _without_keys(file, options) for file in self.files})
+        self._options = _scan_options(found, stored, options)
+
+    def scan(self) -> pl.LazyFrame:
+        return pl.scan_parquet(self.files, **self._options)
+
+    def scan_each(self) -> dict[str, pl.LazyFrame]:
+        return {file: self._scan_from_anywhere(file) for file in self.files}
+
+    def _scan_from_anywhere(self, file: str) -> pl.LazyFrame:
+        if is_remote(file):
+            return pl.scan_parquet(file, **self._options)
+        absolute = str(Path(file).absolute())
+        if not self._options["hive_partitioning"] or absolute.count("=") == file.count("="):
+            return pl.scan_parquet(absolute, **self._options)
+        # The working directory has a name like `run=3`, which must not become a key.
+        as_given = pl.scan_parquet(file, **self._options)
+        names = hive.keys_in([file])
+        keys = as_given.select(literal(name) for name in names).head(1).collect()
+        values = [pl.lit(key).first() for key in keys]
+        rows = _without_keys(absolute, self._options).with_columns(values)
+        return rows.select(literal(name) for name in as_given.collect_schema())
 
 
 def _without_keys(file: str, options: dict[str, Any]) -> pl.LazyFrame:
@@ -51,32 +118,19 @@ def _without_keys(file: str, options: dict[str, Any]) -> pl.LazyFrame:
     return pl.scan_parquet(file, **options)
 
 
-def _scan_options(source: str | Path, files: list[str], **options: Any) -> dict[str, Any]:
+def _scan_options(found: Listing, stored: Schema, given: dict[str, Any]) -> dict[str, Any]:
     """Options under which each file alone gets the same Hive keys as all together, and 01001 stays text."""
-    options = {"glob": False, "hive_partitioning": files != [str(source)], **options}
-    if not options["hive_partitioning"] or "hive_schema" in options:
+    keys = hive.keys_in(found.files)
+    has_keys = bool(keys) and not found.is_one_file
+    options = {"glob": False, "hive_partitioning": has_keys, **given}
+    if not keys or not options["hive_partitioning"] or "hive_schema" in options:
         return options
-    found = [pair for file in files for pair in re.findall(r"([^/\\=]+)=([^/\\]*)(?=[/\\])", file)]
-    schema = pl.scan_parquet(files, **options).collect_schema()
-    stored = _without_keys(files[0], options).collect_schema()
-    codes = {name for name, value in found if re.fullmatch(r"0\d+", value) and name not in stored}
-    return options | {"hive_schema": {name: pl.String if name in codes else schema[name] for name, _ in found} or None}
-
-
-class Dataset:
-    """Files whose footers show that they are whole and alike."""
-
-    def __init__(self, source: str | Path, **options: Any) -> None:
-        self.files = list_files(source)
-        self.alone = {file: _without_keys(file, options) for file in self.files}
-        require_same_schema(self.alone)
-        self._options = _scan_options(source, self.files, **options)
-
-    def scan(self) -> pl.LazyFrame:
-        return pl.scan_parquet(self.files, **self._options)
-
-    def scan_each(self) -> dict[str, pl.LazyFrame]:
-        return {file: pl.scan_parquet(file, **self._options) for file in self.files}
+    inferred = pl.scan_parquet(found.files, **options).collect_schema()
+    key_types = {name: inferred[name] for name in keys}
+    for name in hive.keys_with_leading_zeros(found.files):
+        if name not in stored:
+            key_types[name] = pl.String()
+    return {**options, "hive_schema": key_types}
 
 
 def require_same_schema(plans: Mapping[str, pl.LazyFrame]) -> Schema:

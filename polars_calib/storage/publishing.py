@@ -1,6 +1,6 @@
 """Outputs that appear whole or not at all."""
 
-import os
+import re
 import shutil
 import tempfile
 import threading
@@ -12,6 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from polars_calib.errors import InputError
+from polars_calib.storage.access import DEFAULT_ACCESS, Access
+from polars_calib.storage.access import is_remote as is_remote
+from polars_calib.storage.buckets import Bucket
+
+_PART = re.compile(r"/part-[\d-]+\.parquet$")  # the only files that a clean-up may delete from an object store
 
 
 class _Drafts:
@@ -41,28 +46,10 @@ class _Drafts:
 drafts = _Drafts()
 
 
-def is_remote(path: str | Path) -> bool:
-    return "://" in str(path)
-
-
-def object_store(path: str | Path) -> tuple[Any, str]:
-    """An object store, configured by the usual AWS variables, and the path within it."""
-    from pyarrow import fs
-
-    if not str(path).startswith("s3://"):
-        raise InputError(f"Cannot use {path}: only local paths and s3:// are supported here.")
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    store = fs.S3FileSystem(region=region, endpoint_override=os.environ.get("AWS_ENDPOINT_URL"))
-    return store, str(path).removeprefix("s3://").rstrip("/")
-
-
 def read_bytes(path: str | Path, most: int | None = None) -> bytes:
     if is_remote(path):
-        store, key = object_store(path)
-        stream = store.open_input_stream(key, compression=None)
-    else:
-        stream = Path(path).expanduser().open("rb")
-    with stream:
+        return Bucket(path, DEFAULT_ACCESS).read(str(path), most=most)
+    with Path(path).expanduser().open("rb") as stream:
         return stream.read(most)
 
 
@@ -97,41 +84,40 @@ def publishing(path: str | Path) -> Iterator[Path]:
 
 
 def _remote_file(path: str | Path) -> Iterator[Path]:
-    from pyarrow import fs
-
-    store, key = object_store(path)
-    upload = f"{key}.{uuid.uuid4().hex[:12]}.draft"
-
-    def remove_upload() -> None:
-        with suppress(OSError):
-            store.delete_file(upload)
-
+    bucket = Bucket(path, DEFAULT_ACCESS)
     folder = tempfile.TemporaryDirectory(prefix="polars-calib-")
-    with drafts.removing(folder.cleanup), drafts.removing(remove_upload):
+    with drafts.removing(folder.cleanup):
         draft = Path(folder.name, "draft")
         yield draft
-        fs.copy_files(str(draft), upload, destination_filesystem=store)
-        store.move(upload, key)
+        bucket.upload(draft, str(path))
 
 
 @contextmanager
-def publishing_folder(path: str | Path, require_replaceable: Callable[[Path], None]) -> Iterator[str]:
+def publishing_folder(path: str | Path, require_replaceable: Callable[[Path], None], access: Access) -> Iterator[str]:
     """A folder to fill, which becomes `path` if the block ends well. `require_replaceable` judges an existing one."""
     if is_remote(path):
-        yield from _remote_folder(path)
+        yield from _remote_folder(str(path).rstrip("/"), Bucket(path, access))
         return
     target = _resolved(path)
     if target.exists() and not target.is_dir():
         raise InputError(f"Cannot write the folder {target}: a file has that name.")
     require_replaceable(target)
     draft = _beside(target)
-    with drafts.removing(partial(shutil.rmtree, draft, ignore_errors=True)):
+    with drafts.removing(partial(_discard, draft)):
         draft.mkdir()
         if target.exists():
             shutil.copymode(target, draft)
         yield str(draft)
+        require_replaceable(target)  # again, since a file may have been put there while the job ran
         with drafts.swapping:
             _swap(draft, target)
+
+
+def _discard(draft: Path) -> None:
+    """Renamed first, so that a writer that is still at work cannot add a file while it is being emptied."""
+    with suppress(FileNotFoundError):
+        discarded = draft.rename(_beside(draft))
+        shutil.rmtree(discarded, ignore_errors=True)
 
 
 def _swap(draft: Path, target: Path) -> None:
@@ -146,22 +132,21 @@ def _swap(draft: Path, target: Path) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _remote_folder(path: str | Path) -> Iterator[str]:
+def _remote_folder(folder: str, bucket: Bucket) -> Iterator[str]:
     """Object stores cannot rename a folder, so this one must be new, and is emptied again on failure."""
-    from pyarrow import fs
-
-    store, key = object_store(path)
-    if store.get_file_info(fs.FileSelector(key, allow_not_found=True)):
+    if bucket.is_file(folder):
+        raise InputError(f"Cannot write the folder {folder}: a file has that name.")
+    if any(bucket.files_under(folder)):
         raise InputError(
-            f"Cannot write {path}: it is not empty, and an object store cannot swap folders. Choose a new one."
+            f"Cannot write {folder}: it is not empty, and an object store cannot swap folders. Choose a new one."
         )
     whole = threading.Event()
 
     def remove_unless_whole() -> None:
         if not whole.is_set():
-            with suppress(OSError):
-                store.delete_dir_contents(key)
+            with suppress(OSError):  # the job's own error says more
+                bucket.delete([url for url in bucket.files_under(folder) if _PART.search(url)])
 
     with drafts.removing(remove_unless_whole):
-        yield f"s3://{key}"
+        yield folder
         whole.set()

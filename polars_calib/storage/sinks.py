@@ -1,20 +1,24 @@
 """Writes rows as a Parquet file or folder that appears whole or not at all."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import HIDDEN, Schema, nameless
-from polars_calib.inputs.columns import Column, IntoColumns, find_keys, with_computed
+from polars_calib.frames import HIDDEN, Schema
+from polars_calib.inputs.columns import Column, IntoColumns, find_keys, schema_of, with_computed
+from polars_calib.storage import hive
+from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
+from polars_calib.storage.buckets import Bucket
+from polars_calib.storage.listing import DESKTOP_FILES
 from polars_calib.storage.publishing import publishing, publishing_folder
 
 _MARK = "polars_calib.part"  # in the metadata of each file of a folder, as the proof that we wrote it
+_SHARE_THE_OUTPUT = "Every worker must reach the output under the same name: use a shared disk or an object store."
 
 
 def is_folder_name(path: str | Path) -> bool:
@@ -22,10 +26,12 @@ def is_folder_name(path: str | Path) -> bool:
 
 
 def sink_parquet(rows: pl.LazyFrame, path: str | Path, *, partition_by: IntoColumns, overwrite: bool) -> None:
-    keys = partition_keys(rows.collect_schema(), partition_by)
+    schema = rows.collect_schema()
+    keys = partition_keys(schema, partition_by)
     if keys or is_folder_name(path):
-        with publishing_parts(path, overwrite=overwrite) as folder:
-            sink_parts(folder, keys, 0, rows)
+        with publishing_parts(path, keys, overwrite=overwrite) as writer:
+            written = writer.write(0, rows)
+            writer.finish(written, schema)
     else:
         with publishing(path) as draft:
             rows.sink_parquet(draft)
@@ -36,17 +42,32 @@ def partition_keys(schema: Schema, partition_by: IntoColumns) -> list[Column]:
     for key in keys:
         if key.computed is not None and key.name in schema:
             raise InputError(f"A computed key would hide the column {key.name!r} from readers. Give it an `alias`.")
+    for name, dtype in schema_of(keys).items():
+        hive.require_folder_key(name, dtype)
     return keys
 
 
-def publishing_parts(path: str | Path, *, overwrite: bool) -> AbstractContextManager[str]:
-    """A folder for `sink_parts`."""
-    return publishing_folder(path, lambda folder: None if overwrite else _require_ours(folder))
+@contextmanager
+def publishing_parts(
+    path: str | Path, keys: Sequence[Column], *, overwrite: bool, access: Access = DEFAULT_ACCESS
+) -> Iterator["PartWriter"]:
+    """A writer whose folder becomes `path` if the block ends well."""
+
+    def require_replaceable(folder: Path) -> None:
+        if not overwrite:
+            _require_ours(folder)
+
+    access = access.settled(path)
+    with publishing_folder(path, require_replaceable, access) as folder:
+        yield PartWriter(folder, keys, access)
 
 
 def _require_ours(folder: Path) -> None:
     for file in folder.rglob("*"):
-        if (file.is_symlink() or not file.is_dir()) and not _is_ours(file):
+        is_subfolder = file.is_dir() and not file.is_symlink()
+        if is_subfolder or file.name in DESKTOP_FILES:
+            continue
+        if not _is_ours(file):
             raise InputError(
                 f"Cannot replace the folder {folder}: polars-calib did not write {file.relative_to(folder)} in it, "
                 "which would be lost. Choose a new folder, or pass `overwrite=True`."
@@ -63,24 +84,70 @@ def _is_ours(file: Path) -> bool:
         return False
 
 
-def sink_parts(folder: str, keys: Sequence[Column], number: int, rows: pl.LazyFrame) -> None:
-    """Write `part-N.parquet` into a folder or, with keys, into Hive folders within it."""
-    metadata = {_MARK: str(number)}
-    if not keys:
-        rows.sink_parquet(f"{folder}/part-{number:05}.parquet", metadata=metadata)
-        return
-    computed = [key.values.alias(key.name) for key in keys if key.computed is not None]
-    if computed:
-        rows = with_computed(rows, keys).with_columns(computed).drop(pl.selectors.starts_with(HIDDEN))
-    names = [key.name for key in keys]
-    parts = pl.PartitionBy(folder, key=names, file_path_provider=partial(_hive_path, number))
-    rows.sink_parquet(parts, mkdir=True, metadata=metadata)
+@dataclass(frozen=True)
+class PartWriter:
+    """Fills a draft folder. Workers each `write`, and the client then calls `finish`."""
 
+    folder: str
+    keys: Sequence[Column]
+    access: Access
 
-def _hive_path(number: int, file: Any) -> str:
-    folders = []
-    for key in file.partition_keys:
-        value = nameless(key).cast(pl.String).item()
-        written = "__HIVE_DEFAULT_PARTITION__" if value is None else quote(value, safe="")
-        folders.append(f"{quote(key.name, safe='')}={written}")
-    return "/".join([*folders, f"part-{number:05}-{file.index_in_partition:05}.parquet"])
+    def write(self, number: int, rows: pl.LazyFrame) -> list[str]:
+        """Write `part-N.parquet` into the folder or, with keys, into Hive folders. Gives the files' relative paths."""
+        if not is_remote(self.folder) and not Path(self.folder).is_dir():
+            raise InputError(f"A worker cannot see the draft folder {self.folder}. {_SHARE_THE_OUTPUT}")
+        if self.keys:
+            return self._write_by_key(number, self._with_keys(rows))
+        return self._write_one_file(number, rows)
+
+    def finish(self, written: Sequence[str], schema: Schema) -> None:
+        """Check that all these files are where the client looks, and that there is at least one."""
+        if not written:  # no rows, so no keys; a folder without a file could not be read
+            no_rows = self._with_keys(pl.LazyFrame(schema=dict(schema)))
+            written = self._write_one_file(0, no_rows)
+        missing = sorted(set(written) - self._present())
+        if missing:
+            raise InputError(
+                f"{len(missing):,} of the {len(written):,} files written did not arrive, such as {missing[0]}, so "
+                f"nothing is published. {_SHARE_THE_OUTPUT} A disk that ignores case cannot keep keys a and A apart."
+            )
+
+    def _with_keys(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        computed = [key.values.alias(key.name) for key in self.keys if key.computed is not None]
+        if not computed:
+            return rows
+        return with_computed(rows, self.keys).with_columns(computed).drop(pl.selectors.starts_with(HIDDEN))
+
+    def _write_one_file(self, number: int, rows: pl.LazyFrame) -> list[str]:
+        name = f"part-{number:05}.parquet"
+        rows.sink_parquet(f"{self.folder}/{name}", metadata={_MARK: str(number)}, **self.access.for_polars())
+        return [name]
+
+    def _write_by_key(self, number: int, rows: pl.LazyFrame) -> list[str]:
+        written = []
+
+        def place(file: Any) -> str:
+            folders = [hive.folder_name(key) for key in file.partition_keys]
+            self._make_folders(folders)
+            path = "/".join([*folders, f"part-{number:05}-{file.index_in_partition:05}.parquet"])
+            written.append(path)
+            return path
+
+        parts = pl.PartitionBy(self.folder, key=[key.name for key in self.keys], file_path_provider=place)
+        rows.sink_parquet(parts, metadata={_MARK: str(number)}, **self.access.for_polars())
+        return written
+
+    def _make_folders(self, names: Sequence[str]) -> None:
+        """One at a time, so that a task that outlives its job fails, and does not bring the draft back."""
+        if is_remote(self.folder):
+            return
+        folder = Path(self.folder)
+        for name in names:
+            folder = folder / name
+            folder.mkdir(exist_ok=True)
+
+    def _present(self) -> set[str]:
+        if is_remote(self.folder):
+            urls = Bucket(self.folder, self.access).files_under(self.folder)
+            return {url.removeprefix(f"{self.folder}/") for url in urls}
+        return {path.relative_to(self.folder).as_posix() for path in Path(self.folder).rglob("*")}

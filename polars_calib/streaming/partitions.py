@@ -16,8 +16,9 @@ import polars as pl
 from polars_calib.errors import CalibError, InputError
 from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import Column, IntoColumns, formulas_of, row_by_row
+from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_remote
 from polars_calib.storage.datasets import Dataset, naming_damage, require_same_schema
-from polars_calib.storage.sinks import partition_keys, publishing_parts, sink_parts
+from polars_calib.storage.sinks import partition_keys, publishing_parts
 from polars_calib.streaming.passes import Grouped, Pass, log, merge
 from polars_calib.streaming.sources import Result, Source
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
@@ -73,19 +74,27 @@ class Partitions(Source):
         if not callable(getattr(executor, "submit", None)):
             raise InputError("`executor` must be a concurrent.futures.Executor, such as `Client().get_executor()`.")
         self.executor = executor
+        self._source: str | Path = ""
+        self._access = DEFAULT_ACCESS
         self._parts = [_Part(plan.lazy()) for plan in plans]
         self.schema = require_same_schema({f"partition {number}": part.plan for number, part in enumerate(self._parts)})
 
     @classmethod
     def scan_parquet(cls, source: str | Path, *, executor: Executor, **options: Any) -> "Partitions":
-        """One partition for each file of a glob or folder. Hive keys come from the paths; `options` go to Polars."""
+        """One partition for each file of a glob, folder or Delta table. Hive keys come from the paths.
+
+        `options` go to Polars. `storage_options` and `credential_provider` also serve the listing and `sink_parquet`.
+        """
         if {"n_rows", "row_index_name"} & set(options):
             raise InputError(
                 "`n_rows` and `row_index_name` would apply to each file alone, so `Partitions` refuses them."
             )
-        plans = Dataset(source, **options).scan_each()
+        dataset = Dataset(source, **options)
+        plans = dataset.scan_each()
         partitions = cls(plans.values(), executor=executor)
         partitions._parts = [_Part(plan, file) for file, plan in plans.items()]
+        partitions._source = source
+        partitions._access = dataset.access
         return partitions
 
     def sink_parquet(self, directory: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
@@ -95,9 +104,18 @@ class Partitions(Source):
         """
         keys = partition_keys(self.schema, partition_by)
         self._require_row_by_row(keys)
-        with publishing_parts(directory, overwrite=overwrite) as folder:
-            jobs = [partial(sink_parts, folder, keys, number) for number in range(len(self._parts))]
-            list(self._map(jobs, TASKS_AHEAD))
+        with publishing_parts(directory, keys, overwrite=overwrite, access=self._access_to(directory)) as writer:
+            jobs = [partial(writer.write, number) for number in range(len(self._parts))]
+            replies = self._map(jobs, TASKS_AHEAD, writing=True)
+            written = [file for files in replies for file in files]
+            writer.finish(written, self.schema)
+
+    def _access_to(self, directory: str | Path) -> Access:
+        """The options for one cloud mean nothing to another."""
+        both_remote = is_remote(self._source) and is_remote(directory)
+        if both_remote and cloud_of(str(self._source)) != cloud_of(str(directory)):
+            return DEFAULT_ACCESS
+        return self._access
 
     def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
         self._require_row_by_row(columns)
@@ -126,11 +144,13 @@ class Partitions(Source):
         result.schema = schema
         return result
 
-    def _map(self, jobs: Iterable[Callable[[pl.LazyFrame], Result]], ahead: int) -> Iterator[Result]:
+    def _map(
+        self, jobs: Iterable[Callable[[pl.LazyFrame], Result]], ahead: int, *, writing: bool = False
+    ) -> Iterator[Result]:
         """Run one job on each partition, then check that the transforms met the rows that they were fitted to."""
         written: dict[int, list[pl.DataFrame]] = {}
         tasks = (partial(part.run, job) for part, job in zip(self._parts, jobs, strict=False))
-        with closing(_submitted(self.executor, tasks, ahead)) as futures:
+        with closing(_submitted(self.executor, tasks, ahead, writing=writing)) as futures:
             for done, reply in enumerate(_results(futures), 1):
                 log.debug("partition %d of %d", done, len(self._parts))
                 for place, sums in reply.written.items():
@@ -143,7 +163,7 @@ class Partitions(Source):
 
 
 def _submitted(
-    executor: Executor, tasks: Iterable[Callable[[], Result]], ahead: int
+    executor: Executor, tasks: Iterable[Callable[[], Result]], ahead: int, *, writing: bool
 ) -> Generator[Future[Result], None, None]:
     """The tasks' futures in order, submitted only a little ahead."""
     pending: deque[Future[Result]] = deque()
@@ -151,12 +171,18 @@ def _submitted(
         for task in tasks:
             pending.append(executor.submit(task))
             if len(pending) >= ahead:
-                yield pending.popleft()
+                yield pending[0]  # it stays pending while the caller waits, who may be interrupted
+                pending.popleft()
         while pending:
-            yield pending.popleft()
+            yield pending[0]
+            pending.popleft()
     finally:
-        # A task that is still writing could otherwise leave files behind after they were cleared away.
-        wait([future for future in pending if not future.cancel()], timeout=60)
+        if writing:
+            # Dask reports a cancelled task as done while it still runs, and it would write after the clean-up.
+            wait([future for future in pending if not future.done()])
+        else:
+            for future in pending:
+                future.cancel()
 
 
 def _results(futures: Iterable[Future[Result]]) -> Iterator[Result]:

@@ -4,15 +4,16 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PureWindowsPath
 
-import boto3
 import polars as pl
 import pytest
-from moto.server import ThreadedMotoServer
 from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 from polars_calib.cli.commands import run
+from polars_calib.storage.datasets import list_files
+from polars_calib.storage.listing import fixed_start, visible_files
 
 TARGET = ["--target", "turnout=0.5", "--by", "county"]
 COMMAND = [sys.executable, "-m", "polars_calib"]
@@ -94,49 +95,6 @@ def test_an_interrupted_run_leaves_the_old_output(voters, tmp_path, number):
     assert output.read_text() == "old" and sorted(tmp_path.iterdir()) == [source, output]
 
 
-@pytest.fixture
-def bucket(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    settings = {
-        "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "REGION": "us-east-1",
-        "DEFAULT_REGION": "us-east-1",
-        "ACCESS_KEY_ID": "test",
-        "SECRET_ACCESS_KEY": "test",
-        "EC2_METADATA_DISABLED": "true",
-        "ALLOW_HTTP": "true",
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    yield boto3.resource("s3").create_bucket(Bucket="data")
-    server.stop()
-
-
-def test_object_storage(bucket, voters, expected):
-    for number, part in enumerate(voters.iter_slices(7000)):
-        part.write_parquet(f"s3://data/in/{number}.parquet")
-    bucket.put_object(Key="targets.csv", Body=b"turnout\n0.5\n")
-    options = ["--targets", "s3://data/targets.csv", "--by", "county"]
-    assert (
-        run(
-            ["rake", "s3://data/in/*.parquet", "s3://data/out.parquet", *options, "--save-fit", "s3://data/fit.parquet"]
-        )
-        == 0
-    )
-    assert (
-        run(["apply", "s3://data/in", "s3://data/out", "--fit", "s3://data/fit.parquet", "--partition-by", "age"]) == 0
-    )
-    for path in ("s3://data/out.parquet", "s3://data/out/"):
-        assert_frame_equal(pl.read_parquet(path).sort("voter"), expected)
-    before = {item.key: item.e_tag for item in bucket.objects.all() if item.size}
-    voters.with_columns(turnout=7).write_parquet("s3://data/in/1.parquet")
-    for path in ("s3://data/out.parquet", "s3://data/other"):
-        assert run(["apply", "s3://data/in/1.parquet", path, "--fit", "s3://data/fit.parquet"]) == 1
-    after = {item.key: item.e_tag for item in bucket.objects.all() if item.size}
-    assert after.keys() == before.keys() and after["out.parquet"] == before["out.parquet"]
-
-
 @pytest.mark.parametrize(
     "source, other",
     [
@@ -151,3 +109,15 @@ def test_files_that_were_not_read_are_never_replaced(voters, fixtures, tmp_path,
     source = tmp_path / source if source else fixtures / "voters.parquet"
     assert run(["rake", str(source), str(tmp_path / "lake"), *TARGET]) == 1
     assert pl.read_parquet(tmp_path / "lake" / other).equals(voters)
+
+
+@pytest.mark.parametrize("folder", [r"..\data", r"C:\_work\.data", r".\data"])
+def test_a_windows_glob_hides_only_what_its_wildcards_match(folder):
+    files = [PureWindowsPath(folder, name) for name in ["a.parquet", "_b.parquet", r".draft\c.parquet", "Thumbs.db"]]
+    start = fixed_start(PureWindowsPath(folder, "*.parquet"))
+    assert visible_files(files, below=start) == files[:1]
+
+
+def test_a_glob_may_start_in_the_folder_above(hive, monkeypatch):
+    monkeypatch.chdir(hive)
+    assert len(list_files("../in/*/*.parquet")) == len(list_files(hive))

@@ -1,8 +1,11 @@
+from datetime import date, datetime, time, timedelta
+
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
 import polars_calib as calib
+from polars_calib.storage.datasets import Dataset
 
 
 @pytest.mark.parametrize("name, keys", [("out.parquet", ()), ("out", ()), ("out", "season")])
@@ -32,3 +35,59 @@ def test_another_tools_folder_is_replaced_only_on_request(forecasters, tmp_path)
 def test_a_computed_key_makes_folders(forecasters, tmp_path):
     forecasters.calib.sink_parquet(tmp_path / "out", partition_by=(pl.col("season") // 2).alias("era"))
     assert sorted(folder.name for folder in (tmp_path / "out").iterdir()) == ["era=1010", "era=1011", "era=1012"]
+
+
+@pytest.mark.parametrize("name", [".DS_Store", "Thumbs.db", "desktop.ini"])
+def test_looking_at_our_folder_does_not_make_it_foreign(forecasters, tmp_path, name):
+    forecasters.calib.sink_parquet(tmp_path / "out", partition_by="season")
+    for folder in (tmp_path / "out", tmp_path / "out" / "season=2021"):
+        (folder / name).write_text("icons")
+    assert Dataset(tmp_path / "out").scan().collect().height == forecasters.height
+    forecasters.head(1).calib.sink_parquet(tmp_path / "out")
+    assert pl.read_parquet(tmp_path / "out").height == 1
+
+
+def test_a_file_that_appears_during_the_job_is_not_lost(forecasters, tmp_path):
+    forecasters.calib.sink_parquet(tmp_path / "out")
+    notes = tmp_path / "out" / "notes.txt"
+
+    def take_notes(batch):
+        notes.write_text("theirs")
+        return batch
+
+    with pytest.raises(calib.InputError, match="would be lost"):
+        forecasters.lazy().map_batches(take_notes).calib.sink_parquet(tmp_path / "out")
+    assert notes.exists()
+
+
+@pytest.mark.parametrize("key, added", [("season", []), ((pl.col("season") // 2).alias("era"), ["era"])])
+def test_an_empty_result_can_be_read(forecasters, tmp_path, key, added):
+    forecasters.clear().calib.sink_parquet(tmp_path / "out", partition_by=key)
+    found = pl.read_parquet(tmp_path / "out")
+    assert found.columns == forecasters.columns + added
+    assert_frame_equal(found.drop(added), forecasters.clear())
+
+
+@pytest.mark.parametrize("name", ["county name", "région", "share %", "_id", "a[0]"])
+@pytest.mark.parametrize(
+    "values",
+    [["a/b %20", "", None], [True, None], [0.5], [date(2024, 1, 2)], [datetime(2024, 1, 2, 3)], [time(1, 2, 3, 4)]],
+)
+def test_keys_come_back_as_they_were(tmp_path, name, values):
+    rows = pl.DataFrame({name: values}).with_row_index()
+    rows.calib.sink_parquet(tmp_path / "out", partition_by=name)
+    assert all(folder.name.startswith(f"{name}=") for folder in (tmp_path / "out").iterdir())
+    assert_frame_equal(Dataset(tmp_path / "out").scan().collect().sort("index"), rows)
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        *[(name, 1) for name in ["a/b", "a\\b", "a=b", "*", "a%20b", "a\nb", ""]],
+        *[("key", value) for value in [timedelta(days=1), b"x", None]],
+    ],
+)
+def test_keys_that_cannot_be_folders_are_refused(tmp_path, name, value):
+    with pytest.raises(calib.InputError, match="Cannot partition by"):
+        pl.DataFrame({name: [value], "p": [0.5]}).calib.sink_parquet(tmp_path / "out", partition_by=name)
+    assert not list(tmp_path.iterdir())

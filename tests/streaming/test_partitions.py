@@ -1,6 +1,8 @@
 import os
 import pickle
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import polars as pl
 import pytest
@@ -9,6 +11,8 @@ from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 from polars_calib.cli.commands import run
+from polars_calib.storage.sinks import partition_keys, publishing_parts
+from polars_calib.streaming import partitions
 
 SHARES = {"white": 0.4, "black": 0.2, "other": 0.4}
 
@@ -135,3 +139,95 @@ def test_workers_take_plain_pickles_and_send_back_only_sums(voters):
         calibration.fit_rake(SHARES, by="county")
         calibration.score("turnout", "voted")
     assert 0 < max(sizes) < voters.height
+
+
+@pytest.mark.parametrize("keys", [(), "county"])
+def test_parts_that_never_arrive_leave_the_old_output(voters, tmp_path, keys):
+    class OnAnotherDisk(ThreadPoolExecutor):
+        """What the last worker writes is not where the client looks."""
+
+        def submit(self, task):
+            future = super().submit(task)
+            future.result()
+            for file in list(tmp_path.glob(".*.draft/**/part-00001*")):
+                file.unlink()
+            return future
+
+    voters.head(1).calib.sink_parquet(tmp_path / "out")
+    with OnAnotherDisk(1) as executor, pytest.raises(calib.InputError, match="did not arrive"):
+        calib.Partitions([voters, voters], executor=executor).sink_parquet(tmp_path / "out", partition_by=keys)
+    assert pl.read_parquet(tmp_path / "out").height == 1
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+
+@pytest.mark.parametrize("keys", [(), "county"])
+def test_a_worker_without_the_draft_folder_does_not_make_one(voters, tmp_path, keys):
+    with publishing_parts(tmp_path / "out", partition_keys(voters.schema, keys), overwrite=False) as writer:
+        pass
+    with pytest.raises(calib.InputError, match="shared disk"):
+        writer.write(0, voters.lazy())
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+
+def test_a_task_that_outlives_its_draft_does_not_bring_it_back(voters, tmp_path):
+    def abandon(batch):
+        shutil.rmtree(writer.folder)
+        return batch
+
+    draft = publishing_parts(tmp_path / "out", partition_keys(voters.schema, "county"), overwrite=False)
+    with pytest.raises(FileNotFoundError), draft as writer:
+        writer.write(0, voters.lazy().map_batches(abandon))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_job_waits_for_tasks_that_claim_to_be_cancelled(voters, tmp_path, monkeypatch):
+    """As with Dask, these futures never say that they run, so `cancel` always succeeds."""
+    client_waits = threading.Event()
+    futures = []
+
+    def wait(pending, real_wait=partitions.wait):
+        client_waits.set()
+        real_wait(pending)
+
+    class LikeDask(ThreadPoolExecutor):
+        def submit(self, task):
+            future = Future()
+            futures.append(future)
+            if len(futures) == 1:
+                future.set_exception(OSError("The disk is full."))
+            else:
+                super().submit(lambda: client_waits.wait(60) and future.set_result(task()))
+            return future
+
+    monkeypatch.setattr(partitions, "wait", wait)
+    with LikeDask(1) as executor:
+        with pytest.raises(OSError, match="full"):
+            calib.Partitions([voters] * 3, executor=executor).sink_parquet(tmp_path / "out", partition_by="county")
+        assert all(future.done() and not future.cancelled() for future in futures)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_job_on_a_cluster_has_ended_before_its_clean_up(client, voters, tmp_path):
+    def record(batch):
+        (tmp_path / "ran" / os.urandom(8).hex()).touch()
+        return batch
+
+    (tmp_path / "ran").mkdir()
+    bad = voters.lazy().with_columns(turnout=pl.col("race").cast(pl.String).cast(pl.Float64))
+    plans = [bad, *[voters.lazy().map_batches(record)] * 6]
+    with pytest.raises(pl.exceptions.InvalidOperationError):
+        calib.Partitions(plans, executor=client.get_executor()).sink_parquet(tmp_path / "out", partition_by="county")
+    assert len(list((tmp_path / "ran").iterdir())) == 6
+    assert list(tmp_path.iterdir()) == [tmp_path / "ran"]
+
+
+@pytest.mark.parametrize("directory", ["plain", "voter=3/run=4"])
+def test_relative_paths_are_the_clients(client, voters, tmp_path, monkeypatch, directory):
+    (tmp_path / directory).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / directory)  # the workers stay where they started
+    voters.lazy().sink_parquet(pl.PartitionBy("in", key="county", include_key=False), mkdir=True)
+    voters.write_delta("table")
+    for source in ("in", "table"):
+        calib.Partitions.scan_parquet(source, executor=client.get_executor()).sink_parquet("out")
+        found = pl.read_parquet("out", hive_partitioning=False)
+        assert_frame_equal(found.sort("voter"), voters, check_column_order=False)
