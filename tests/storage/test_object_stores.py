@@ -43,13 +43,19 @@ def wrong_server():
     assert not asked
 
 
-@pytest.fixture
-def endpoint(monkeypatch, tmp_path, wrong_server):
+@pytest.fixture(scope="module")
+def mock_s3():
+    """One for all tests, since a plain Polars call keeps to the server that it first met."""
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
-    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def endpoint(mock_s3, monkeypatch, tmp_path, wrong_server):
     settings = {
-        "ENDPOINT_URL": url,
+        "ENDPOINT_URL": mock_s3,
         "REGION": "us-east-1",
         "DEFAULT_REGION": "us-east-1",
         "ACCESS_KEY_ID": "test",
@@ -64,9 +70,8 @@ def endpoint(monkeypatch, tmp_path, wrong_server):
         monkeypatch.delenv(f"AWS_{name}", raising=False)
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    yield url
-    urlopen(f"{url}/moto-api/reset", data=b"").close()  # its buckets outlive the server
-    server.stop()
+    yield mock_s3
+    urlopen(f"{mock_s3}/moto-api/reset", data=b"").close()
 
 
 @pytest.fixture
@@ -151,8 +156,12 @@ def test_every_request_goes_to_the_same_server(options, bucket, executor, source
     written = Dataset("s3://data/out", **options).scan().collect()
     assert_frame_equal(written.sort("p"), ROWS.with_columns(pl.col("county").alias("county name")))
     assert_frame_equal(Dataset(f"s3://data/{source}", **options).scan().collect().sort("p"), ROWS)
-    if not options:  # as the command line reads a CSV file
-        assert_frame_equal(pl.read_parquet("s3://data/in/0.parquet"), ROWS)
+
+
+@pytest.mark.parametrize("options", ["variable", "profile variable"], indirect=True)
+def test_a_plain_polars_scan_meets_that_server_too(options, script):
+    """The command line reads CSV files that way. In a new process, Polars remembers no server."""
+    assert script("print(pl.read_parquet('s3://data/in/0.parquet').height)") == "4\n"
 
 
 def test_a_failed_job_deletes_its_parts(bucket, executor):
