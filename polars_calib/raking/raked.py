@@ -14,7 +14,7 @@ from polars_calib.inputs.columns import Column, formulas_of, names_of
 from polars_calib.keys import keyed_table, sort_order
 from polars_calib.raking.shifting import shift_columns
 from polars_calib.solver.design import Design
-from polars_calib.storage.fits import FitRecord
+from polars_calib.storage.fits import FitRecord, Unmatched
 from polars_calib.streaming.transforms import Fitted, result_name
 
 CHECKED_CLASSES = 8  # each result depends on all classes, so a few of them show any change
@@ -96,7 +96,12 @@ class Raked:
             diagnostics=self._by_level(diagnostics),
             floor=self.classes.floor,
             formulas=formulas_of([*self.classes.columns, *self.by]),
+            unmatched=self._unmatched(),
         )
+
+    def _unmatched(self) -> Unmatched:
+        rows = self.rows[self.design.spread(self.matched * 1.0) == 0]
+        return Unmatched(groups=int(np.count_nonzero(rows)), rows=int(rows.sum()))
 
     def _by_level(self, columns: dict[str, Array]) -> pl.DataFrame:
         """One row for each level with a target. Several margins stand one below another, numbered in `margin`."""

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -25,6 +25,11 @@ _DIAGNOSTICS_BYTES = "polars_calib.diagnostics_bytes"  # format 2 keeps them jus
 _TRAILER_BYTES = 8  # a Parquet file ends with its footer's length and "PAR1"
 
 
+class Unmatched(NamedTuple):
+    groups: int
+    rows: int
+
+
 @dataclass(frozen=True, eq=False)
 class FitRecord:
     """The data of a `Fit`, which the jobs make and apply without knowing what else a `Fit` can do."""
@@ -36,6 +41,7 @@ class FitRecord:
     diagnostics: pl.DataFrame = field(repr=False)
     floor: float = 0.0
     formulas: Mapping[str, Formula] = field(default_factory=dict, repr=False)  # of computed columns; never stored
+    unmatched: Unmatched | None = None  # what a rake left unchanged for want of a target; never stored
 
     def find_numbers(self, schema: Schema, role: str) -> list[Column]:
         """The columns that it transforms, in this data."""
