@@ -97,6 +97,19 @@ class Partitions(Source):
         partitions._access = dataset.access
         return partitions
 
+    def filter(self, condition: pl.Expr) -> "Partitions":
+        """The rows for which a condition is true. It may look only at its own row, and must precede any transform."""
+        if self._parts[0].steps:
+            raise InputError("`Partitions` can be filtered only before a transform.")
+        if not condition.meta.is_row_separable(schema=dict(self.schema)):
+            raise InputError(
+                "The condition looks at other rows, but each partition would see only its own. "
+                "Work out that part first, and write its value into the condition."
+            )
+        result = copy.copy(self)
+        result._parts = [replace(part, plan=part.plan.filter(condition)) for part in self._parts]
+        return result
+
     def sink_parquet(self, directory: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
         """Write a folder of Parquet files, which appears whole or not at all. Every worker must be able to reach it.
 
