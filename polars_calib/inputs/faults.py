@@ -75,4 +75,6 @@ def _describe(rows: pl.LazyFrame, rule: Rule, count: int) -> Fault:
 
 def _look_like_percentages(values: pl.Series) -> bool:
     numbers = values.cast(pl.Float64).to_numpy()
+    if len(numbers) == 1 and not numbers[0].is_integer():
+        return False  # as likely the sum of the other rows
     return bool((numbers > 1.5).any() and ((numbers > 0) & (numbers <= 100)).all())
