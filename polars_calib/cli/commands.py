@@ -1,6 +1,5 @@
 """The entry point, which turns errors and signals into messages and exit codes."""
 
-import csv
 import os
 import signal
 import sys
@@ -9,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 import polars as pl
 
-from polars_calib import __version__
+from polars_calib import CalibError, __version__
 from polars_calib.cli import summaries, terminal, transforms
-from polars_calib.errors import CalibError
 from polars_calib.storage.datasets import naming_damage
 from polars_calib.storage.publishing import drafts
 
-BAD_DATA, INTERRUPTED = 1, 130
-_EXPECTED = (CalibError, OSError, ImportError, csv.Error, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+BAD_DATA = 1
+INTERRUPTED = 130
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,10 +31,8 @@ def cli() -> None:
     """
 
 
-for _module in (summaries, transforms):
-    for _command in vars(_module).values():
-        if isinstance(_command, click.Command):
-            cli.add_command(_command)
+for _command in [*summaries.COMMANDS, *transforms.COMMANDS]:
+    cli.add_command(_command)
 
 
 def run(arguments: list[str]) -> int:
@@ -49,19 +45,14 @@ def run(arguments: list[str]) -> int:
         return error.exit_code
     except click.Abort:  # Polars heard the interruption first
         return INTERRUPTED
-    except _EXPECTED as error:
-        terminal.complain(f"Error: {_explain(error)}")
+    except (CalibError, OSError, ImportError) as error:
+        terminal.complain(f"Error: {error}")
         return BAD_DATA
-
-
-def _explain(error: BaseException) -> str:
-    """Polars follows the cause with its plan, and with advice on options that a command line does not have."""
-    text = str(error).split("\n\n")[0]
-    if "more fields than" in text:
-        return "A row of the CSV file has more cells than its header. Quote the cells that contain the separator."
-    if "utf-8" in text.lower() and not isinstance(error, CalibError):
-        return f'The CSV file is not in the UTF-8 encoding ({text}). Save it as "CSV UTF-8".'
-    return f"Cannot read or write the data: {text}" if isinstance(error, pl.exceptions.PolarsError) else text
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        # Polars follows the cause with its plan, and with advice on options that a command line does not have.
+        cause = str(error).split("\n\n")[0]
+        terminal.complain(f"Error: Cannot read or write the data: {cause}")
+        return BAD_DATA
 
 
 def main() -> None:

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 import polars as pl
 
 from polars_calib import InputError
-from polars_calib.cli import files
-from polars_calib.inputs.columns import dtype_of
+from polars_calib.cli import paths
+from polars_calib.cli.conditions import Condition
+from polars_calib.cli.formats import format_of
 from polars_calib.scoring import schemes
 
 SCHEMES = {name.lower(): scheme for name, scheme in schemes.SCHEMES.items()}
@@ -28,56 +28,78 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _scheme(_: click.Context, __: click.Parameter, text: str | None) -> schemes.Scheme | None:
     if text is None:
         return None
-    name, _colon, rest = text.partition(":")
+    name, _colon, settings = text.partition(":")
+    name = name.lower().replace("-", "").replace("_", "")
     try:
-        scheme = SCHEMES[name.lower().replace("-", "").replace("_", "")]
-        numbers = [float(part) for part in rest.split(",")] if rest else []
-        return scheme(numbers) if scheme is schemes.Edges else scheme(*numbers)
+        scheme = SCHEMES[name]
+        numbers = [float(part) for part in settings.split(",")] if settings else []
+        if scheme is schemes.Edges:
+            return scheme(numbers)
+        return scheme(*numbers)
     except InputError as error:
         raise click.BadParameter(str(error)) from error
     except (KeyError, TypeError, ValueError) as error:
         raise click.BadParameter(f"{text!r} is none of {_SCHEME_FORMS}.") from error
 
 
-def _pairs(texts: Sequence[str], split: Callable[[str, str], tuple[str, str, str]]) -> dict[str, str]:
-    parts = [split(text, "=") for text in texts]
-    if not all(name and value for name, _, value in parts):
-        raise click.BadParameter("write each as NAME=VALUE.")
-    if len({name for name, *_ in parts}) < len(parts):
+def _pairs(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        name, _equals, value = text.rpartition("=")
+        if not name or not value:
+            raise click.BadParameter("write each as NAME=VALUE.")
+        if name in pairs:
+            raise click.BadParameter("a name is given twice.")
+        pairs[name] = value
+    return pairs
+
+
+def named_numbers(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> dict[str, float]:
+    pairs = _pairs(context, parameter, texts)
+    numbers = {name.strip(): _number(value) for name, value in pairs.items()}
+    if len(numbers) < len(pairs):
         raise click.BadParameter("a name is given twice.")
-    return {name: value for name, _, value in parts}
+    return numbers
 
 
-def named_numbers(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, float]:
+def _number(text: str) -> float:
+    complaint = "each value must be a number, such as 0.25 or 25%."
     try:
-        pairs = _pairs(texts, str.rpartition).items()
-        numbers = {name.strip(): float(value.strip().replace("%", "e-2")) for name, value in pairs}
-        if not any(map(math.isnan, numbers.values())):
-            return numbers
+        number = float(text.strip().replace("%", "e-2"))
     except ValueError:
-        pass
-    raise click.BadParameter("each value must be a number, such as 0.25 or 25%.")
+        raise click.BadParameter(complaint) from None
+    if math.isnan(number):
+        raise click.BadParameter(complaint)
+    return number
+
+
+def _condition(_: click.Context, __: click.Parameter, text: str | None) -> Condition | None:
+    if text is None:
+        return None
+    try:
+        return Condition.parse(text)
+    except pl.exceptions.PolarsError as error:
+        cause = str(error).splitlines()[0]
+        raise click.BadParameter(f"{text!r} is not a SQL condition: {cause}") from error
 
 
 def _summary_path(_: click.Context, __: click.Parameter, path: str | None) -> str | None:
-    if path is not None and not files.format_of(path):
+    if path is not None and not format_of(path):
         raise click.BadParameter("the file's name must end in .parquet, .csv or .json.")
     return path
-
-
-def require_apart(path: str | None, *others: str | None) -> None:
-    """Refuse to write a fit or a report over a file that holds something else."""
-    if path is not None and any(
-        other is not None and Path(other).resolve() == Path(path).resolve() for other in others
-    ):
-        raise click.UsageError(f"{path} is named twice, and one of its uses would destroy the other.")
 
 
 _SCHEME_FORMS = "nearest:0.01, uniform:10, edges:0,0.5,1, logodds:0.25, quantile:10, exact or isotonic"
 LEVEL = click.FloatRange(0.01, 1, max_open=True)
 
 source = together(
-    click.argument("source", metavar="INPUT"),
+    click.argument("source", metavar="INPUT", type=paths.ROWS_READ),
+    click.option(
+        "--where",
+        metavar="CONDITION",
+        callback=_condition,
+        help='Use only the rows that meet a SQL condition, such as "won != 0.5".',
+    ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address."),
 )
 by = click.option("--by", multiple=True, metavar="COLUMN", help="A group key. Repeat for several.")
@@ -94,15 +116,20 @@ output = click.option(
     "--output",
     "-o",
     metavar="FILE",
+    type=paths.WRITTEN,
     callback=_summary_path,
     help="A .parquet, .csv or .json file. Without it, a table is printed.",
 )
 partition_by = click.option(
     "--partition-by", multiple=True, metavar="COLUMN", help="Write OUTPUT as Hive folders of this key."
 )
-overwrite = click.option("--overwrite", is_flag=True, help="Replace an OUTPUT folder that another tool wrote.")
+overwrite = click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace an OUTPUT folder that another tool wrote, or the INPUT in spite of --where.",
+)
 suffix = click.option("--suffix", default="", help="Write the results beside their columns instead of over them.")
-save_fit = click.option("--save-fit", metavar="FILE", help="Store the fit, for `apply`.")
+save_fit = click.option("--save-fit", metavar="FILE", type=paths.WRITTEN, help="Store the fit, for `apply`.")
 unmatched = click.option(
     "--unmatched",
     type=click.Choice(["raise", "keep"]),
@@ -129,7 +156,7 @@ classes = click.option(
     "labels",
     multiple=True,
     metavar="LABEL=COLUMN",
-    callback=lambda _, __, texts: _pairs(texts, str.rpartition),
+    callback=_pairs,
     help="Instead of --forecast: one class of a multiclass forecast.",
 )
 scoring = together(
@@ -141,37 +168,3 @@ scoring = together(
     rule,
     click.option("--confidence", type=LEVEL, help="The level of the intervals, such as 0.95."),
 )
-
-
-def load_forecasts(options: dict[str, Any], output: str | None = None) -> tuple[files.Data, dict[str, Any]]:
-    """The input, and the options as keyword arguments of a scoring method."""
-    options = {name: value for name, value in options.items() if value is not None}
-    source, scheduler = options.pop("source"), options.pop("scheduler", None)
-    forecast, labels, outcome = list(options["forecast"]), options.pop("labels", {}), options["outcome"]
-    if bool(forecast) == bool(labels):
-        raise click.UsageError("Name the probabilities with --forecast or, for a multiclass forecast, --class.")
-    named = [*labels, *([options["positive"]] if "positive" in options else [])]
-    as_text = not all(_is_number(label) for label in named)
-    numbers = [
-        *forecast,
-        *labels.values(),
-        None if as_text else outcome,
-        *map(options.get, ["weight", "trials", "baseline"]),
-    ]
-    keys: dict[str, pl.DataType | None] = dict.fromkeys([*options["by"], *options.get("cluster", [])])
-    data = files.Input(source, scheduler).scan(numbers, keys | ({outcome: pl.String()} if as_text else {}), output)
-    dtype = dtype_of(files.schema_of(data), outcome, "outcome")
-    options["forecast"] = forecast or {_label(label, dtype): column for label, column in labels.items()}
-    if "positive" in options:
-        options["positive"] = _label(options["positive"], dtype)
-    return data, options
-
-
-def _is_number(text: str) -> bool:
-    return text.lstrip("-").replace(".", "", 1).isdecimal()
-
-
-def _label(text: str, dtype: pl.DataType) -> Any:
-    if dtype == pl.Boolean and text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    return float(text) if (dtype.is_numeric() or dtype == pl.Boolean) and _is_number(text) else text

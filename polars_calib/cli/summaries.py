@@ -1,39 +1,42 @@
 """Commands that give a small table or a report."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 import numpy as np
 import polars as pl
 
-from polars_calib.cli import files, options, terminal
+from polars_calib import Calib
+from polars_calib.cli import options, paths, terminal
+from polars_calib.cli.conditions import Condition
+from polars_calib.cli.forecasts import load_forecasts
+from polars_calib.cli.reading import Input
+from polars_calib.cli.usage import Command
+from polars_calib.cli.writing import write_summary
 from polars_calib.frames import select
 from polars_calib.keys import describe
 from polars_calib.scoring.bucket_table import LOSS_SUMS, STORED_SUMS
 from polars_calib.text import listing
 
 GATE_FAILED = 3
-_STORAGE = [*STORED_SUMS, *LOSS_SUMS.values(), "n_missing", "group_n", "layout"]
+_SUMS_FOR_ROLLUP = [*STORED_SUMS, *LOSS_SUMS.values(), "n_missing", "group_n"]
 
 
 def _deliver(
-    result: pl.DataFrame | pl.LazyFrame, output: str | None, labels: list[str], hidden: list[str] | None = None
+    result: pl.DataFrame | pl.LazyFrame, output: str | None, *, labels: list[str], unprinted: Sequence[str] = ()
 ) -> pl.DataFrame:
     with terminal.progress():
         table = result.lazy().collect()
     if output:
-        files.write_summary(table, output)
+        write_summary(table, output)
     else:
-        terminal.show(select(table, [name for name in table.columns if name not in (hidden or [])]), labels)
+        printed = [name for name in table.columns if name not in unprinted]
+        terminal.show(select(table, printed), labels)
     return table
 
 
-def _call(data: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
-    with terminal.progress():  # a cluster does the work at once
-        return getattr(data.calib, method)(*arguments, **keywords)
-
-
-@click.command()
+@click.command(cls=Command)
 @options.scoring
 @options.output
 @click.option(
@@ -50,13 +53,17 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
     Example:
       polars-calib score games.csv --forecast p --outcome won --by season
     """
-    data, arguments = options.load_forecasts(given)
-    result, labels = _call(data, "score", **arguments), [*given["by"], "forecast"]
+    data, arguments = load_forecasts(given)
+    with terminal.progress():  # a cluster does the work at once
+        result = Calib(data).score(**arguments)
+    labels = [*given["by"], "forecast"]
     measures = result.collect_schema().names()[len(labels) :]
-    if unknown := [name for name in fail_above if name not in measures]:
+    unknown = [name for name in fail_above if name not in measures]
+    if unknown:
         raise click.UsageError(f"--fail-above cannot test {listing(unknown)}. The columns are {listing(measures, 40)}.")
-    table = _deliver(result, output, labels)
-    if [name for name, limit in fail_above.items() if _report_breaches(table, labels, name, limit)]:
+    table = _deliver(result, output, labels=labels)
+    breaches = [_report_breaches(table, labels, name, limit) for name, limit in fail_above.items()]
+    if any(breaches):
         raise click.exceptions.Exit(GATE_FAILED)
 
 
@@ -74,7 +81,7 @@ def _report_breaches(table: pl.DataFrame, labels: list[str], name: str, limit: f
     return bool(len(rows))
 
 
-@click.command()
+@click.command(cls=Command)
 @options.scoring
 @options.output
 def buckets(output: str | None, **given: Any) -> None:
@@ -84,26 +91,34 @@ def buckets(output: str | None, **given: Any) -> None:
     Example:
       polars-calib buckets games.csv --forecast p --outcome won -o day1.parquet
     """
-    data, arguments = options.load_forecasts(given)
-    _deliver(_call(data, "buckets", **arguments), output, [*given["by"], "forecast", "lower", "upper"], _STORAGE)
+    data, arguments = load_forecasts(given)
+    with terminal.progress():
+        result = Calib(data).buckets(**arguments)
+    labels = [*given["by"], "forecast", "lower", "upper"]
+    _deliver(result, output, labels=labels, unprinted=[*_SUMS_FOR_ROLLUP, "layout"])
 
 
-@click.command()
+@click.command(cls=Command)
 @options.source
 @options.by
 @options.output
-def rollup(source: str, scheduler: str | None, by: tuple[str, ...], output: str | None) -> None:
+def rollup(
+    source: str, scheduler: str | None, where: Condition | None, by: tuple[str, ...], output: str | None
+) -> None:
     """Score stored bucket tables as if they were their rows.
 
     \b
     Example:
       polars-calib rollup 'day*.parquet' --by season
     """
-    data = files.Input(source, scheduler).scan(["lower", "upper", "n", "events", *_STORAGE[:-1]], dict.fromkeys(by))
-    _deliver(_call(data, "rollup", by=by), output, [*by, "forecast"])
+    rows = Input(source=source, scheduler=scheduler, where=where)
+    data = rows.scan(numbers=["lower", "upper", "n", "events", *_SUMS_FOR_ROLLUP], keys=dict.fromkeys(by))
+    with terminal.progress():
+        result = Calib(data).rollup(by=by)
+    _deliver(result, output, labels=[*by, "forecast"])
 
 
-@click.command()
+@click.command(cls=Command)
 @options.forecasts
 @click.option("--baseline", required=True, metavar="COLUMN", help="The forecaster to beat.")
 @click.option(
@@ -119,30 +134,38 @@ def compare(output: str | None, **given: Any) -> None:
     Example:
       polars-calib compare games.csv --forecast new --baseline old --outcome won
     """
-    data, arguments = options.load_forecasts(given)
-    _deliver(_call(data, "compare", arguments.pop("forecast"), **arguments), output, [*given["by"], "forecast"])
+    data, arguments = load_forecasts(given)
+    forecasters = arguments.pop("forecast")
+    with terminal.progress():
+        result = Calib(data).compare(forecasters, **arguments)
+    _deliver(result, output, labels=[*given["by"], "forecast"])
 
 
-@click.command("rank-flips")
+@click.command("rank-flips", cls=Command)
 @options.source
 @click.option("--before", multiple=True, required=True, metavar="COLUMN")
 @click.option("--after", multiple=True, required=True, metavar="COLUMN")
 @options.by
 @options.output
-def rank_flips(source: str, scheduler: str | None, output: str | None, **given: Any) -> None:
+def rank_flips(source: str, scheduler: str | None, where: Condition | None, output: str | None, **given: Any) -> None:
     """Count the pairs of rows that changed order.
 
     \b
     Example:
       polars-calib rank-flips raked.parquet --before p --after p_raked
     """
-    data = files.Input(source, scheduler).scan([*given["before"], *given["after"]], dict.fromkeys(given["by"]))
-    _deliver(_call(data, "rank_flips", **given), output, [*given["by"], "column"])
+    rows = Input(source=source, scheduler=scheduler, where=where)
+    data = rows.scan(numbers=[*given["before"], *given["after"]], keys=dict.fromkeys(given["by"]))
+    with terminal.progress():
+        result = Calib(data).rank_flips(**given)
+    _deliver(result, output, labels=[*given["by"], "column"])
 
 
-@click.command()
+@click.command(cls=Command)
 @options.scoring
-@click.option("--output", "-o", "path", required=True, metavar="FILE", help="The HTML file to write.")
+@click.option(
+    "--output", "-o", "path", required=True, metavar="FILE", type=paths.WRITTEN, help="The HTML file to write."
+)
 @click.option("--title", help="The report's heading.")
 def report(**given: Any) -> None:
     """Write an HTML report that opens offline.
@@ -151,7 +174,10 @@ def report(**given: Any) -> None:
     Example:
       polars-calib report games.csv --forecast p --outcome won -o report.html
     """
-    options.require_apart(given["path"], given["source"])
-    data, arguments = options.load_forecasts(given)
-    _call(data, "report", **arguments)
+    data, arguments = load_forecasts(given)
+    with terminal.progress():
+        Calib(data).report(**arguments)
     print(f"Wrote {terminal.cell(given['path'])}")
+
+
+COMMANDS = [score, buckets, rollup, compare, rank_flips, report]

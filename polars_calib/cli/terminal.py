@@ -11,15 +11,21 @@ import polars as pl
 from polars_calib import Fit
 from polars_calib.text import printable
 
+CLEAR_LINE = "\r\x1b[K"
 MOST_ROWS = 200
 MOST_SHARES = 24
 LABEL_WIDTH = 24
+PADDING = 3  # between two columns
 
 
 def cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.6g}"
-    return "null" if value is None else printable(str(value))
+    if value is None:
+        return "null"
+    if not isinstance(value, float):
+        return printable(str(value))
+    if 1e6 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.6g}"
 
 
 def show(table: pl.DataFrame, labels: Sequence[str]) -> None:
@@ -28,32 +34,48 @@ def show(table: pl.DataFrame, labels: Sequence[str]) -> None:
 
     console = Console(highlight=False)
     columns = [[printable(column.name), *map(cell, column)] for column in table.head(MOST_ROWS)]
-    fixed = len(labels)
-    if 0 < table.height <= 4 and table.width > 8:
-        columns, fixed = [list(row) for row in zip(*columns, strict=True)], 1
-    widths = [max(map(len, column)) + 3 for column in columns]
-    room = console.width - sum(min(width, LABEL_WIDTH + 3) for width in widths[:fixed])
-    parts: list[list[int]] = [[]]
-    for place in range(fixed, len(columns)):
-        if parts[-1] and sum(widths[other] for other in parts[-1]) + widths[place] > room:
-            parts.append([])
-        parts[-1].append(place)
-    for part in parts:
-        console.print(_table([*columns[:fixed], *(columns[place] for place in part)], fixed))
+    label_count = len(labels)
+    is_short_and_wide = 0 < table.height <= 4 and table.width > 8
+    if is_short_and_wide:
+        columns = [list(row) for row in zip(*columns, strict=True)]
+        label_count = 1
+
+    label_columns = columns[:label_count]
+    labels_width = sum(min(_width(column), LABEL_WIDTH + PADDING) for column in label_columns)
+    for part in _parts(columns[label_count:], room=console.width - labels_width):
+        console.print(_table([*label_columns, *part], label_count))
     if table.height > MOST_ROWS:
         console.print(f"These are the first {MOST_ROWS} of {table.height:,} rows. Use --output to get them all.")
 
 
-def _table(columns: list[list[str]], labels: int) -> Any:
+def _width(column: list[str]) -> int:
+    return max(map(len, column)) + PADDING
+
+
+def _parts(columns: list[list[str]], *, room: int) -> list[list[list[str]]]:
+    """The columns in runs that each fit the room."""
+    parts: list[list[list[str]]] = [[]]
+    used = 0
+    for column in columns:
+        if used and used + _width(column) > room:
+            parts.append([])
+            used = 0
+        parts[-1].append(column)
+        used += _width(column)
+    return parts
+
+
+def _table(columns: list[list[str]], label_count: int) -> Any:
     from rich import box
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for place, column in enumerate(columns):
-        justify: Any = "left" if place < labels else "right"
+        justify: Any = "left" if place < label_count else "right"
         table.add_column(Text(column[0]), justify=justify, overflow="fold", max_width=LABEL_WIDTH + 4)
-    for row in list(zip(*columns, strict=True))[1:]:
+    bodies = [column[1:] for column in columns]
+    for row in zip(*bodies, strict=True):
         table.add_row(*map(Text, row))
     return table
 
@@ -79,9 +101,12 @@ class _Progress(logging.Handler):
     stage = ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        detail = f", {record.getMessage()}" if record.levelno < logging.INFO else ""
-        self.stage = self.stage if detail else record.getMessage()
-        print(f"\r\x1b[K{self.stage}{detail}"[:82], end="", file=sys.stderr, flush=True)
+        line = record.getMessage()
+        if record.levelno < logging.INFO:
+            line = f"{self.stage}, {line}"
+        else:
+            self.stage = line
+        print(CLEAR_LINE + line[:78], end="", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -89,7 +114,8 @@ def progress() -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    log, handler = logging.getLogger("polars_calib"), _Progress()
+    log = logging.getLogger("polars_calib")
+    handler = _Progress()
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
     try:
@@ -97,4 +123,4 @@ def progress() -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        print(CLEAR_LINE, end="", file=sys.stderr, flush=True)

@@ -7,17 +7,23 @@ import click
 import polars as pl
 
 from polars_calib import Calib, Fit, Margin, read_fit
-from polars_calib.cli import files, options, terminal
+from polars_calib.cli import options, paths, terminal
+from polars_calib.cli.forecasts import load_forecasts
+from polars_calib.cli.reading import Input, TargetFile, schema_of
+from polars_calib.cli.usage import Command
+from polars_calib.cli.writing import RowsOutput, saving_fit
 from polars_calib.inputs.columns import dtype_of
 from polars_calib.inputs.margins import KINDS
 from polars_calib.recalibration.curves import PARAMETERS
 
-rows_to_rows = options.together(options.source, click.argument("output"), options.partition_by, options.overwrite)
+rows_to_rows = options.together(
+    options.source, click.argument("output", type=paths.ROWS_WRITTEN), options.partition_by, options.overwrite
+)
 
 
-def _take_output(given: dict[str, Any]) -> files.RowsOutput:
+def _take_output(given: dict[str, Any]) -> RowsOutput:
     """Remove the options that say where rows go, and give them as one object."""
-    return files.RowsOutput(
+    return RowsOutput(
         path=given.pop("output"),
         partition_by=given.pop("partition_by"),
         overwrite=given.pop("overwrite"),
@@ -26,21 +32,29 @@ def _take_output(given: dict[str, Any]) -> files.RowsOutput:
     )
 
 
-def _take_input(given: dict[str, Any]) -> files.Input:
-    return files.Input(given.pop("source"), given.pop("scheduler"))
+def _take_input(given: dict[str, Any]) -> Input:
+    return Input(source=given.pop("source"), scheduler=given.pop("scheduler"), where=given.pop("where"))
 
 
-def _names(fixed: Sequence[str], rows: files.Input) -> list[str]:
+def _names(fixed: Sequence[str], rows: Input) -> list[str]:
     """The spellings that a targets file should follow: those typed on the command line, then the data's."""
     typed = {name.casefold() for name in fixed}
     return [*fixed, *(name for name in rows.columns if name.casefold() not in typed)]
 
 
-def _key_types(tables: Sequence[files.TargetFile], keys: Sequence[str]) -> dict[str, pl.DataType | None]:
-    return dict.fromkeys(keys) | {name: dtype for table in tables for name, dtype in table.key_types(keys).items()}
+def _key_types(tables: Sequence[TargetFile], keys: Sequence[str]) -> dict[str, pl.DataType | None]:
+    """A Parquet file of targets says what type its keys have. The others take the data's."""
+    types: dict[str, pl.DataType | None] = dict.fromkeys(keys)
+    for table in tables:
+        types |= table.key_types(keys)
+    return types
 
 
-@click.command()
+def _weight_column(given: dict[str, Any]) -> list[str]:
+    return [] if given["weight"] is None else [given["weight"]]
+
+
+@click.command(cls=Command)
 @rows_to_rows
 @click.option(
     "--target",
@@ -53,6 +67,7 @@ def _key_types(tables: Sequence[files.TargetFile], keys: Sequence[str]) -> dict[
     "--targets",
     multiple=True,
     metavar="FILE",
+    type=paths.READ,
     help="Keys and targets. Repeat for several margins, each by the --by keys that it has.",
 )
 @options.by
@@ -83,31 +98,41 @@ def rake(
     if bool(target) == bool(targets):
         raise click.UsageError("Give the targets with either --target or --targets.")
     output = _take_output(given)
-    options.require_apart(save_fit, output.source, output.path, *targets)
     rows = _take_input(given)
-    tables = [files.TargetFile(path, _names(by, rows)) for path in targets]
-    named = [*target, *classes, *(name for table in tables for name in table.columns if name not in by)]
-    data: Any = rows.scan([*named, given["weight"]], _key_types(tables, by), output.path)
-    schema = files.schema_of(data)
-    for name in named:
+    tables = [TargetFile(path, _names(by, rows)) for path in targets]
+    in_tables = [name for table in tables for name in table.columns]
+    class_columns = [*target, *classes, *(name for name in in_tables if name not in by)]
+    data = rows.scan_to_rewrite(
+        numbers=[*class_columns, *_weight_column(given)],
+        keys=_key_types(tables, by),
+        changed=[] if given["suffix"] else class_columns,
+        output=output.path,
+    )
+    schema = schema_of(data)
+    for name in class_columns:
         dtype_of(schema, name, "class")
-    shared = [name for name in by if not any(name in table.columns for table in tables)]
-    margins = [Margin(table.read(by, schema), [name for name in by if name in table.columns]) for table in tables]
+
+    shared_keys = [name for name in by if name not in in_tables]
+    margins = []
+    for table in tables:
+        own_keys = [name for name in by if name in table.columns]
+        margins.append(Margin(table.read(by, schema), by=own_keys))
     fits: list[Fit] = []
-    with terminal.progress(), files.saving_fit(save_fit) as fit_path:
+    with terminal.progress(), saving_fit(save_fit) as fit_path:
 
         def keep(fit: Fit) -> None:
             fits.append(fit)
             if fit_path:
                 fit.write_parquet(fit_path)
 
-        output.write(Calib(data).rake(margins or target, by=shared, classes=classes or None, on_fit=keep, **given))
+        raked = Calib(data).rake(margins or target, by=shared_keys, classes=classes or None, on_fit=keep, **given)
+        output.write(raked)
     terminal.show_rake(fits[0])
 
 
-@click.command()
+@click.command(cls=Command)
 @options.forecasts
-@click.argument("output", required=False)
+@click.argument("output", type=paths.ROWS_WRITTEN, required=False)
 @options.classes
 @click.option("--method", type=click.Choice(list(PARAMETERS)), required=True)
 @options.save_fit
@@ -126,22 +151,24 @@ def recalibrate(save_fit: str | None, suffix: str, **given: Any) -> None:
     if not (path or save_fit):
         raise click.UsageError("Give an OUTPUT for the recalibrated rows, --save-fit, or both.")
     output = _take_output(given) if path else None
-    options.require_apart(save_fit, given["source"], path)
     fitting = {name: value for name, value in given.items() if name not in ("partition_by", "overwrite")}
-    data, arguments = options.load_forecasts(fitting, path)
-    calib: Calib[Any] = Calib(data)
-    with terminal.progress(), files.saving_fit(save_fit) as fit_path:
+    data, arguments = load_forecasts(fitting, output=path, suffix=suffix)
+    calib = Calib(data)
+    with terminal.progress(), saving_fit(save_fit) as fit_path:
         fit = calib.fit_recalibration(**arguments)
         if fit_path:
             fit.write_parquet(fit_path)
         if output:
             output.write(calib.apply(fit, suffix=suffix))
-    terminal.show(fit.diagnostics if fit.method == "isotonic" else fit.table, fit.by)
+    if fit.method == "isotonic":
+        terminal.show(fit.diagnostics, fit.by)  # its table has a row for each step of the curve
+    else:
+        terminal.show(fit.table, fit.by)
 
 
-@click.command()
+@click.command(cls=Command)
 @rows_to_rows
-@click.option("--fit", "fit_path", required=True, metavar="FILE", help="A fit stored with --save-fit.")
+@click.option("--fit", "fit_path", required=True, metavar="FILE", type=paths.READ, help="A fit stored with --save-fit.")
 @options.suffix
 @options.unmatched
 def apply(fit_path: str, **given: Any) -> None:
@@ -152,14 +179,18 @@ def apply(fit_path: str, **given: Any) -> None:
       polars-calib apply today.parquet out.parquet --fit fit.parquet
     """
     output = _take_output(given)
-    options.require_apart(fit_path, output.path)
     fit = read_fit(fit_path)
-    data: Any = _take_input(given).scan(fit.columns, {name: fit.table[name].dtype for name in fit.by}, output.path)
+    data = _take_input(given).scan_to_rewrite(
+        numbers=fit.columns,
+        keys={name: fit.table[name].dtype for name in fit.by},
+        changed=[] if given["suffix"] else fit.columns,
+        output=output.path,
+    )
     with terminal.progress():
         output.write(Calib(data).apply(fit, **given))
 
 
-@click.command()
+@click.command(cls=Command)
 @rows_to_rows
 @click.option(
     "--margins",
@@ -168,6 +199,7 @@ def apply(fit_path: str, **given: Any) -> None:
     multiple=True,
     required=True,
     metavar="FILE",
+    type=paths.READ,
     help="Keys and a `total` column. Repeat for several margins.",
 )
 @click.option("--weight", metavar="COLUMN", help="Design weights to start from.")
@@ -183,11 +215,16 @@ def weights(margins: Sequence[str], **given: Any) -> None:
     """
     output = _take_output(given)
     rows = _take_input(given)
-    tables = [files.TargetFile(path, _names(["total"], rows)) for path in margins]
+    tables = [TargetFile(path, _names(["total"], rows)) for path in margins]
     for path, table in zip(margins, tables, strict=True):
         dtype_of(dict.fromkeys(table.columns, pl.Null()), "total", "target", path)
     keys = [name for table in tables for name in table.columns if name != "total"]
-    data: Any = rows.scan([given["weight"]], _key_types(tables, keys), output.path)
-    frames = [table.read(keys, files.schema_of(data)) for table in tables]
+    data = rows.scan_to_rewrite(
+        numbers=_weight_column(given), keys=_key_types(tables, keys), changed=[], output=output.path
+    )
+    frames = [table.read(keys, schema_of(data)) for table in tables]
     with terminal.progress():
         output.write(Calib(data).rake_weights(frames, **given))
+
+
+COMMANDS = [rake, recalibrate, apply, weights]

@@ -1,5 +1,6 @@
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -19,5 +20,21 @@ def shell(tmp_path, fixtures, monkeypatch, capsys):
         assert found == code, printed.err
         assert bool(printed.err) == bool(code)
         return printed.err if code else printed.out
+
+    return command
+
+
+@pytest.fixture
+def refused(shell):
+    """Runs a command that must fail and change no file, and returns its message."""
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    def command(line, code=2):
+        before = contents()
+        message = shell(line, code)
+        assert contents() == before
+        return message
 
     return command

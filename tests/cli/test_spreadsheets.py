@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -88,3 +89,86 @@ def test_an_unnamed_index_and_a_bystander_that_looks_like_thousands(shell):
     Path("data.csv").write_text(";p\n1.234;0,2\n2.345;0,5\n")
     shell("rake data.csv out.parquet --target p=0.65")
     assert pl.read_parquet("out.parquet").to_dict(as_series=False) == {"": [1.234, 2.345], "p": approx([0.5, 0.8])}
+
+
+@pytest.mark.parametrize("keys", [["1", "1.0", "2"], ["1.5", "2"], ["0.0", "-0.0"], ["1.1", "1.10"], ["01", "1"]])
+def test_keys_stay_apart_and_keep_their_text(shell, keys):
+    pl.DataFrame({"g": keys, "other": keys, "p": np.linspace(0.2, 0.9, len(keys))}).write_csv("data.csv")
+    shell("rake data.csv out.csv --target p=0.5 --by g")
+    shell("rake data.csv out.parquet --target p=0.5 --by g")
+    for found in (pl.read_csv("out.csv", infer_schema=False), pl.read_parquet("out.parquet")):
+        assert found["g"].to_list() == found["other"].to_list() == keys
+        assert found["p"].cast(pl.Float64).to_list() == approx([0.5] * len(keys))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "rake data.csv out.csv --target p=0.5 --weight w --suffix _new",
+        "recalibrate data.csv out.csv --forecast p --outcome y --weight w --method isotonic --suffix _new",
+        "weights data.csv out.csv --margins totals.parquet --weight w",
+    ],
+)
+def test_columns_that_are_only_read_keep_their_text(shell, line):
+    lines = ["zip,p,y,w", "01001,0.20,TRUE,2", "01001,50%,FALSE,1.50"]
+    Path("data.csv").write_text("\n".join(lines))
+    pl.DataFrame({"zip": [1001], "total": [7]}).write_parquet("totals.parquet")
+    shell(line)
+    assert [row.rpartition(",")[0] for row in Path("out.csv").read_text().splitlines()] == lines
+
+
+def test_a_fit_with_integer_keys_neither_changes_nor_merges_codes(shell):
+    pl.DataFrame({"zip": [1001], "p": [0.2]}).calib.fit_rake({"p": 0.5}, by="zip").write_parquet("fit.parquet")
+    Path("data.csv").write_text("zip,p\n01001,0.2\n")
+    shell("apply data.csv out.csv --fit fit.parquet")
+    shell("apply data.csv out.parquet --fit fit.parquet")
+    for found in (pl.read_csv("out.csv", schema_overrides={"zip": pl.String}), pl.read_parquet("out.parquet")):
+        assert found.rows() == [("01001", approx(0.5))]
+    Path("data.csv").write_text("zip,p\n1001,0.2\n1001.0,0.3\n")
+    assert "'1001', '1001.0'" in shell("apply data.csv out.csv --fit fit.parquet", 1)
+
+
+@pytest.mark.parametrize("above", [0, 3, 200_000])
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ("0.4,1", "fewer cells"),
+        ('"a,b",0.4', "fewer cells"),
+        ('"a\nb,c,d\ne",0.4', "fewer cells"),
+        ("a,0.4,1,", "more cells"),
+        ('5" pipe,0.4,1', "stray quote"),
+        ('"5" pipe",0.4,1', "stray quote"),
+        ('"pipe,0.4,1', "never closed"),
+        ("a,0.4,1\rb,0.4,1", "lone CR"),
+    ],
+)
+def test_a_misshapen_row_is_refused_with_its_line(shell, above, row, message):
+    good = "a,0.5,1\n"
+    Path("data.csv").write_bytes(f'Title\n\ng,p,y\n"two\nlines",0.5,1\n\n{good * above}{row}\n{good * 3}'.encode())
+    complaint = shell("score data.csv --forecast p --outcome y", 1)
+    assert message in complaint and f"line {above + 7} of data.csv" in complaint
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("name", ["a\rb", "a\nb", "a\r\nb"])
+def test_quoted_cells_and_blank_rows_lose_no_row(shell, name, line_end):
+    notes = ["x\n1,2\n\ny", 'say "hi", twice', "c\rd", '5" by 6"']
+    rows = ['"x\n1,2\n\ny",0.5', ",,,,", '"say ""hi"", twice",0.5', " ", '"c\rd",0.5', '"",""', '5" by 6",0.5']
+    Path("data.csv").write_bytes(line_end.join([f'"{name}",p', ",,,", *rows]).encode())
+    shell("rake data.csv out.parquet --target p=0.4")
+    assert pl.read_parquet("out.parquet")[name].to_list() == notes
+
+
+@pytest.mark.parametrize("cell", [b"A\xf1asco", b"a\0b"])
+def test_bytes_that_are_not_text_are_found_far_down(shell, cell):
+    Path("data.csv").write_bytes(b"g,p,y\n" + b"a,0.5,1\n" * 200_000 + cell + b",0.5,1\n")
+    assert "data.csv is not text in the UTF-8" in shell("score data.csv --forecast p --outcome y", 1)
+
+
+def test_a_row_of_totals_is_not_taken_for_percentages(shell):
+    Path("data.csv").write_text("g,p\na,0.7\nb,0.9\nTotal,1.6\n")
+    complaint = shell("rake data.csv out.csv --target p=0.5", 1)
+    assert "row of totals" in complaint and "percentages" not in complaint
+    Path("data.csv").write_text("g,p\na,70.5\nb,90.5\n")
+    complaint = shell("rake data.csv out.csv --target p=0.5", 1)
+    assert "percentages" in complaint and "totals" not in complaint

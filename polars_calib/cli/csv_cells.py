@@ -1,0 +1,126 @@
+"""Turns the text of CSV cells into numbers and dates."""
+
+import re
+from dataclasses import dataclass
+
+import polars as pl
+
+from polars_calib import InputError
+from polars_calib.text import listing
+
+MISSING = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]
+_TRUTH = {"TRUE": "1", "FALSE": "0"}
+_THOUSANDS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
+
+
+def stripped(text: pl.Series) -> pl.Series:
+    return text.str.strip_chars().replace("", None)
+
+
+def without_missing(text: pl.Series) -> pl.Series:
+    """The stripped text, with null for each way to write a missing value."""
+    text = text.str.strip_chars()
+    is_missing = text.str.to_uppercase().is_in(MISSING)
+    return text.set(is_missing.fill_null(False), None)
+
+
+def has_numbers(text: pl.Series) -> bool:
+    """Whether any cell is meant as a number, even if it is badly written."""
+    return text.str.contains(r"^[\s\d.,%+eE\u2212-]*\d[\s.,%]*$").any()
+
+
+def could_be_numbers(text: pl.Series) -> bool:
+    """Whether some cell reads as a number, or no cell has a value."""
+    values = without_missing(text).drop_nulls()
+    numbers = _plain_numbers(values).cast(pl.Float64, strict=False)
+    return values.is_empty() or numbers.is_finite().any()
+
+
+def survives(text: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    """Whether all the cells can be numbers that stay distinct, and give the same text when they are written."""
+    number = text.cast(dtype, strict=False)
+    is_same = number.cast(pl.String).eq_missing(text)
+    is_ordinary = number.is_finite() & (text != "-0.0")
+    return (is_same & is_ordinary.fill_null(True)).all() & text.is_not_null().any()
+
+
+def find_decimal_mark(numbers: pl.Series, separator: str) -> str | None:
+    """The mark that one of these numbers shows beyond doubt. Without one, semicolons leave it open."""
+    numbers = numbers.str.strip_chars()
+    for mark in ",.":
+        has_mark = numbers.str.contains(rf"^[-+]?\d*[{mark}]\d+([eE].*| ?%)?$")
+        if (has_mark & ~_may_be_thousands(numbers, mark)).any():
+            return mark
+    if separator == ";":
+        return None
+    return "."
+
+
+def _may_be_thousands(text: pl.Series, marks: str) -> pl.Series:
+    return text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}[{marks}]\d{{3}}%?$")
+
+
+def _plain_numbers(text: pl.Series) -> pl.Series:
+    """Numbers as spreadsheets write them, in the form that Polars reads."""
+    text = text.str.to_uppercase().replace(_TRUTH)
+    text = text.str.replace(r"\s*%$", "e-2")
+    text = text.str.replace("\u2212", "-")
+    return text.str.replace(",", ".", literal=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellParser:
+    """Parses one column, and refuses a cell that it cannot read for sure."""
+
+    source: str
+    column: str
+    dtype: pl.DataType
+    decimal_mark: str | None
+
+    def __call__(self, text: pl.Series) -> pl.Series:
+        if self.dtype == pl.String:
+            return stripped(text)
+        if self.dtype.is_numeric() and self.decimal_mark == ".":
+            quick = text.cast(self.dtype, strict=False)
+            if quick.null_count() == text.null_count():
+                return quick
+        text = without_missing(text)
+        parsed = self._parse(text)
+        unread = text.filter(parsed.is_null() & text.is_not_null())
+        if not unread.is_empty():
+            raise self._unreadable(unread.unique(maintain_order=True))
+        return parsed
+
+    def _parse(self, text: pl.Series) -> pl.Series:
+        if self.dtype == pl.Date:
+            return text.str.to_date("%F", strict=False)
+        if self.dtype.is_temporal():
+            return text.str.strptime(self.dtype, strict=False)  # type: ignore[arg-type]
+        self._require_unambiguous(text)
+        plain = _plain_numbers(text)
+        if self.dtype == pl.Boolean:
+            return plain.replace_strict({"1": True, "0": False}, default=None)
+        if self.dtype.is_integer():
+            plain = plain.str.replace(r"\.0*$", "")
+        return plain.cast(self.dtype, strict=False)
+
+    def _require_unambiguous(self, text: pl.Series) -> None:
+        other_marks = {".": ",", ",": ".", None: ".,"}[self.decimal_mark]
+        doubtful = text.filter(_may_be_thousands(text, other_marks))
+        if not doubtful.is_empty():
+            raise InputError(
+                f"Column {self.column!r} of {self.source} has {doubtful[0]!r}, which is ambiguous: it may be a decimal "
+                "or have a thousands separator. Save the numbers without thousands separators and with one decimal "
+                "mark."
+            )
+
+    def _unreadable(self, cells: pl.Series) -> InputError:
+        kind = f"values of type {self.dtype}"
+        if self.dtype.is_float():
+            kind = "numbers"
+        advice = "Fix those cells, or leave them empty."
+        if any(_THOUSANDS.fullmatch(cell) for cell in cells.head(100)):
+            advice = "Remove the thousands separators."
+        return InputError(
+            f"Column {self.column!r} of {self.source} must hold {kind}, but has {listing(cells)}. {advice}"
+        )

@@ -1,0 +1,145 @@
+"""The commands' inputs: rows, and files of targets."""
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import click
+import polars as pl
+
+from polars_calib import InputError, Partitions
+from polars_calib.cli import csv_cells
+from polars_calib.cli.conditions import Condition
+from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
+from polars_calib.cli.spreadsheets import STRIPPED, KeyTypes, Reading, Sheet
+from polars_calib.frames import Schema
+from polars_calib.inputs.columns import dtype_of, find_keys, names_of
+from polars_calib.storage.datasets import Dataset, list_files
+
+Data = Any  # a LazyFrame or `Partitions`. `Calib` takes both, but is typed for frames alone
+
+
+def schema_of(data: Data) -> Schema:
+    if isinstance(data, Partitions):
+        return data.schema
+    return data.collect_schema()
+
+
+class Input:
+    """A command's rows. In a CSV file, only the columns that are named as numbers or keys are parsed."""
+
+    def __init__(self, *, source: str, scheduler: str | None, where: Condition | None) -> None:
+        self._data: Sheet | Data
+        if _is_csv(source):
+            if scheduler:
+                raise click.UsageError("--scheduler needs Parquet input.")
+            sheet = Sheet.open(source)
+            self._data = where.filter_sheet(sheet) if where else sheet
+        elif scheduler:
+            partitions = Partitions.scan_parquet(source, executor=_connect(scheduler))
+            self._data = where.filter_partitions(partitions) if where else partitions
+        else:
+            rows = _scan_parquet(source)
+            self._data = where.filter_frame(rows) if where else rows
+
+    @property
+    def columns(self) -> list[str]:
+        if isinstance(self._data, Sheet):
+            return self._data.columns
+        return list(schema_of(self._data))
+
+    def scan(self, *, numbers: Collection[str], keys: KeyTypes) -> Data:
+        """The rows to summarise."""
+        if not isinstance(self._data, Sheet):
+            return self._data
+        sheet = self._data.spelt_as([*numbers, *keys])
+        return sheet.scan(_readings(sheet, numbers, keys))
+
+    def scan_to_rewrite(
+        self, *, numbers: Collection[str], keys: KeyTypes, changed: Collection[str], output: str
+    ) -> Data:
+        """The rows to transform. `RowsOutput` writes all but the `changed` columns as they were read."""
+        if not isinstance(self._data, Sheet):
+            return self._data
+        sheet = self._data.spelt_as([*numbers, *keys])
+        for name in [*numbers, *keys]:
+            dtype_of(sheet.sample.schema, name, "such")  # a later message would list the copies among the columns
+        readings = _readings(sheet, numbers, keys)
+        unchanged = [name for name in readings if name not in changed]
+        if format_of(output) == "csv":
+            return sheet.scan(readings, copies=dict.fromkeys(unchanged, STRIPPED))
+
+        bystanders = [name for name in sheet.columns if name not in readings]
+        lossless = sheet.lossless([*bystanders, *unchanged])
+        copies = {}
+        for name in unchanged:
+            if name in lossless:
+                copies[name] = lossless[name]
+            elif name in keys and readings[name].dtype.is_numeric():
+                copies[name] = STRIPPED
+        return sheet.scan(lossless | readings, copies=copies)
+
+
+def _readings(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[str, Reading]:
+    readings = sheet.readings(numbers=numbers, keys=keys)
+    for name, reading in readings.items():
+        must_be_a_number = name in numbers or keys[name] is not None
+        if name in keys and must_be_a_number and reading.dtype.is_numeric():
+            sheet.require_distinct(name, reading)
+    return readings
+
+
+class TargetFile:
+    """Its columns say how to read the data, and the data's key types then say how to read it."""
+
+    def __init__(self, path: str, known: Sequence[str]) -> None:
+        """`known` are the names that mean something here. Other columns without numbers are remarks, and left out."""
+        self._table: Sheet | pl.DataFrame
+        if _is_csv(path):
+            self._table = Sheet.open(path).spelt_as(known)
+            self.columns = _without_remarks(self._table, known)
+        else:
+            self._table = _scan_parquet(path).collect()
+            self.columns = self._table.columns
+
+    def key_types(self, keys: Collection[str]) -> dict[str, pl.DataType]:
+        if isinstance(self._table, Sheet):
+            return {}
+        return {name: dtype for name, dtype in self._table.schema.items() if name in keys}
+
+    def read(self, keys: Collection[str], schema: Schema) -> pl.DataFrame:
+        if not isinstance(self._table, Sheet):
+            return self._table
+        own_keys = names_of(find_keys(schema, [name for name in self.columns if name in keys], role="key"))
+        numbers = [name for name in self.columns if name not in own_keys]
+        readings = self._table.readings(numbers=numbers, keys={name: schema[name] for name in own_keys})
+        return self._table.scan(readings).select(pl.selectors.by_name(self.columns)).collect()
+
+
+def _without_remarks(sheet: Sheet, known: Sequence[str]) -> list[str]:
+    named = [name for name in known if name and not name.startswith("unnamed_")]
+    return [name for name in sheet.columns if name in named or csv_cells.has_numbers(sheet.first_cells(name))]
+
+
+def _is_csv(source: str) -> bool:
+    first = source
+    if format_of(source) is None:
+        first = list_files(source)[0]
+    if extension_of(first) in UNREADABLE:
+        raise click.UsageError(f"Cannot read {source}: inputs are Parquet or CSV.")
+    return format_of(first) == "csv"
+
+
+def _scan_parquet(source: str) -> pl.LazyFrame:
+    dataset = Dataset(source)
+    click.get_current_context().obj.update(dataset.alone)  # so that a damaged one can be named
+    return dataset.scan()
+
+
+def _connect(address: str) -> Executor:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError('--scheduler needs Dask. Install polars-calib with its "dask" extra.') from error
+    client = click.get_current_context().with_resource(Client(address, timeout=15))
+    return client.get_executor(pure=False)
