@@ -71,7 +71,7 @@ class _ShapeChecker:
         cell = f'(?:{open_cell}"|(?!")[^\r{separator}]*+)'
         self._cell_and_separator = re.compile(cell + separator)
         self._line = re.compile(f"(?P<before>(?:{cell}{separator})*+)(?:{cell}|(?P<open>{open_cell}))")
-        self._blank = re.compile(rf'(?:""|[\s{separator}])*+')
+        self._blank = re.compile(rf'(?:"\s*"|[\s{separator}])*+')
 
     def check_file(self) -> None:
         try:

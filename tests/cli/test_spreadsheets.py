@@ -153,7 +153,7 @@ def test_a_misshapen_row_is_refused_with_its_line(shell, above, row, message):
 @pytest.mark.parametrize("name", ["a\rb", "a\nb", "a\r\nb"])
 def test_quoted_cells_and_blank_rows_lose_no_row(shell, name, line_end):
     notes = ["x\n1,2\n\ny", 'say "hi", twice', "c\rd", '5" by 6"']
-    rows = ['"x\n1,2\n\ny",0.5', ",,,,", '"say ""hi"", twice",0.5', " ", '"c\rd",0.5', '"",""', '5" by 6",0.5']
+    rows = ['"x\n1,2\n\ny",0.5', ",,,,", '"say ""hi"", twice",0.5', " ", '"c\rd",0.5', '""," "', '5" by 6",0.5']
     Path("data.csv").write_bytes(line_end.join([f'"{name}",p', ",,,", *rows]).encode())
     shell("rake data.csv out.parquet --target p=0.4")
     assert pl.read_parquet("out.parquet")[name].to_list() == notes
