@@ -1,6 +1,6 @@
 """Small tables of group keys: how they are ordered, matched and named."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,7 @@ def labels(keys: pl.DataFrame) -> list[str]:
     return captions
 
 
-def describe(keys: pl.DataFrame, rows: Array, most: int = 3) -> str:
+def describe(keys: pl.DataFrame, rows: Array | Sequence[int], most: int = 3) -> str:
     """Names a few groups for an error message."""
     if not keys.width:
         return "the data"

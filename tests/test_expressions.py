@@ -76,7 +76,8 @@ def test_a_constant_weight_counts_for_each_row(games):
 
 
 def test_an_index_refuses_an_expression_that_buckets_would_cut_up(games):
-    with pytest.raises(calib.InputError, match="looks at other rows"):
-        games.select(pl.col("p").shift().calib.calibration_index("y"))
+    for forecast in (pl.col("p").shift(), pl.sql_expr("p / MAX(p)"), 1 / pl.col("g").str.len_chars().cum_sum()):
+        with pytest.raises(calib.InputError, match="looks at other rows"):
+            games.select(forecast.calib.calibration_index("y"))
     with pytest.raises(calib.InputError, match="looks at other rows"):
         games.select(pl.col("p").calib.classification_index("y", weight=pl.col("w").rank()))

@@ -22,7 +22,8 @@ INTERRUPTED = 130
 def cli() -> None:
     """Score, recalibrate and rake probabilities in Parquet and CSV files.
 
-    INPUT is a file, a folder, a quoted glob or an s3:// path. Outputs appear whole or not at all.
+    INPUT is a file, a folder or a quoted glob, on a disk or at s3://, gs:// or az://.
+    Outputs appear whole or not at all.
     Exit codes: 0 done, 1 bad data, 2 bad usage, 3 a failed --fail-above.
 
     \b

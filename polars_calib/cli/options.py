@@ -89,7 +89,7 @@ def _summary_path(_: click.Context, __: click.Parameter, path: str | None) -> st
     return path
 
 
-_SCHEME_FORMS = "nearest:0.01, uniform:10, edges:0,0.5,1, logodds:0.25, quantile:10, exact or isotonic"
+_SCHEME_FORMS = "graded, nearest:0.01, uniform:10, edges:0,0.5,1, logodds:0.25, quantile:10, exact or isotonic"
 LEVEL = click.FloatRange(0.01, 1, max_open=True)
 
 source = together(
@@ -163,6 +163,7 @@ scoring = together(
     forecasts,
     classes,
     click.option("--per-class", is_flag=True, help="Score each class against the rest."),
+    click.option("--top-label", is_flag=True, help="Score the likeliest class against whether it happened."),
     click.option("--trials", metavar="COLUMN", help="Counts, of which the outcome is the number of events."),
     click.option("--buckets", metavar="SCHEME", callback=_scheme, help=f"One of {_SCHEME_FORMS}."),
     rule,

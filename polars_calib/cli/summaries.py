@@ -1,25 +1,22 @@
 """Commands that give a small table or a report."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import click
-import numpy as np
 import polars as pl
 
 from polars_calib import Calib
-from polars_calib.cli import options, paths, terminal
+from polars_calib.cli import gate, options, paths, terminal
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.forecasts import load_forecasts
 from polars_calib.cli.reading import Input
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import write_summary
 from polars_calib.frames import select
-from polars_calib.keys import describe
 from polars_calib.scoring.bucket_table import LOSS_SUMS, STORED_SUMS
-from polars_calib.text import listing
 
-GATE_FAILED = 3
 _SUMS_FOR_ROLLUP = [*STORED_SUMS, *LOSS_SUMS.values(), "n_missing", "group_n"]
 
 
@@ -44,7 +41,7 @@ def _deliver(
     multiple=True,
     metavar="NAME=LIMIT",
     callback=options.named_numbers,
-    help="Exit with 3 if this column is above the limit, or null, in any row.",
+    help="Exit with 3 if this column is above the limit, or null, in any row. calibration_lower allows for noise.",
 )
 def score(output: str | None, fail_above: dict[str, float], **given: Any) -> None:
     """Score forecasts, and split the score into its parts.
@@ -54,31 +51,23 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
       polars-calib score games.csv --forecast p --outcome won --by season
     """
     data, arguments = load_forecasts(given)
+    if gate.needs_intervals(fail_above):
+        arguments.setdefault("confidence", gate.CONFIDENCE)
     with terminal.progress():  # a cluster does the work at once
         result = Calib(data).score(**arguments)
     labels = [*given["by"], "forecast"]
-    measures = result.collect_schema().names()[len(labels) :]
-    unknown = [name for name in fail_above if name not in measures]
-    if unknown:
-        raise click.UsageError(f"--fail-above cannot test {listing(unknown)}. The columns are {listing(measures, 40)}.")
+    gate.require_testable(fail_above, result.collect_schema().names()[len(labels) :], arguments)
     table = _deliver(result, output, labels=labels)
-    breaches = [_report_breaches(table, labels, name, limit) for name, limit in fail_above.items()]
-    if any(breaches):
-        raise click.exceptions.Exit(GATE_FAILED)
 
+    @cache
+    def with_intervals() -> pl.DataFrame:
+        if "confidence" in arguments:
+            return table
+        with terminal.progress():
+            return Calib(data).score(**arguments, confidence=gate.CONFIDENCE).lazy().collect()
 
-def _report_breaches(table: pl.DataFrame, labels: list[str], name: str, limit: float) -> bool:
-    if table.is_empty():
-        terminal.complain(f"Failed: there are no rows, so {name} is unknown.")
-        return True
-    values = table[name].cast(pl.Float64).to_numpy()
-    rows = np.flatnonzero(~(values <= limit))
-    for row in rows[np.argsort(-values[rows])][: terminal.MOST_ROWS]:
-        found = "unknown" if np.isnan(values[row]) else f"{values[row]:.6g}, above {limit:g},"
-        terminal.complain(f"Failed: {name} is {found} in {describe(select(table, labels), np.array([row]))}.")
-    if len(rows) > terminal.MOST_ROWS:
-        terminal.complain(f"Failed: {len(rows) - terminal.MOST_ROWS:,} more rows.")
-    return bool(len(rows))
+    if not gate.passes(table, labels, fail_above, with_intervals):
+        raise click.exceptions.Exit(gate.FAILED)
 
 
 @click.command(cls=Command)

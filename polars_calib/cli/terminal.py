@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from polars_calib import Fit
-from polars_calib.text import printable
+from polars_calib.text import counted, printable
 
 CLEAR_LINE = "\r\x1b[K"
 MOST_ROWS = 200
@@ -88,7 +88,11 @@ def show_rake(fit: Fit) -> None:
             print(f"Shares over {shares['group'].n_unique():,} groups by {printable(', '.join(by))}:")
             shares, by = fit.shares(place, pooled=True), []
         show(shares if by else shares.drop("group"), ["group", "class"] if by else ["class"])
-    print(f"The largest gap to a target, relative to it, is {fit.diagnostics['gap'].max() or 0:.1e}.")  # type: ignore[str-bytes-safe]
+    largest_gap = fit.diagnostics["gap"].to_numpy().max(initial=0)
+    print(f"The largest gap to a target, relative to it, is {largest_gap:.1e}.")
+    if fit.unmatched and fit.unmatched.groups:
+        groups, rows = fit.unmatched
+        print(f"Left unchanged for want of a target: {counted(groups, 'group')} with {counted(rows, 'row')}.")
 
 
 def complain(message: str) -> None:

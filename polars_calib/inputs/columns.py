@@ -59,12 +59,14 @@ def with_computed(rows: pl.LazyFrame, columns: Iterable[Column]) -> pl.LazyFrame
     return rows.with_columns(computed.values())
 
 
-def row_by_row(expression: pl.Expr, complaint: str) -> pl.Expr:
+def row_by_row(expression: pl.Expr, complaint: str, schema: Schema | None = None) -> pl.Expr:
     """The same expression, which raises when it is planned if a row's value depends on other rows."""
 
     def check(resolved: pl.Expr, _: pl.DataType) -> pl.Expr:
-        with suppress(pl.exceptions.ColumnNotFoundError):  # Polars cannot tell for a Python function
-            if not resolved.meta.is_row_separable():
+        # Polars needs the types of some expressions' columns. Numbers are the best guess, but only a guess.
+        guessed = dict.fromkeys(resolved.meta.root_names(), pl.Float64())
+        with suppress(pl.exceptions.PolarsError):
+            if not resolved.meta.is_row_separable(schema=dict(schema or guessed)):
                 raise InputError(f"The expression {resolved} looks at other rows, but {complaint}")
         return resolved
 

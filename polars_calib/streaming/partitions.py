@@ -149,7 +149,8 @@ class Partitions(Source):
     def _require_row_by_row(self, columns: Sequence[Column]) -> None:
         complaint = "each partition would see only its own. Work out that part first, and pass it as a literal."
         for formula in formulas_of(columns).values():
-            pl.LazyFrame(schema=dict(self.schema)).select(row_by_row(formula.argument, complaint)).collect_schema()
+            checked = row_by_row(formula.argument, complaint, self.schema)
+            pl.LazyFrame(schema=dict(self.schema)).select(checked).collect_schema()
 
     def _with_step(self, step: Transform | _FittedStep, schema: Schema) -> "Partitions":
         result = copy.copy(self)

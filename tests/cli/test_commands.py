@@ -180,3 +180,11 @@ main()
         finally:
             process.kill()
     assert process.returncode == 130 and sorted(Path().iterdir()) == before
+
+
+def test_the_summary_counts_what_had_no_target(shell, voters):
+    Path("some.csv").write_text("age,turnout\n65+,0.6\n")
+    printed = shell(f"{RAKE} --targets some.csv --by age --unmatched keep")
+    assert f"2 groups with {voters.filter(pl.col('age') != '65+').height:,} rows" in printed
+    Path("none.csv").write_text("age,turnout\nold,0.6\n")
+    assert "No group at all" in shell(f"{RAKE} --targets none.csv --by age --unmatched keep", 1)

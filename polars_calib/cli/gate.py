@@ -1,0 +1,79 @@
+"""`--fail-above`: which scores break their limits, and whether noise could explain that."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+import polars as pl
+
+from polars_calib import Isotonic
+from polars_calib.cli import terminal
+from polars_calib.frames import select
+from polars_calib.keys import describe
+from polars_calib.text import listing
+
+FAILED = 3
+CONFIDENCE = 0.99  # stricter than usual, since a gate tests many groups, and does so every day
+_NOISY = ("calibration", "calibration_index", "ece")
+_NOISE_ADVICE = "Small groups fail by chance alone. To allow for that, use --fail-above calibration_lower=LIMIT."
+
+
+def needs_intervals(limits: Mapping[str, float]) -> bool:
+    return any(name.endswith(("_lower", "_upper", "_debiased", "_p_value")) for name in limits)
+
+
+def require_testable(limits: Mapping[str, float], measures: list[str], arguments: Mapping[str, Any]) -> None:
+    unknown = [name for name in limits if name not in measures]
+    if unknown:
+        raise click.UsageError(f"--fail-above cannot test {listing(unknown)}. The columns are {listing(measures, 40)}.")
+    if "calibration_lower" not in limits:
+        return
+    if isinstance(arguments.get("buckets"), Isotonic):
+        raise click.UsageError("Isotonic buckets give no calibration_lower. Leave --buckets out.")
+    if isinstance(arguments["forecast"], Mapping) and not (arguments["per_class"] or arguments["top_label"]):
+        raise click.UsageError("A summed multiclass score has no calibration_lower. Add --per-class or --top-label.")
+
+
+def passes(
+    table: pl.DataFrame, labels: list[str], limits: Mapping[str, float], with_intervals: Callable[[], pl.DataFrame]
+) -> bool:
+    """Name each breach on stderr. `with_intervals` may read the rows again, so it waits for a breach that needs it."""
+    if table.is_empty():
+        for name in limits:
+            terminal.complain(f"Failed: there are no rows, so {name} is unknown.")
+        return not limits
+    breaches = {name: _breaches(table, name, limit) for name, limit in limits.items()}
+    keys = select(table, labels)
+    for name, rows in breaches.items():
+        by_chance = pl.Series([False] * table.height)
+        if name in _NOISY and rows["value"].is_not_null().any():
+            by_chance = with_intervals().select(_within_noise(name, limits[name])).to_series()
+        _report(rows.with_columns(by_chance=by_chance.gather(rows["row"])), keys, name, limits[name])
+    return all(rows.is_empty() for rows in breaches.values())
+
+
+def _breaches(table: pl.DataFrame, name: str, limit: float) -> pl.DataFrame:
+    value = pl.col(name).cast(pl.Float64).fill_nan(None)
+    if name == "calibration_lower":  # one row has no interval, and proves no fault unless it was certain and wrong
+        value = pl.when(pl.col("n") == 1, pl.col("calibration").is_finite()).then(0.0).otherwise(value)
+    rows = table.select(value=value).with_row_index("row").filter(~(pl.col("value") <= limit).fill_null(False))
+    return rows.sort("value", descending=True, nulls_last=True, maintain_order=True)
+
+
+def _within_noise(name: str, limit: float) -> pl.Expr:
+    lower = pl.col("calibration_lower")
+    no_evidence = (lower.fill_null(0) == 0) & (pl.col("calibration_p_value") > 1 - CONFIDENCE)
+    if name == "ece":
+        return no_evidence
+    return (lower * pl.col(name) / pl.col("calibration") <= limit).fill_null(no_evidence)
+
+
+def _report(rows: pl.DataFrame, keys: pl.DataFrame, name: str, limit: float) -> None:
+    for row, value, by_chance in rows.head(terminal.MOST_ROWS).iter_rows():
+        found = "unknown" if value is None else f"{value:.6g}, above {limit:g},"
+        remark = " That is within noise." if by_chance else ""
+        terminal.complain(f"Failed: {name} is {found} in {describe(keys, [row])}.{remark}")
+    if rows.height > terminal.MOST_ROWS:
+        terminal.complain(f"Failed: {rows.height - terminal.MOST_ROWS:,} more rows.")
+    if rows["by_chance"].any():
+        terminal.complain(_NOISE_ADVICE)
