@@ -1,6 +1,7 @@
 """The HTML report."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from polars_calib.reporting import style
 from polars_calib.reporting.evidence import Cells, Evidence, buckets_of
 from polars_calib.reporting.reliability import diagram
 from polars_calib.reporting.score_charts import parts_chart, tradeoff_chart
-from polars_calib.scoring.bucket_sums import BucketSums
 from polars_calib.scoring.calibration_test import calibration_test
+from polars_calib.scoring.sampling import sampled_sums
+from polars_calib.scoring.scores import Scoring
 from polars_calib.storage.publishing import publishing
 from polars_calib.streaming.passes import GROUP
 from polars_calib.text import printable
@@ -23,6 +25,7 @@ from polars_calib.text import printable
 MOST_SEGMENTS = 30
 MOST_DIAGRAMS = 12
 SEGMENT_DIAGRAMS = 6
+STRICTNESS = 10  # the far tail of the calibration term is heavier than its interval assumes
 
 
 def write_report(evidence: Evidence, path: str | Path, title: str) -> None:
@@ -74,7 +77,7 @@ def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
     forecasters = 1 if scoring.joint else len(scoring.forecasts.names)
     faults: Any = "miscalibrated"
     if not scoring.joint:
-        test = calibration_test(BucketSums(cells, keys.height, forecasters))
+        test = calibration_test(sampled_sums(cells, keys.height, forecasters))
         by_level = np.where(test.level > 0, "too low", "too high")
         by_slope = np.where(test.slope < 0, "overconfident", "underconfident")
         faults = np.where(np.abs(test.slope) >= np.abs(test.level), by_slope, by_level)
@@ -84,17 +87,29 @@ def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
         forecast=pl.Series([printable(name) for name in scores["forecast"]], dtype=pl.String),
         forecaster=pl.int_range(pl.len()) % forecasters,
         adjusted=pl.Series(adjusted, nan_to_null=True),
-        evident=adjusted < alpha,
-        fault=pl.lit(faults),
+        evident=(adjusted < alpha) | _miscalibrated_in_any_shape(scoring, counted, alpha),
+        fault=np.where(adjusted < alpha, faults, "miscalibrated"),
     )
-    judged = judged.with_columns(removable=_removable()).with_columns(noise=pl.col("calibration") - pl.col("removable"))
-    return judged[np.argsort(sort_ranks(keys)[scores[GROUP].to_numpy()], kind="stable")]
+    return _with_calibration_split(judged)[np.argsort(sort_ranks(keys)[scores[GROUP].to_numpy()], kind="stable")]
 
 
-def _removable() -> pl.Expr:
-    """The part of the calibration term that recalibration can be expected to remove. Without evidence, none."""
-    shown = pl.col("evident") | (pl.col("calibration_lower") > 0)
-    return pl.when(shown).then(pl.coalesce("calibration_debiased", "calibration").clip(0)).otherwise(0.0)
+def _with_calibration_split(judged: pl.DataFrame) -> pl.DataFrame:
+    """Split the calibration term into what recalibration can remove, noise, and what cannot be told apart."""
+    calibration, debiased = pl.col("calibration"), pl.col("calibration_debiased")
+    split = judged.with_columns(
+        removable=pl.when("evident").then(debiased.clip(0)).fill_null(0.0),
+        unsplit=pl.when(pl.col("evident") & debiased.is_null()).then(calibration).otherwise(0.0),
+    )
+    return split.with_columns(noise=calibration - pl.col("removable") - pl.col("unsplit"))
+
+
+def _miscalibrated_in_any_shape(scoring: Scoring, counted: Cells, alpha: float) -> Array:
+    """The test sees only a bias or a wrong slope. This sees any fault, if it stands out among so many rows."""
+    keys, cells = counted
+    tests = keys.height * len(scoring.forecasts.names)
+    strict = replace(scoring, confidence=1 - alpha / STRICTNESS / max(tests, 1))
+    scores = strict.scores(cells.lazy(), groups=keys.height, rows=cells.height)
+    return scores["calibration_lower"].to_numpy() > 0
 
 
 def _adjusted(p_values: Array) -> Array:

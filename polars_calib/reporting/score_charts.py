@@ -6,21 +6,22 @@ from polars_calib.reporting import style
 from polars_calib.reporting.style import Spec, category, number
 
 PARTS = {
-    "classification": "Classification",
-    "removable": "Calibration",
-    "noise": "Noise",
-    "within_bucket": "Within buckets",
+    "classification": ("Classification", "#9fb3c8"),
+    "removable": ("Calibration", "#d0485a"),
+    "unsplit": ("Calibration and noise", "#e8a5ae"),
+    "noise": ("Noise", "#dde3e9"),
+    "within_bucket": ("Within buckets", "#4a5866"),
 }
 _TICKS = {"tickCount": 4, "format": "~g"}
 
 
 def parts_chart(scores: pl.DataFrame) -> Spec:
-    bars = (
-        scores.unpivot(list(PARTS), index="forecast")
-        .with_columns(pl.col("variable").replace(PARTS))
-        .with_row_index("place")
-    )
-    scale = {"domain": list(PARTS.values()), "range": ["#9fb3c8", "#d0485a", "#dde3e9", "#4a5866"]}
+    absent = "removable" if scores["unsplit"].sum() else "unsplit"
+    parts = [name for name in PARTS if name != absent or scores[name].sum()]
+    titles = {name: PARTS[name][0] for name in parts}
+    bars = scores.unpivot(parts, index="forecast").with_columns(pl.col("variable").replace(titles))
+    bars = bars.with_row_index("place")
+    scale = {"domain": list(titles.values()), "range": [PARTS[name][1] for name in parts]}
     encoding = {
         "y": category(
             "forecast", title=None, axis={"labelLimit": 110, "ticks": False, "domain": False, "labelPadding": 6}
@@ -45,8 +46,11 @@ def _base_rate(scores: pl.DataFrame, channel: str) -> Spec:
 
 
 def tradeoff_chart(scores: pl.DataFrame, names: list[str]) -> Spec:
+    x, title = "removable", "Calibration beyond noise"
+    if scores["unsplit"].sum():
+        x, title = "calibration", "Calibration, with noise"
     encoding = {
-        "x": number("removable", title="Calibration beyond noise", axis=_TICKS, scale={"padding": 10}),
+        "x": number(x, title=title, axis=_TICKS, scale={"padding": 10}),
         "y": number(
             "classification",
             title="Classification (lower is better informed)",
@@ -55,7 +59,7 @@ def tradeoff_chart(scores: pl.DataFrame, names: list[str]) -> Spec:
         ),
         "color": style.colour("forecast", names),
     }
-    points = style.data(scores.select("forecast", "removable", "classification"))
+    points = style.data(scores.select("forecast", x, "classification"))
     layers = [
         {"data": points, "mark": {"type": "circle", "size": 120, "opacity": 0.9}, "encoding": encoding},
         _base_rate(scores, "y"),

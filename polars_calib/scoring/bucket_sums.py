@@ -19,8 +19,8 @@ class BucketSums:
     """`sums[name]` is a column. Totals have a value for each forecaster in each group, in that order."""
 
     def __init__(self, buckets: pl.DataFrame, groups: int, forecasters: int) -> None:
-        used = buckets.filter(pl.col("n") > 0, pl.col("forecaster") < forecasters)
-        self._columns = {column.name: column.to_numpy() for column in used}
+        self.table = buckets.filter(pl.col("n") > 0, pl.col("forecaster") < forecasters)
+        self._columns = {column.name: column.to_numpy() for column in self.table}
         self.groups = groups
         self.forecasters = forecasters
         self.owner = self[GROUP] * forecasters + self["forecaster"]  # each bucket's place in the totals

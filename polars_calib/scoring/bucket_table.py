@@ -10,9 +10,8 @@ import numpy as np
 import polars as pl
 
 from polars_calib.frames import collect, floats
-from polars_calib.scoring.bucket_sums import BucketSums
 from polars_calib.scoring.decomposition import INDICES
-from polars_calib.scoring.sampling import Sampling
+from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes import OrderedScheme
 from polars_calib.scoring.scores import COUNTS, Scoring, forecaster_name, result_schema
 from polars_calib.scoring.uncertainty import normal_quantile, wilson
@@ -102,7 +101,7 @@ def _with_bounds_as_written(scoring: Scoring, table: pl.LazyFrame) -> pl.LazyFra
 @np.errstate(all="ignore")
 def with_intervals(table: pl.DataFrame, confidence: float, *, groups: int, forecasters: int) -> pl.DataFrame:
     """Add an interval for each bucket's observed rate."""
-    sums = BucketSums(table, groups, forecasters)
+    sums = sampled_sums(table, groups, forecasters)
     size = np.full(table.height, np.nan)
     size[table["n"].to_numpy() > 0] = Sampling(sums).bucket_size(sums["observed"])
     lower, upper = wilson(floats(table["observed"]), size, normal_quantile(confidence))

@@ -99,7 +99,9 @@ def _as_observed(sums: BucketSums, sampling: Sampling) -> _Moments:
     claimed_by_events, claimed_by_others = _by_outcome(sums, CLAIMED)
     steady = claimed_by_events * multiple + claimed_by_others / multiple
     trust = carrying_rows / (carrying_rows + ROWS_FOR_HALF_TRUST)
-    variance, covariance, slope_variance = trust * sandwich + (1 - trust) * steady
+    blend = trust * sandwich + (1 - trust) * steady
+    shortfall = np.nanmax(sandwich[[0, 2]] / blend[[0, 2]], axis=0, initial=1)  # there may be no fixed multiple
+    variance, covariance, slope_variance = blend * shortfall
 
     # Each outcome counts like a Poisson number of rows.
     events, others = rate * in_events, (1 - rate) * in_others

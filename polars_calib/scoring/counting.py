@@ -40,7 +40,12 @@ class Counting:
     def _observing(self) -> Observing:
         joint_loss = self.terms.loss if self.joint and self.terms.confidence else None
         return Observing.of(
-            self.forecasts, self.by, joint_loss=joint_loss, also_top_label=self.also_top_label, where=self.where
+            self.forecasts,
+            self.by,
+            joint_loss=joint_loss,
+            also_top_label=self.also_top_label,
+            mates=self.terms.bundled,
+            where=self.where,
         )
 
     def as_pass(self, source: Source) -> Pass:

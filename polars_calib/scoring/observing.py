@@ -15,6 +15,7 @@ from polars_calib.streaming.passes import Selection
 
 WEIGHT = hidden("weight")
 JOINT_LOSS = hidden("joint loss")
+MATES = hidden("mates")
 _OCCURRED, _TOP = hidden("occurred"), hidden("top")
 
 _Outcomes = list[tuple[pl.Expr, pl.Expr | None]]  # for each stream, whether the event happened and how many times
@@ -44,6 +45,7 @@ class Observing:
         *,
         joint_loss: Loss | None = None,
         also_top_label: bool = False,
+        mates: bool = False,
         where: pl.Expr | None = None,
     ) -> "Observing":
         forecasters = _forecasters(forecasts, also_top_label)
@@ -60,6 +62,8 @@ class Observing:
                 streams.append(stream)
         if forecasts.weight is not None:
             columns[WEIGHT] = forecasts.weight.floats
+        if mates:
+            columns[MATES] = _mates(forecasts)
         if joint_loss is not None:
             happened = [indicator(columns[stream.event]) for stream in streams]
             columns[JOINT_LOSS] = pl.sum_horizontal(map(joint_loss.of, forecasts.probabilities, happened))
@@ -80,12 +84,19 @@ class Observing:
             weight=self._optional(WEIGHT),
             copies=self._optional(stream.copies),
             joint_loss=self._optional(JOINT_LOSS),
+            mates=self._optional(MATES),
         )
 
     def _optional(self, name: str | None) -> pl.Expr | None:
         if name is None or name not in self.selection.columns:
             return None
         return pl.col(name)
+
+
+def _mates(forecasts: Forecasts) -> pl.Expr:
+    assert forecasts.trials is not None
+    events, trials = forecasts.outcome.floats, forecasts.trials.floats
+    return pl.when(events.is_between(0, trials, closed="none")).then(-1.0).otherwise(trials - 1).fill_null(0.0)
 
 
 def _forecasters(forecasts: Forecasts, also_top_label: bool) -> list[tuple[pl.Expr, _Outcomes]]:

@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_calib.arrays import Array, Sums, run_starts, times
 from polars_calib.frames import floats, hidden
-from polars_calib.scoring.observing import JOINT_LOSS, WEIGHT, Observing, Stream
+from polars_calib.scoring.observing import JOINT_LOSS, MATES, WEIGHT, Observing, Stream
 from polars_calib.scoring.schemes import OrderedScheme, Ties
 from polars_calib.scoring.terms import Observations, Terms
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, numbered
@@ -77,7 +77,15 @@ def _observations(batch: pl.DataFrame, stream: Stream) -> tuple[Observations, Ar
     copies, repeats = optional(stream.copies), optional(_REPEATS)
     if repeats is not None:
         copies = times(repeats, copies)
-    return Observations(floats(forecast), event.to_numpy(), optional(WEIGHT), copies, optional(JOINT_LOSS)), missing
+    rows = Observations(
+        forecast=floats(forecast),
+        outcome=event.to_numpy(),
+        weight=optional(WEIGHT),
+        copies=copies,
+        joint_loss=optional(JOINT_LOSS),
+        mates=optional(MATES),
+    )
+    return rows, missing
 
 
 @dataclass(frozen=True)
@@ -139,7 +147,7 @@ class _Ordering:
         keys |= rows.outcome
         if groups is not None:
             groups = groups.astype(np.int32)
-        return Rows(keys, groups, [rows.weight, rows.copies, rows.joint_loss])
+        return Rows(keys, groups, [rows.weight, rows.copies, rows.joint_loss, rows.mates])
 
     def cells(self, forecaster: int, count: int) -> Sums:
         """The columns of the buckets and, after them, of a row for each group that counts its missing rows."""
@@ -163,7 +171,9 @@ class _Ordering:
             parts += in_threads(partial(self._cut, group_weight), stretches)
         if not parts:
             nothing = np.zeros(0)
-            rows = Observations(nothing, nothing, weight=nothing if self._terms.weighted else None)
+            rows = Observations(
+                nothing, nothing, weight=nothing if self._terms.weighted else None, copies=nothing, mates=nothing
+            )
             names = [*self._terms.of(rows), *self._terms.event_parts.values()]
             return _Pieces(np.zeros(0, np.int64), nothing, nothing, dict.fromkeys(names, nothing))
         pieces = _Pieces.join(parts)

@@ -13,10 +13,10 @@ from polars_calib.frames import Schema, collect, floats
 from polars_calib.inputs.columns import Column, require_room, schema_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_confidence
-from polars_calib.scoring.bucket_sums import BucketSums
 from polars_calib.scoring.counting import Counting
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Loss, loss_named
+from polars_calib.scoring.sampling import sampled_sums
 from polars_calib.scoring.schemes import Exact, Scheme, require_scheme
 from polars_calib.scoring.terms import Terms
 from polars_calib.scoring.uncertainty import intervals, uncertainty_columns
@@ -78,9 +78,9 @@ class Scoring:
 
     @cached_property
     def counting(self) -> Counting:
-        terms = Terms(
-            loss=self.loss, weighted=self.forecasts.weight is not None, confidence=self.confidence is not None
-        )
+        weighted, confidence = self.forecasts.weight is not None, self.confidence is not None
+        bundled = weighted and confidence and self.forecasts.trials is not None
+        terms = Terms(loss=self.loss, weighted=weighted, confidence=confidence, bundled=bundled)
         return Counting(forecasts=self.forecasts, by=self.by, scheme=self.scheme, terms=terms, joint=self.joint)
 
     @cached_property
@@ -123,7 +123,7 @@ class Scoring:
             return collect(named_scores(self.decomposition, buckets, self.forecasts.names), rows)
         collected = collect(buckets, rows)
         scores = collect(named_scores(self.decomposition, collected.lazy(), self.forecasts.names), rows)
-        sums = BucketSums(collected, groups, len(self.forecasts.names))
+        sums = sampled_sums(collected, groups, len(self.forecasts.names))
         estimates = {name: floats(scores.get_column(name)) for name in score_columns(self.loss)}
         found = intervals(sums, estimates, self.decomposition, self.confidence)
         if isinstance(self.scheme, Exact):  # more rows would not fill its buckets, so the lower end would stay at 0

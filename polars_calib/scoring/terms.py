@@ -12,12 +12,17 @@ LOG_ODDS_EDGE = 1e-12  # how far inside (0, 1) the test takes a certain forecast
 
 # The terms whose sum over the events alone is needed too, and that sum's name. `w2` is the squared weight.
 _EVENT_PARTS = {"n": "events", "weight": "event_weight"}
-_SECOND_ORDER_EVENT_PARTS = {"w2": "event_w2", "w2_forecast": "event_w2_forecast", "w2_loss": "event_w2_loss"}
+_SECOND_ORDER_EVENT_PARTS = {name: f"event_{name}" for name in ("kept", "w2", "w2_forecast", "w2_loss")}
 # The variances and covariance of the test's two scores: as the forecasts claim them, and as the rows show them.
 CLAIMED = ("level_variance", "level_slope_covariance", "slope_variance")
 SANDWICH = ("level_squares", "level_slope_products", "slope_squares")
+SECOND_ORDER = (
+    *("w2", "w2_forecast", "w2_loss", "w2_forecast_squared", "w2_forecast_loss", "w2_loss_squared"),
+    *CLAIMED,
+    *SANDWICH,
+)
 # Without weights, these sums equal others.
-_UNWEIGHTED = {"weight": "n", "w2": "n", "w2_forecast": "forecast_sum", "w2_loss": "loss_sum"}
+_UNWEIGHTED = {"weight": "n", "kept": "n", "w2": "n", "w2_forecast": "forecast_sum", "w2_loss": "loss_sum"}
 
 
 class Observations(NamedTuple):
@@ -28,6 +33,7 @@ class Observations(NamedTuple):
     weight: Values | None = None
     copies: Values | None = None  # how many trials each row stands for
     joint_loss: Values | None = None  # a multiclass row's loss over all its classes
+    mates: Values | None = None  # how many other trials share a trial's row, or -1 if they differ in their outcome
 
     @property
     def mass(self) -> Values | None:
@@ -41,6 +47,7 @@ class Terms:
     loss: Loss
     weighted: bool
     confidence: bool = False
+    bundled: bool = False  # whether weighted rows hold several trials, which matters to the intervals
 
     def of(self, rows: Observations) -> dict[str, Values | None]:
         """Each term's value in each row, or None for a plain count."""
@@ -54,6 +61,8 @@ class Terms:
         if self.confidence:
             terms |= self._for_intervals(rows, loss)
             terms |= _for_test(rows, weighted=self.weighted)
+        if self.bundled:
+            terms |= _for_bundles(rows, terms["level_squares"])
         return terms
 
     def _finite_without_mass(self, loss: Values, mass: Values | None) -> Values:
@@ -74,12 +83,15 @@ class Terms:
             "w2_forecast_loss": w2_forecast * loss,
             "w2_loss_squared": w2_loss * whole_loss,
         }
-        if self.weighted:
+        if rows.weight is not None:
+            terms["kept"] = times(zero_unless(rows.weight > 0, 1.0), rows.copies)
             terms |= {"w2": w2, "w2_forecast": w2_forecast, "w2_loss": w2_loss}
         return terms
 
     @property
     def _wanted_event_parts(self) -> dict[str, str]:
+        if self.bundled:
+            return _EVENT_PARTS | {name: f"event_{name}" for name in ("kept", "mate_products", *SECOND_ORDER)}
         if self.confidence and self.weighted:
             return _EVENT_PARTS | _SECOND_ORDER_EVENT_PARTS | {name: f"event_{name}" for name in CLAIMED + SANDWICH}
         if self.confidence:
@@ -113,6 +125,15 @@ def _squared_weight(rows: Observations) -> Values | None:
     if rows.weight is None:
         return rows.copies
     return rows.weight * rows.mass
+
+
+def _for_bundles(rows: Observations, squared_error: Values) -> dict[str, Values]:
+    """What shows whether whole rows were sampled, and how much variance that would add."""
+    assert rows.mates is not None
+    return {
+        "in_mixed_rows": zero_unless(rows.mates < 0, rows.copies),
+        "mate_products": zero_unless(rows.mates > 0, squared_error * rows.mates),
+    }
 
 
 def _for_test(rows: Observations, *, weighted: bool) -> dict[str, Values]:

@@ -99,10 +99,13 @@ class _Noise:
         return _Influence(constant=constant, forecast=by_forecast, outcome=by_outcome)
 
     @cached_property
-    def _thinned_bias(self) -> Array:
-        rate, weight, size, _ = self.sampling.unthinned
+    def _thinned_bias(self) -> tuple[Array, Array]:
+        """The bias to expect in each thinned bucket, and whether to take its whole divergence instead."""
+        if not self.sampling.by_outcome.any():
+            return np.zeros(1), np.zeros(1, bool)
+        rate, weight, size, emptied = self.sampling.unthinned()
         bias = self.loss.entropy(rate) / size if self.loss.bounded else _log_bias(rate, size)
-        return bias * weight / self.sums["weight"]
+        return bias * weight / self.sums["weight"], emptied
 
     def _bias(self, if_single: Array) -> Array:
         """What noise in its observed rate is expected to move from each bucket's entropy to its divergence."""
@@ -110,7 +113,8 @@ class _Noise:
             bias = self.loss.entropy(self.observed) / (self.rows - 1)  # Ferro and Fricker
         else:
             bias = _log_bias(self.forecast, self.rows)
-        thinned_bias = np.where(self.sampling.unthinned.emptied, self._divergence, self._thinned_bias)
+        expected, emptied = self._thinned_bias
+        thinned_bias = np.where(emptied, self._divergence, expected)
         return np.where(self.sampling.thinned, thinned_bias, np.where(self.single, if_single, bias))
 
     @cached_property
@@ -130,7 +134,7 @@ class _Noise:
         nearer_half = np.abs(self.forecast - 0.5) < np.abs(self.observed - 0.5)
         rate = np.where(nearer_half, self.forecast, self.observed)
         noise = np.nan_to_num(self.loss.curvature(rate) * rate * (1 - rate)) / self.rows
-        noise = np.where(self.sampling.thinned, 2 * self._thinned_bias, noise)
+        noise = np.where(self.sampling.thinned, 2 * self._thinned_bias[0], noise)
         return self.sums.total((self.share * noise) ** 2 / 2)
 
 

@@ -92,6 +92,21 @@ def test_the_report_does_not_offer_to_remove_noise(forecasters, tmp_path, scheme
     assert "nothing shows it" not in path.read_text()
 
 
+def test_the_report_sees_a_fault_that_is_no_bias_or_slope(tmp_path):
+    rng = np.random.default_rng(0)
+    p = rng.random(20_000)
+    rows = pl.DataFrame({"p": p, "y": rng.random(20_000) < p + 0.4 * np.sin(12 * np.pi * p) * p * (1 - p)})
+    rows.calib.report("p", "y", by=(pl.int_range(pl.len()) % 2).alias("half"), path=tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "<strong>p</strong> is miscalibrated" in page and "No segment" not in page
+
+
+def test_the_report_does_not_split_what_has_no_formula(voters, tmp_path):
+    voters.calib.report(RACES, "race", rule="log", path=tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "Calibration and noise" in page and "beyond noise</text>" not in page
+
+
 def test_nothing_to_report(games, tmp_path):
     with pytest.raises(calib.InputError, match="nothing to report"):
         games.clear().calib.report("p", "y", path=tmp_path / "r.html")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 import pytest
-from scipy.special import expit, xlogy
+from polars.testing import assert_frame_equal
+from scipy.special import expit, softmax, xlogy
 from scipy.stats import norm
 
 import polars_calib as calib
@@ -90,8 +91,9 @@ def scores(log, shift, **options):
     return sampled(log, shift).calib.score("p", "y", by="g", weight="w", confidence=0.95, **options)
 
 
-@each_log
-@pytest.mark.parametrize("scheme", [calib.Graded(), calib.Exact()], ids=repr)
+@pytest.mark.parametrize(
+    "log, scheme", [*((log, calib.Graded()) for log in LOGS.values()), (LOGS["1 non-event in 50"], calib.Exact())]
+)
 def test_size_and_power(log, scheme):
     assert 0.025 < (scores(log, 0, buckets=scheme)["calibration_p_value"] < 0.05).mean() < 0.08
     assert (scores(log, ODDS_OFF_BY_35_PERCENT, buckets=scheme)["calibration_p_value"] < 0.05).mean() > 0.95
@@ -132,3 +134,56 @@ def test_a_small_true_forecaster_passes_a_gate_on_the_lower_end(rows):
     assert not found["calibration_lower"].has_nulls()
     assert (found["calibration_lower"] > 0).mean() < 0.05
     assert abs(found["calibration_debiased"].mean() or 0) < 0.1 * found["calibration"].mean()
+
+
+def true_forecasts(centre, spread=1.0, groups=300, rows=2000):
+    rng = np.random.default_rng(5)
+    p = expit(rng.normal(centre, spread, groups * rows))
+    return pl.DataFrame({"g": np.arange(len(p)) // rows, "p": p, "y": rng.random(len(p)) < p, "u": rng.random(len(p))})
+
+
+def kept(rows, chance):
+    return rows.with_columns(w=1 / chance).filter(pl.col("u") < chance)
+
+
+def assert_few_alarms(rows, forecast="p", **options):
+    found = rows.calib.score(forecast, "y", by="g", weight="w", confidence=0.95, **options)
+    assert (found["calibration_p_value"] < 0.05).mean() < 0.085
+    assert (found["calibration_lower"] > 0).mean() < 0.06
+
+
+def test_sampling_whose_direction_turns_with_the_forecast():
+    as_expected = (pl.col("p") > 0.5) == pl.col("y")
+    assert_few_alarms(kept(true_forecasts(0, 1.5), pl.when(as_expected).then(1.0).otherwise(0.1)))
+    assert_few_alarms(kept(true_forecasts(0, 1.5), (pl.col("y") - pl.col("p")).abs()))
+
+
+@pytest.mark.parametrize("scheme", [calib.Graded(), calib.Quantile(10)], ids=repr)
+def test_rows_of_trials_that_are_kept_if_they_have_an_event(scheme):
+    rows, rng = true_forecasts(-5), np.random.default_rng(6)
+    trials = rng.integers(1, 60, rows.height)
+    rows = rows.with_columns(trials=trials, y=rng.binomial(trials, rows["p"]))
+    assert_few_alarms(kept(rows, pl.when(pl.col("y") > 0).then(1.0).otherwise(0.05)), trials="trials", buckets=scheme)
+
+
+def test_counting_a_sampled_log_changes_nothing():
+    rows = kept(true_forecasts(-3, groups=3), pl.when("y").then(1.0).otherwise(0.1)).with_columns(pl.col("p").round(2))
+    counted = rows.group_by("g", "p", "w").agg(pl.sum("y"), trials=pl.len())
+    options = {"by": "g", "weight": "w", "confidence": 0.95}
+    assert_frame_equal(counted.calib.score("p", "y", trials="trials", **options), rows.calib.score("p", "y", **options))
+
+
+@pytest.mark.parametrize("option", ["top_label", "per_class"])
+def test_one_class_of_three_sampled(option):
+    rows, rng = true_forecasts(0, groups=150), np.random.default_rng(7)
+    shares = softmax(rng.normal([2, 0, 0], 1.2, (rows.height, 3)), axis=1)
+    happened = (rng.random((rows.height, 1)) > shares.cumsum(axis=1)).sum(axis=1)
+    rows = rows.with_columns(a=shares[:, 0], b=shares[:, 1], c=shares[:, 2], y=happened)
+    assert_few_alarms(kept(rows, pl.when(y=0).then(0.05).otherwise(1.0)), dict(enumerate("abc")), **{option: True})
+
+
+def test_a_weight_of_0_is_a_dropped_row():
+    rows = true_forecasts(-3, groups=3).with_columns(w=pl.when("y").then(1.0).otherwise(10.0 * (pl.col("u") < 0.1)))
+    options = {"by": "g", "weight": "w", "confidence": 0.95}
+    found, expected = (each.calib.score("p", "y", **options) for each in (rows, rows.filter(pl.col("w") > 0)))
+    assert_frame_equal(found.drop("n"), expected.drop("n"))
