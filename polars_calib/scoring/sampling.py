@@ -39,8 +39,8 @@ class _Weights:
 
         # The events' weight beyond their share, and its variance if they were a random choice of the rows.
         spread = w2 - weight * weight / n
-        varies = (n > 1) & (spread > 1e-10 * w2)
         self.pairs = divide(events * (n - events), n, 0)
+        varies = (self.pairs > 0) & (spread > 1e-10 * w2)  # otherwise the excess is only rounding
         self.excess = np.where(varies, event_weight - weight * events / n, 0)
         self.excess_variance = np.where(varies, spread * self.pairs / (n - 1), 0)
 
@@ -139,7 +139,7 @@ class Sampling:
     @cached_property
     def _bands(self) -> Array:
         forecast = divide(self._sums["forecast_sum"], self._sums["weight"], 0.5).clip(1e-12, 1 - 1e-12)
-        band = np.floor(np.log(forecast / (1 - forecast))).clip(-OUTERMOST_BAND, OUTERMOST_BAND - 1)
+        band = np.floor(np.log(forecast / (1 - forecast)) + 1e-9).clip(-OUTERMOST_BAND, OUTERMOST_BAND - 1)
         return self._sums.owner * 2 * OUTERMOST_BAND + OUTERMOST_BAND + band.astype(np.int64)
 
     def _of_band(self, values: Array) -> Array:

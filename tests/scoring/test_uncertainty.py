@@ -154,3 +154,11 @@ def test_a_sample_without_events_claims_no_certainty(call):
         approx(0.01),
         None,
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_order_of_weighted_rows_changes_no_interval(voters, seed):
+    options = {"by": ["county", "age"], "weight": "black", "confidence": 0.9}
+    shuffled = voters.sample(fraction=1, shuffle=True, seed=seed)
+    found, expected = (rows.calib.score(["turnout", "white"], "voted", **options) for rows in (shuffled, voters))
+    assert_frame_equal(found, expected, rel_tol=1e-8)
