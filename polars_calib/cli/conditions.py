@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from polars_calib.cli import csv_cells
 from polars_calib.cli.spreadsheets import UNCHANGED, Reading, Sheet, as_read
 from polars_calib.frames import Schema
 from polars_calib.inputs.columns import dtype_of
+from polars_calib.text import listing
 
 EXACT_INTEGERS = 2.0**53  # from here on, neighbouring whole numbers share a float
 
@@ -50,7 +52,9 @@ class Condition:
         self._require_columns(spelt.sample.schema)
         numbers = self._number_columns(spelt)
         texts = {name: pl.String() for name in self.columns if name not in numbers}
-        readings = spelt.readings(numbers=numbers, keys=texts)
+        bystanders = _number_like(spelt, [name for name in spelt.columns if name not in self.columns])
+        with_bystanders = spelt.readings(numbers=[*numbers, *bystanders], keys=texts)  # they may show the decimal mark
+        readings = {name: with_bystanders[name] for name in self.columns}
         for name in numbers:
             readings[name] = replace(readings[name], parse=partial(_exact_numbers, name, readings[name]))
         parsed = spelt.scan(readings, copies=dict.fromkeys(self.columns, UNCHANGED))
@@ -60,12 +64,26 @@ class Condition:
 
     def _number_columns(self, sheet: Sheet) -> list[str]:
         """A column with numbers is compared as numbers, unless the condition uses it as text: `zip = '01001'`."""
-        likely = [name for name in self.columns if csv_cells.could_be_numbers(sheet.first_cells(name))]
-        for numbers in itertools.chain(_largest_first(likely), _largest_first(self.columns)):
+        likely = _number_like(sheet, self.columns)
+        as_numbers = dict(sheet.sample.schema) | dict.fromkeys(likely, pl.Float64())
+        used_as_text = _used_as_text(self.expression, as_numbers)
+        preferred = [name for name in likely if name not in used_as_text]
+        for numbers in itertools.chain(_largest_first(preferred), _largest_first(self.columns)):
             schema = dict(sheet.sample.schema) | dict.fromkeys(numbers, pl.Float64())
             if self._misfit(schema) is None:
+                self._require_one_use(set(likely) - set(numbers))
                 return numbers
         return likely
+
+    def _require_one_use(self, numbers_as_text: set[str]) -> None:
+        """Two such columns would be compared with each other as text, where 9 is above 10."""
+        for part in _parts(self.expression):
+            names = set(_columns_given_to(part)) & numbers_as_text
+            if len(names) > 1:
+                raise InputError(
+                    f"--where {self.text!r} uses {listing(sorted(names))} as text, though they hold numbers, and "
+                    "compares them with each other. Say what you mean with CAST(... AS DOUBLE) or CAST(... AS TEXT)."
+                )
 
     def _misfit(self, schema: Schema) -> str | None:
         """Why the condition cannot be worked out on columns of these types, if it cannot."""
@@ -92,6 +110,30 @@ class Condition:
         """A misspelt value would otherwise put an empty output in the place of a good one."""
         if not found:
             raise InputError(f"No row meets --where {self.text!r}.")
+
+
+def _number_like(sheet: Sheet, names: list[str]) -> list[str]:
+    return [name for name in names if csv_cells.could_be_numbers(sheet.first_cells(name))]
+
+
+def _parts(expression: pl.Expr) -> Iterator[pl.Expr]:
+    yield expression
+    for operand in expression.meta.pop():
+        yield from _parts(operand)
+
+
+def _columns_given_to(part: pl.Expr) -> list[str]:
+    return [operand.meta.output_name() for operand in part.meta.pop() if operand.meta.is_column()]
+
+
+def _used_as_text(expression: pl.Expr, schema: Schema) -> set[str]:
+    """The columns that are made into text, as by `COALESCE(zip, '')`. Polars would turn 01001 into '1001.0' there."""
+    names = set()
+    for part in _parts(expression):
+        with suppress(pl.exceptions.PolarsError):
+            if pl.LazyFrame(schema=dict(schema)).select(part).collect_schema().dtypes() == [pl.String]:
+                names.update(_columns_given_to(part))
+    return names
 
 
 def _has_rows(rows: pl.LazyFrame) -> bool:

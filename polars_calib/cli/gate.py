@@ -55,7 +55,8 @@ def passes(
 def _breaches(table: pl.DataFrame, name: str, limit: float) -> pl.DataFrame:
     value = pl.col(name).cast(pl.Float64).fill_nan(None)
     if name == "calibration_lower":  # one row has no interval, and proves no fault unless it was certain and wrong
-        value = pl.when(pl.col("n") == 1, pl.col("calibration").is_finite()).then(0.0).otherwise(value)
+        one_row = pl.col("uncertainty_lower").is_null() & pl.col("calibration_p_value").is_not_null()
+        value = pl.when(one_row, pl.col("calibration").is_finite()).then(0.0).otherwise(value)
     rows = table.select(value=value).with_row_index("row").filter(~(pl.col("value") <= limit).fill_null(False))
     return rows.sort("value", descending=True, nulls_last=True, maintain_order=True)
 

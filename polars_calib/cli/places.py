@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from polars_calib.storage.listing import is_hidden
 from polars_calib.storage.publishing import is_remote
 
 _SAME_STORE = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "azure": "az", "adl": "az"}
@@ -42,6 +43,8 @@ class Places:
         root_identity = _identity(root)
         for location in _spellings(_locate(path)):
             for ancestor, below in _splits(location):
+                if is_hidden(below):
+                    continue
                 if _identity(ancestor) == root_identity and _matches([*below, *inside], pattern):
                     return True
         return False

@@ -48,7 +48,8 @@ class Sheet:
             if set(other.sample.columns) != set(first.sample.columns) or other.separator != first.separator:
                 raise InputError(f"{first.path} and {other.path} differ in their columns or separator.")
         text = pl.concat([scan_text(layout) for layout in layouts], how="diagonal")
-        return cls(source=source, text=text, sample=first.sample, separator=first.separator)
+        sample = pl.concat([layout.sample for layout in layouts], how="diagonal")  # each may have its own decimal mark
+        return cls(source=source, text=text, sample=sample, separator=first.separator)
 
     @property
     def columns(self) -> list[str]:

@@ -16,9 +16,10 @@ from polars_calib.cli.formats import extension_of, format_of
 from polars_calib.cli.spreadsheets import as_read
 from polars_calib.frames import TEXT, frame_of, nameless
 from polars_calib.storage.datasets import list_files
+from polars_calib.storage.listing import DESKTOP_FILES
 from polars_calib.storage.publishing import is_remote, publishing
 
-_MARKERS = ["_SUCCESS", ".DS_Store"]  # files that hold nothing of the user's
+_MARKERS = {"_SUCCESS", *DESKTOP_FILES}  # files that hold nothing of the user's
 
 
 def write_summary(table: pl.DataFrame, path: str) -> None:
@@ -102,6 +103,9 @@ class RowsOutput:
         """Then replacing the folder loses nothing. With `--where` it would, and the check of paths has refused that."""
         folder = Path(self.path).expanduser().resolve()
         if is_remote(self.path) or not folder.is_dir():
+            return False
+        source = Path(self.source).expanduser()
+        if source.is_file() and source.parent.resolve() != folder:  # it is read without the Hive keys above it
             return False
         # A link counts as itself, since replacing the folder leaves the file that it points to.
         read = {file.parent.resolve() / file.name for file in map(Path, list_files(self.source))}

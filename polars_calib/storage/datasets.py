@@ -77,6 +77,9 @@ class Dataset:
             self._reader = DeltaSnapshot(found.table.folder, settled)
         self.files = self._reader.files
         self.alone = {file: _without_keys(file, options | settled.for_polars()) for file in self.files}
+        if found.table is not None:  # Polars would panic at a truncated file
+            for file, plan in self.alone.items():
+                _schema(file, plan)
 
     def scan(self) -> pl.LazyFrame:
         return self._reader.scan()

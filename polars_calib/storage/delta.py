@@ -1,5 +1,6 @@
 """Reads a Delta table through its log."""
 
+from pathlib import Path
 from urllib.parse import unquote
 
 import polars as pl
@@ -7,6 +8,13 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.frames import literal
 from polars_calib.storage.access import Access, is_remote
+
+
+def _require_whole_commits(folder: Path) -> None:
+    """deltalake takes an empty commit for one that changes nothing, which would bring deleted rows back."""
+    for commit in folder.glob("_delta_log/*.json"):
+        if not commit.stat().st_size:
+            raise InputError(f"Cannot read the Delta table {folder}: its commit {commit.name} is empty. Restore it.")
 
 
 class DeltaSnapshot:
@@ -20,6 +28,8 @@ class DeltaSnapshot:
             raise InputError(
                 f'{folder} is a Delta table, which needs deltalake. Install polars-calib with its "delta" extra.'
             ) from error
+        if not is_remote(folder):
+            _require_whole_commits(Path(folder))
         self._folder = folder
         self._access = access
         try:

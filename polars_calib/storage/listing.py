@@ -61,10 +61,10 @@ def fixed_start(pattern: PurePath) -> PurePath:
 def visible_files(paths: Iterable[_Path], *, below: PurePath) -> list[_Path]:
     """The folders that the user spelt out, such as `..`, hide nothing."""
     depth = len(below.parts)
-    return [path for path in paths if not _is_hidden(path.parts[depth:])]
+    return [path for path in paths if not is_hidden(path.parts[depth:])]
 
 
-def _is_hidden(names: Iterable[str]) -> bool:
+def is_hidden(names: Iterable[str]) -> bool:
     for name in names:
         is_hive_key = "=" in name
         if name in DESKTOP_FILES or (name.startswith((".", "_")) and not is_hive_key):
@@ -79,7 +79,7 @@ def _list_remote(source: str, bucket: Bucket) -> Listing:
     everything = [source] if is_one_file else list(bucket.files_under(root))
     matcher = _glob_matcher(pattern)
     matches = [url for url in everything if matcher.fullmatch(url)]
-    files = [url for url in matches if not _is_hidden(url.removeprefix(root).split("/"))]
+    files = [url for url in matches if not is_hidden(url.removeprefix(root).split("/"))]
     table = remote_table_around(bucket, root, files, listed=everything)
     return Listing(
         files=sorted(files),

@@ -15,6 +15,7 @@ from polars_calib.errors import InputError
 from polars_calib.storage.access import DEFAULT_ACCESS, Access
 from polars_calib.storage.access import is_remote as is_remote
 from polars_calib.storage.buckets import Bucket
+from polars_calib.storage.table_formats import local_table_among
 
 _PART = re.compile(r"/part-[\d-]+\.parquet$")  # the only files that a clean-up may delete from an object store
 
@@ -57,6 +58,9 @@ def _resolved(path: str | Path) -> Path:
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise InputError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    table = local_table_among(target.parents)
+    if table is not None:
+        raise InputError(f"Cannot write {path}: it lies in the {table.format} table {table.folder}, which would break.")
     return target
 
 

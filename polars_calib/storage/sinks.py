@@ -1,5 +1,7 @@
 """Writes rows as a Parquet file or folder that appears whole or not at all."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +19,8 @@ from polars_calib.storage.buckets import Bucket
 from polars_calib.storage.listing import DESKTOP_FILES
 from polars_calib.storage.publishing import publishing, publishing_folder
 
-_MARK = "polars_calib.part"  # in the metadata of each file of a folder, as the proof that we wrote it
+_MARK = "polars_calib.part"  # in the metadata of each file of a folder: the keys of the Hive folders above it
+_PART_NAME = re.compile(r"part-\d+(-\d+)?\.parquet")
 _SHARE_THE_OUTPUT = "Every worker must reach the output under the same name: use a shared disk or an object store."
 
 
@@ -67,19 +70,22 @@ def _require_ours(folder: Path) -> None:
         is_subfolder = file.is_dir() and not file.is_symlink()
         if is_subfolder or file.name in DESKTOP_FILES:
             continue
-        if not _is_ours(file):
+        if not _is_ours(file, folder):
             raise InputError(
                 f"Cannot replace the folder {folder}: polars-calib did not write {file.relative_to(folder)} in it, "
                 "which would be lost. Choose a new folder, or pass `overwrite=True`."
             )
 
 
-def _is_ours(file: Path) -> bool:
-    if file.is_symlink() or not file.is_file():
+def _is_ours(file: Path, folder: Path) -> bool:
+    """Whether an output to this very folder wrote it. One that was moved or renamed, the user means to keep."""
+    *subfolders, name = file.relative_to(folder).parts
+    keys = [subfolder.partition("=")[0] if "=" in subfolder else None for subfolder in subfolders]
+    if file.is_symlink() or not file.is_file() or not _PART_NAME.fullmatch(name):
         return False
     try:
         with file.open("rb") as stream:
-            return _MARK in pl.read_parquet_metadata(stream)
+            return pl.read_parquet_metadata(stream).get(_MARK) == json.dumps(keys)
     except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
         return False
 
@@ -120,7 +126,7 @@ class PartWriter:
 
     def _write_one_file(self, number: int, rows: pl.LazyFrame) -> list[str]:
         name = f"part-{number:05}.parquet"
-        rows.sink_parquet(f"{self.folder}/{name}", metadata={_MARK: str(number)}, **self.access.for_polars())
+        rows.sink_parquet(f"{self.folder}/{name}", metadata={_MARK: json.dumps([])}, **self.access.for_polars())
         return [name]
 
     def _write_by_key(self, number: int, rows: pl.LazyFrame) -> list[str]:
@@ -133,8 +139,9 @@ class PartWriter:
             written.append(path)
             return path
 
-        parts = pl.PartitionBy(self.folder, key=[key.name for key in self.keys], file_path_provider=place)
-        rows.sink_parquet(parts, metadata={_MARK: str(number)}, **self.access.for_polars())
+        names = [key.name for key in self.keys]
+        parts = pl.PartitionBy(self.folder, key=names, file_path_provider=place)
+        rows.sink_parquet(parts, metadata={_MARK: json.dumps(names)}, **self.access.for_polars())
         return written
 
     def _make_folders(self, names: Sequence[str]) -> None:

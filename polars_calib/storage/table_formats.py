@@ -1,7 +1,7 @@
 """Recognises tables whose log says which files count. Their folders also hold deleted and unfinished files."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -40,6 +40,10 @@ def local_table_around(source: Path, files: Sequence[Path]) -> Table | None:
     folders = {source.resolve()}
     for parent in {file.resolve().parent for file in _parquet_files(files)}:
         folders.update([parent, *parent.parents])
+    return local_table_among(folders)
+
+
+def local_table_among(folders: Iterable[Path]) -> Table | None:
     for folder in sorted(folders):
         for log in _LOGS:
             if any(folder.glob(f"{log.folder}/{log.pattern}")):

@@ -55,7 +55,12 @@ class _Part:
                 table = step.transform.table(step.fitted)
                 plan = step.transform.watched(plan, table, partial(written.__setitem__, place))
         with naming_damage({self.file: self.plan} if self.file else {}):
-            return _Reply(job(plan), written)
+            try:
+                return _Reply(job(plan), written)
+            except CalibError as error:
+                if error.fault is not None:  # Pandera's account does not pickle whole, and the client makes its own
+                    error.__cause__ = None
+                raise
 
 
 class Partitions(Source):

@@ -27,6 +27,9 @@ GAMES = """id,zip,week,Team,rival,home,day,p,y
         ("zip = 1001", [1, 2]),
         ("zip = '01001'", [1]),
         ("zip LIKE '0%' AND week >= 10", [3]),
+        ("COALESCE(zip, '') != '01001'", [2, 3, 4]),
+        ("CAST(zip AS TEXT) != '01001'", [2, 3, 4]),
+        ("rival || id != 'NE2'", [1, 3, 4]),
         ("team = rival", [1]),
         ("home = TRUE", [1, 3]),
         ("home = 'TRUE'", [1, 3]),
@@ -97,6 +100,14 @@ def test_a_bad_condition_names_the_cause(refused, source, condition, code, messa
     assert message in refused(f'rake {source} out.csv --target p=0.5 --where "{condition}"', code)
 
 
+def test_numbers_are_not_silently_compared_as_text(shell):
+    Path("in.csv").write_text("p;y;h;a\n0,7;1;10;9,000\n0,4;0;9;10,000\n")
+    line = "score in.csv --forecast p --outcome y -o s.parquet --where"
+    assert "CAST" in shell(f"""{line} "h > a AND h != ''" """, 1)
+    shell(f"{line} 'h > a'")
+    assert pl.read_parquet("s.parquet")["n", "mean_forecast"].row(0) == (1, 0.7)
+
+
 def test_long_identifiers_are_not_compared_as_floats(shell):
     Path("in.csv").write_text("id,p,y\n9007199254740992,0.5,1\n9007199254740993,0.5,1\n")
     assert "too many digits" in shell("score in.csv --forecast p --outcome y --where 'id = 9007199254740993'", 1)
@@ -115,7 +126,7 @@ def test_a_cluster_takes_conditions_on_one_row_only(shell, refused, voters):
         part.write_parquet(f"in/{number}.parquet", mkdir=True)
     local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
     scheduler = {"dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=1, processes=False, scheduler_kwargs=scheduler, **local) as cluster:
+    with LocalCluster(n_workers=1, threads_per_worker=1, scheduler_kwargs=scheduler, **local) as cluster:
         line = f"rake {Path('in').resolve()} out --target turnout=0.5 --scheduler {cluster.scheduler_address} --where"
         shell(f"""{line} "age IN ('65+')" """)
         assert "other rows" in refused(f"{line} 'turnout / 2 > AVG(turnout)'", 1)

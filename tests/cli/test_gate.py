@@ -33,3 +33,10 @@ def test_a_lower_end_that_cannot_exist_is_a_usage_error(shell):
     assert "--top-label" in shell(f"{CLASSES} {gate}", 2)
     assert "Isotonic" in shell(f"{SMALL} --forecast calibrated --buckets isotonic {gate}", 2)
     assert "top_label" in shell(f"{CLASSES} --top-label --buckets graded {gate}")
+
+
+def test_one_row_with_weight_is_too_little_to_fail(shell):
+    pl.DataFrame({"p": [0.5, 0.5], "y": [1, 0], "w": [1, 0]}).write_csv("w.csv")
+    assert "calibration_lower" in shell(
+        "score w.csv --forecast p --outcome y --weight w --fail-above calibration_lower=0"
+    )

@@ -96,3 +96,23 @@ def test_remote_inputs_are_spared(refused, monkeypatch):
     monkeypatch.setattr("polars_calib.cli.paths.list_files", lambda _: ["s3://bucket/in/a.parquet"])
     assert "destroy" in refused(f"score s3://bucket/in {SCORING} -o s3://bucket/in/a.parquet")
     assert "next run" in refused(f"score 's3://bucket/in/*.parquet' {SCORING} -o s3://bucket/in/b.parquet")
+
+
+def test_a_hidden_summary_may_lie_in_the_inputs_folder(shell, voters):
+    voters.write_parquet("lake/a.parquet", mkdir=True)
+    for _ in range(2):
+        shell("score lake --forecast turnout --outcome voted -o lake/_scores.json")
+    Path("lake/_scores.json").rename("lake/Thumbs.db")
+    shell("rake lake lake --target turnout=0.5")
+
+
+def test_a_hive_key_that_was_not_read_is_not_lost(shell, voters):
+    voters.write_parquet("lake/state=OH/a.parquet", mkdir=True)
+    assert "would be lost" in shell("rake lake/state=OH/a.parquet lake --target turnout=0.5", 1)
+
+
+def test_an_empty_commit_does_not_bring_deleted_rows_back(shell, voters):
+    voters.write_delta("table")
+    voters.head(5).write_delta("table", mode="overwrite")
+    max(Path("table/_delta_log").glob("*.json")).write_text("")
+    assert "is empty" in shell("score table --forecast turnout --outcome voted", 1)

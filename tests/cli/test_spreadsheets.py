@@ -172,3 +172,10 @@ def test_a_row_of_totals_is_not_taken_for_percentages(shell):
     Path("data.csv").write_text("g,p\na,70.5\nb,90.5\n")
     complaint = shell("rake data.csv out.csv --target p=0.5", 1)
     assert "percentages" in complaint and "totals" not in complaint
+
+
+def test_one_files_decimal_mark_does_not_decide_anothers(shell):
+    Path("data").mkdir()
+    Path("data/1.csv").write_text("p;y;w\n0.5;1;1.5\n")
+    Path("data/2.csv").write_text("p;y;w\n0,5;0;1.500\n")
+    assert "ambiguous" in shell("score data --forecast p --outcome y --weight w", 1)

@@ -91,3 +91,20 @@ def test_keys_that_cannot_be_folders_are_refused(tmp_path, name, value):
     with pytest.raises(calib.InputError, match="Cannot partition by"):
         pl.DataFrame({name: [value], "p": [0.5]}).calib.sink_parquet(tmp_path / "out", partition_by=name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kept", ["_hold/part-00000-00000.parquet", "_backup.parquet", "january/part-00000.parquet"])
+def test_our_files_that_were_put_elsewhere_in_the_folder_are_not_replaced(forecasters, tmp_path, kept):
+    folder = tmp_path / "out"
+    forecasters.calib.sink_parquet(folder, partition_by="season")
+    (folder / kept).parent.mkdir(exist_ok=True)
+    next(folder.glob("season=2021/*")).rename(folder / kept)
+    with pytest.raises(calib.InputError, match="would be lost"):
+        forecasters.calib.sink_parquet(folder, partition_by="season")
+
+
+@pytest.mark.parametrize("inside", ["part", "new.parquet", "_delta_log/00000000000000000000.json"])
+def test_nothing_is_written_into_a_table(forecasters, tmp_path, inside):
+    forecasters.write_delta(tmp_path)
+    with pytest.raises(calib.InputError, match="Delta table"):
+        forecasters.calib.sink_parquet(tmp_path / inside, overwrite=True)
