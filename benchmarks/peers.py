@@ -32,7 +32,7 @@ def score_in_memory(_):
 def score_parquet(by, goal, folder):
     forecasts(20_000_000).write_parquet(path := str(folder / "forecasts.parquet"))
     peers = {"DuckDB": (partial(references.duckdb_score, path, by), goal)}
-    plan = pl.scan_parquet(path).calib.score("p", "y", by=by)
+    plan = pl.scan_parquet(path).calib.score("p", "y", by=by, buckets=calib.Nearest(0.01))  # as in the SQL
     return plan.collect, peers, lambda a, b: same(a[SCORES], b[SCORES], 1e-4)
 
 

@@ -19,7 +19,7 @@ scan, targets = pl.scan_parquet("rows"), pl.read_parquet("targets.parquet")
 """
 JOBS = {
     "copy": 'scan.sink_parquet("out.parquet")',
-    "rake": 'scan.calib.rake(targets, by="g").sink_parquet("out.parquet")',
+    "rake": 'scan.calib.rake(targets, by="g").calib.sink_parquet("out.parquet")',
     "score": 'scan.calib.score("a", "y", by="g").collect()',
     "score, Isotonic": 'scan.calib.score("a", "y", by="g", buckets=calib.Isotonic()).collect()',
     "compare": 'scan.calib.compare("a", "y", baseline="b", by="g").collect()',
