@@ -21,7 +21,7 @@ from polars_calib.storage.datasets import Dataset, naming_damage, require_same_s
 from polars_calib.storage.sinks import partition_keys, publishing_parts
 from polars_calib.streaming.passes import Grouped, Pass, log, merge
 from polars_calib.streaming.sources import Result, Source
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, Written
 
 TASKS_AHEAD = 256
 LONG_REPLIES_AHEAD = 4  # each may be as long as its partition, so few may wait here
@@ -34,7 +34,7 @@ class _FittedStep(NamedTuple):
 
 class _Reply(NamedTuple, Generic[Result]):
     result: Result
-    written: dict[int, pl.DataFrame]  # for the fitted step at each place, the sums of the rows that it wrote
+    written: dict[int, list[Written]]  # for the fitted step at each place, the sums of the rows that it wrote
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Part:
     steps: tuple[Transform | _FittedStep, ...] = ()
 
     def run(self, job: Callable[[pl.LazyFrame], Result]) -> _Reply[Result]:
-        written: dict[int, pl.DataFrame] = {}
+        written: dict[int, list[Written]] = {}
         plan = self.plan
         for place, step in enumerate(self.steps):
             if isinstance(step, Transform):
@@ -167,18 +167,18 @@ class Partitions(Source):
         self, jobs: Iterable[Callable[[pl.LazyFrame], Result]], ahead: int, *, writing: bool = False
     ) -> Iterator[Result]:
         """Run one job on each partition, then check that the transforms met the rows that they were fitted to."""
-        written: dict[int, list[pl.DataFrame]] = {}
+        written: dict[int, Written] = {}
         tasks = (partial(part.run, job) for part, job in zip(self._parts, jobs, strict=False))
         with closing(_submitted(self.executor, tasks, ahead, writing=writing)) as futures:
             for done, reply in enumerate(_results(futures), 1):
                 log.debug("partition %d of %d", done, len(self._parts))
-                for place, sums in reply.written.items():
-                    written.setdefault(place, []).append(sums)
+                for place, runs in reply.written.items():
+                    written[place] = sum(runs, written.get(place, Written()))
                 yield reply.result
-        for place, parts in written.items():
+        for place, sums in written.items():
             step = self._parts[0].steps[place]
             assert isinstance(step, _FittedStep)
-            step.transform.verify(step.fitted, pl.concat(parts))
+            step.transform.verify(step.fitted, [sums])
 
 
 def _submitted(

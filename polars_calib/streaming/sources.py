@@ -131,6 +131,6 @@ class Lazy(Local):
         def build() -> pl.LazyFrame:
             fitted = partial(Query.being_planned().result_of, fit_then_write)
             table = pl.defer(lambda: transform.table(fitted()), schema=dict(transform.table_schema))
-            return transform.watched(self.rows, table, lambda sums: transform.verify(fitted(), sums))
+            return transform.watched(self.rows, table, lambda runs: transform.verify(fitted(), runs))
 
         return planned_afresh(build)

@@ -1,15 +1,18 @@
 """Transforms: a join on a small table, and expressions, added to the user's plan."""
 
+import threading
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
-from polars_calib.frames import HIDDEN, Frame, Schema, floats, frame_of, hidden, select
+from polars_calib.frames import HIDDEN, Frame, Schema, frame_of, hidden
 from polars_calib.inputs.columns import Column, names_of, schema_of, with_computed
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import by_position, conform, key_names
@@ -21,7 +24,7 @@ NOISE_OF_SUMS = 1e-6
 NOISE_OF_ROWS = 1e-4
 FLOAT32_FACTOR = 30
 
-_MARK, _SCALE, _CHECKSUM, _LAST = hidden("mark"), hidden("scale"), hidden("checksum"), hidden("last")
+_MARK, _SCALE, _CHECKSUM, _RUN = hidden("mark"), hidden("scale"), hidden("checksum"), hidden("run")
 
 
 def result_name(place: int) -> str:
@@ -99,6 +102,17 @@ class Fitted:
     checksum: Array  # NaN means anything
 
 
+@dataclass(frozen=True)
+class Written:
+    """The sums of some transformed rows."""
+
+    marks: int = 0
+    checksum: float = 0.0
+
+    def __add__(self, other: "Written") -> "Written":
+        return Written(self.marks + other.marks, self.checksum + other.checksum)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FittedTransform:
     """A transform whose table is fitted to the very rows that it is applied to.
@@ -115,11 +129,13 @@ class FittedTransform:
     @property
     def table_schema(self) -> Schema:
         keys = {name: key.dtype for name, key in zip(key_names(len(self.by)), self.by, strict=True)}
-        return {**keys, **self.values, _MARK: pl.Int64(), _SCALE: pl.Float64()}
+        return {**keys, **self.values, _MARK: pl.Int64(), _SCALE: pl.Float64(), _RUN: pl.Int64()}
 
     def table(self, fitted: Fitted) -> pl.DataFrame:
         marks, scales = self._marks_and_scales(fitted)
-        return frame_of([*by_position(fitted.keys), *fitted.values, pl.Series(_MARK, marks), pl.Series(_SCALE, scales)])
+        run = np.full(len(marks), uuid.uuid4().int >> 65)
+        checks = [pl.Series(_MARK, marks), pl.Series(_SCALE, scales), pl.Series(_RUN, run, pl.Int64)]
+        return frame_of([*by_position(fitted.keys), *fitted.values, *checks])
 
     def _marks_and_scales(self, fitted: Fitted) -> tuple[Array, Array]:
         """A scale makes the noise that its cell may have count as 1."""
@@ -139,32 +155,49 @@ class FittedTransform:
     def _compute(self, table: Frame, rows: pl.LazyFrame) -> pl.LazyFrame:
         return self.joined.compute(join_table(rows, self.by, table))
 
-    def watched(self, rows: pl.LazyFrame, table: Frame, report: Callable[[pl.DataFrame], None]) -> pl.LazyFrame:
-        """The transformed rows. After the last of them, `report` is given their sums for `verify`.
+    def watched(self, rows: pl.LazyFrame, table: Frame, report: Callable[[list[Written]], None]) -> pl.LazyFrame:
+        """The transformed rows. After the last of them, `report` is given the sums of each run so far.
 
-        An extra row at the end picks up the running sums. A second branch could add them up too, but Polars holds
-        all rows back for one branch whenever the other must wait, as it must before a join.
+        An extra row marks the end. A second branch or a running sum could do the adding, but Polars would then read
+        ahead for it, and hold all the rows that the output is not ready for.
         """
         transform = self.using(table)
-        terms = {_MARK: pl.col(_MARK).fill_null(1), _CHECKSUM: (self.checksum * pl.col(_SCALE)).fill_null(0)}
-        computed = transform.computed(rows).with_columns(**terms, **{_LAST: False})
-        closing = pl.LazyFrame({_MARK: [0], _CHECKSUM: [0.0], _LAST: [True]})
-        running = pl.concat([computed, closing], how="diagonal").with_columns(pl.col(_MARK, _CHECKSUM).cum_sum())
+        checksum = (self.checksum * pl.col(_SCALE)).fill_null(0).alias(_CHECKSUM)
+        watch = _Watch(report)
+        options: dict[str, Any] = {"streamable": True, "projection_pushdown": True}
+        counted = transform.computed(rows).with_columns(checksum).map_batches(watch.add, **options)
+        closed = pl.concat([counted, pl.LazyFrame({_RUN: [None]}, {_RUN: pl.Int64})], how="diagonal")
+        # Naming these columns in the filter also keeps Polars from pruning them.
+        return transform.tidied(closed.map_batches(watch.close, **options).drop_nulls([_RUN, _MARK, _CHECKSUM]))
 
-        def watch(batch: pl.DataFrame) -> pl.DataFrame:
-            if batch.height and batch.item(-1, _LAST):
-                report(select(batch.tail(1), [_MARK, _CHECKSUM]))
-            return batch
-
-        # Naming the sums in the filter keeps Polars from pruning them.
-        is_real = ~pl.col(_LAST) & pl.col(_MARK).is_not_null() & pl.col(_CHECKSUM).is_not_null()
-        return transform.tidied(running.map_batches(watch, streamable=True, projection_pushdown=True).filter(is_real))
-
-    def verify(self, fitted: Fitted, sums: pl.DataFrame) -> None:
-        """Raise unless the rows that were written are those that were fitted. `sums` may come in several parts."""
+    def verify(self, fitted: Fitted, runs: Sequence[Written]) -> None:
+        """Raise unless one of the runs wrote the rows that were fitted. Others may be under way."""
         marks, scales = self._marks_and_scales(fitted)
-        same_rows = sums[_MARK].sum() == np.dot(marks, fitted.rows.astype(np.int64))
-        drift = floats(sums[_CHECKSUM]).sum() - np.nansum(scales * fitted.checksum)
-        rounding = fitted.rows.sum() * 1e-9  # of a running sum
-        if not same_rows or not abs(drift) <= max(1, np.sqrt(len(marks)) / 2) * (1 + rounding):
+        expected = Written(int(np.dot(marks, fitted.rows.astype(np.int64))), np.nansum(scales * fitted.checksum))
+        leeway = max(1, np.sqrt(len(marks)) / 2)
+        if not any(run.marks == expected.marks and abs(run.checksum - expected.checksum) <= leeway for run in runs):
             raise InputError(CHANGED)
+
+
+class _Watch:
+    """Adds up the rows as they go by. Polars may run a step twice in one query, so each run has its own sums."""
+
+    def __init__(self, report: Callable[[list[Written]], None]) -> None:
+        self._report = report
+        self._runs: dict[int, Written] = {}
+        self._lock = threading.Lock()
+
+    def add(self, batch: pl.DataFrame) -> pl.DataFrame:
+        if batch[_RUN].has_nulls():  # a group that the fit never saw
+            raise InputError(CHANGED)
+        if batch.height:
+            run = batch.item(0, _RUN)
+            sums = Written(int(batch[_MARK].sum()), float(batch[_CHECKSUM].sum()))
+            with self._lock:
+                self._runs[run] = self._runs.get(run, Written()) + sums
+        return batch
+
+    def close(self, batch: pl.DataFrame) -> pl.DataFrame:
+        if batch[_RUN].has_nulls():
+            self._report(list(self._runs.values()) or [Written()])
+        return batch

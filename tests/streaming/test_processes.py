@@ -50,11 +50,12 @@ def test_a_stream_that_is_left_early_leaves_nothing_behind(script):
         "rows.calib.score('p', 'y', buckets=calib.Quantile()).collect()",
         "rows.calib.score(['p', pl.col('p').sqrt().alias('q')], 'y').collect()",
         "pl.collect_all([rows.calib.score('p', 'y', by='g', rule=rule) for rule in ('brier', 'log')])",
+        "rows.calib.rake({'p': 0.3}, by='g').sink_csv('/dev/null', float_precision=17)",
         "rows.calib.rake({'p': 0.3}, by='g').calib.score('p', 'y', by='g').collect()",
     ],
 )
 def test_peak_memory_does_not_grow_with_the_rows(script, job):
-    """24 million more rows would take 400 MB if they were held."""
+    """24 million more rows would take 400 MB if they were held. The first 24 million fill Polars' own buffers."""
     printed = script(
         f"""
         import resource
@@ -63,7 +64,7 @@ def test_peak_memory_does_not_grow_with_the_rows(script, job):
         rng = np.random.default_rng(0)
         columns = {{"p": rng.random(10**6), "y": rng.random(10**6) < 0.5, "g": rng.integers(0, 3000, 10**6)}}
         pl.DataFrame(columns).write_parquet("rows.parquet")
-        for copies in (8, 32):
+        for copies in (24, 48):
             rows = pl.scan_parquet(["rows.parquet"] * copies)
             {job}
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
