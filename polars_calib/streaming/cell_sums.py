@@ -30,6 +30,7 @@ MOST_COUNTED_SLOTS = 16_384  # a batch within so few is summed on its own first,
 MOST_PLANNED_COLUMNS = 64  # more would take too much memory at once, so each tally is then worked out in its turn
 MOST_NATIVE_TALLIES = 8  # with more, adding into arrays is faster
 MOST_NATIVE_CELLS = 4096  # for each tally; with more, Polars' memory grows with the rows
+MOST_MASKED_CELLS = 2  # for so few, plain sums are twice as fast as a `group_by`
 _SLOT = "slot"
 
 
@@ -113,8 +114,22 @@ class Summing:
             {_SLOT: tally.slot, **{name: one if term is None else term for name, term in tally.terms.items()}}
             for tally in self.tallies
         ]
-        sums = _stacked(rows, tallies).group_by(_SLOT).sum()
-        return self.by_cell(sums.cast({_SLOT: pl.Int64}))
+        stacked = _stacked(rows, tallies)
+        if self.cells <= MOST_MASKED_CELLS:
+            return self._masked_sums(stacked)
+        return self.by_cell(stacked.group_by(_SLOT).sum().cast({_SLOT: pl.Int64}))
+
+    def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        slot = pl.col(_SLOT)
+        cells = []
+        for cell in range(self.cells):
+            is_in_cell, is_event = slot.is_between(2 * cell, 2 * cell + 1), slot == 2 * cell + 1
+            sums = {name: pl.when(is_in_cell).then(name).sum() for name in self.terms}
+            parts = {part: pl.when(is_event).then(name).sum() for name, part in self.event_parts.items()}
+            place = {CELL: pl.lit(cell, pl.Int64), GROUP: pl.lit(0, pl.Int64)}
+            cells.append(pl.struct(values.alias(name) for name, values in (sums | parts | place).items()))
+        table = rows.select(sums=pl.concat_list(cells)).explode("sums").unnest("sums")
+        return table.filter(pl.col(self.terms[0]) != 0)
 
     def by_cell(self, slots: pl.LazyFrame) -> pl.LazyFrame:
         """From terms by slot, where the slots run on from group to group, to the table."""
