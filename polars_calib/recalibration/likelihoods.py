@@ -44,9 +44,9 @@ class Likelihood(newton.Problem):
 
     def fit(self) -> tuple[Array, Array]:
         """The unknowns, and which groups were smoothed."""
-        solution = self._constrained(self._first_guess())
+        solution = self._constrained(self._first_guess(), FIRST_PASSES)
         if not (solution.gap <= TOL).all():
-            solution = newton.solve(self, solution.x, TOL)
+            solution = self._constrained(solution.x, newton.MOST_PASSES)
         failed = np.flatnonzero(~(solution.gap <= TOL))
         if len(failed):
             where = describe(self.rows.keys, failed)
@@ -56,9 +56,9 @@ class Likelihood(newton.Problem):
     def _first_guess(self) -> Array:
         return self.start.copy()
 
-    def _constrained(self, x: Array) -> newton.Solution:
+    def _constrained(self, x: Array, most_passes: int) -> newton.Solution:
         """Solve, then fix each group's most negative slope at 0 and solve it again, until none is negative."""
-        solution = newton.solve(self, x, TOL, FIRST_PASSES)
+        solution = newton.solve(self, x, TOL, most_passes)
         while (solution.x[self.slopes] < 0).any():
             slopes = solution.x[self.slopes]
             again = (slopes < 0).any(axis=0)
@@ -66,7 +66,7 @@ class Likelihood(newton.Problem):
             self.free[self.slopes] &= ~most_negative
             x = np.where(again, self.start, solution.x)
             x[self.slopes] *= self.free[self.slopes] | ~again
-            solution = newton.solve(self, x, TOL, FIRST_PASSES)
+            solution = newton.solve(self, x, TOL, most_passes)
         return solution
 
 
