@@ -1,7 +1,6 @@
 """Where paths lead, whatever their spelling: through links, in another letter case, or in an object store."""
 
 import os
-import re
 from collections.abc import Hashable, Sequence
 from fnmatch import fnmatch
 from itertools import pairwise
@@ -9,11 +8,10 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from polars_calib.storage.listing import is_hidden
-from polars_calib.storage.publishing import is_remote
+from polars_calib.storage.access import is_remote
+from polars_calib.storage.listing import WILDCARD, is_hidden
 
 _SAME_STORE = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "azure": "az", "adl": "az"}
-_WILDCARD = re.compile(r"[*?\[]")
 
 Location = Path | tuple[str, ...]  # an absolute local path, or a store and the parts of a key in it
 
@@ -111,7 +109,7 @@ def _split_glob(location: Location) -> tuple[Location, tuple[str, ...]]:
     splits = _splits(location)
     for (folder, pattern), (child, _) in pairwise(splits):
         exists = isinstance(child, Path) and child.exists()
-        if _WILDCARD.search(pattern[0]) and not exists:
+        if WILDCARD.search(pattern[0]) and not exists:
             return folder, pattern
     return location, ()
 

@@ -15,9 +15,10 @@ from polars_calib import Calib
 from polars_calib.cli.formats import extension_of, format_of
 from polars_calib.cli.spreadsheets import as_read
 from polars_calib.frames import TEXT, frame_of, nameless
+from polars_calib.storage.access import is_remote
 from polars_calib.storage.datasets import list_files
 from polars_calib.storage.listing import DESKTOP_FILES
-from polars_calib.storage.publishing import is_remote, publishing
+from polars_calib.storage.publishing import publishing
 
 _MARKERS = {"_SUCCESS", *DESKTOP_FILES}  # files that hold nothing of the user's
 

@@ -16,7 +16,7 @@ from polars_calib.reporting.evidence import Cells, Evidence, buckets_of
 from polars_calib.reporting.reliability import diagram
 from polars_calib.reporting.score_charts import parts_chart, tradeoff_chart
 from polars_calib.scoring.calibration_test import calibration_test
-from polars_calib.scoring.sampling import sampled_sums
+from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.scores import Scoring
 from polars_calib.storage.publishing import publishing
 from polars_calib.streaming.passes import GROUP
@@ -77,7 +77,8 @@ def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
     forecasters = 1 if scoring.joint else len(scoring.forecasts.names)
     faults: Any = "miscalibrated"
     if not scoring.joint:
-        test = calibration_test(sampled_sums(cells, keys.height, forecasters))
+        sums = sampled_sums(cells, keys.height, forecasters)
+        test = calibration_test(sums, Sampling(sums))
         by_level = np.where(test.level > 0, "too low", "too high")
         by_slope = np.where(test.slope < 0, "overconfident", "underconfident")
         faults = np.where(np.abs(test.slope) >= np.abs(test.level), by_slope, by_level)

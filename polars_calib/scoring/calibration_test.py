@@ -30,10 +30,10 @@ class _Moments(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def calibration_test(sums: BucketSums) -> CalibrationTest:
+def calibration_test(sums: BucketSums, sampling: Sampling) -> CalibrationTest:
     from scipy.special import chdtrc
 
-    moments = _moments(sums)
+    moments = _moments(sums, sampling)
     surplus = sums.total("event_weight") - sums.total("forecast_sum")
     variance = moments.level_variance
     level = surplus / np.sqrt(variance)
@@ -58,8 +58,7 @@ def calibration_test(sums: BucketSums) -> CalibrationTest:
     )
 
 
-def _moments(sums: BucketSums) -> _Moments:
-    sampling = Sampling(sums)
+def _moments(sums: BucketSums, sampling: Sampling) -> _Moments:
     claimed = _as_forecast(sums, sampling)
     if not sampling.by_outcome.any():
         return claimed

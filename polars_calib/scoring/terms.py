@@ -60,7 +60,7 @@ class Terms:
         terms["loss_sum"] = times(loss, mass)
         if self.confidence:
             terms |= self._for_intervals(rows, loss)
-            terms |= _for_test(rows, weighted=self.weighted)
+            terms |= _for_test(rows)
         if self.bundled:
             terms |= _for_bundles(rows, terms["level_squares"])
         return terms
@@ -136,7 +136,7 @@ def _for_bundles(rows: Observations, squared_error: Values) -> dict[str, Values]
     }
 
 
-def _for_test(rows: Observations, *, weighted: bool) -> dict[str, Values]:
+def _for_test(rows: Observations) -> dict[str, Values]:
     """The score of a logistic recalibration's slope, and the moments of its two scores if the forecasts are true."""
     inner = rows.forecast.clip(LOG_ODDS_EDGE, 1 - LOG_ODDS_EDGE)
     log_odds = log(inner / (1 - inner))
@@ -152,7 +152,7 @@ def _for_test(rows: Observations, *, weighted: bool) -> dict[str, Values]:
         "slope_variance": level_variance * log_odds * log_odds,
         "fourth_cumulant": fourth_cumulant,
     }
-    if weighted:
+    if rows.weight is not None:
         squared_error = times((rows.outcome - rows.forecast) ** 2, _squared_weight(rows))
         products = [squared_error, squared_error * log_odds, squared_error * log_odds * log_odds]
         terms |= dict(zip(SANDWICH, products, strict=True))

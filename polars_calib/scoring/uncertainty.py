@@ -154,7 +154,7 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
     noise = _Noise(sums, loss)
     nothing = np.full(len(scores["n"]), np.nan)
     bias = noise.mean(noise.divergence_bias())
-    p_value = calibration_test(sums).p_value
+    p_value = calibration_test(sums, noise.sampling).p_value
     size = sums.size
     if decomposition.joint:
         ends = {loss.column: _joint_score(noise, scores[loss.column], z)}

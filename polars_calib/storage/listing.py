@@ -14,7 +14,7 @@ from polars_calib.storage.table_formats import Table, local_table_around, remote
 
 DESKTOP_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left behind by looking at a folder
 _Path = TypeVar("_Path", bound=PurePath)
-_WILDCARD = re.compile(r"[*?\[]")
+WILDCARD = re.compile(r"[*?\[]")
 _GLOB_TOKEN = re.compile(r"(\*\*/?|\[!|[-*?\[\]])")
 _GLOB_AS_REGEX = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "[!": "[^", "[": "[", "]": "]", "-": "-"}
 
@@ -54,7 +54,7 @@ def _list_local(source: Path) -> Listing:
 
 def fixed_start(pattern: PurePath) -> PurePath:
     """The folders of a glob before its first wildcard."""
-    fixed = itertools.takewhile(lambda name: not _WILDCARD.search(name), pattern.parts)
+    fixed = itertools.takewhile(lambda name: not WILDCARD.search(name), pattern.parts)
     return type(pattern)(*fixed)
 
 
@@ -73,9 +73,9 @@ def is_hidden(names: Iterable[str]) -> bool:
 
 
 def _list_remote(source: str, bucket: Bucket) -> Listing:
-    is_one_file = not _WILDCARD.search(source) and bucket.is_file(source)
+    is_one_file = not WILDCARD.search(source) and bucket.is_file(source)
     pattern = source.rstrip("/")
-    root = "/".join(itertools.takewhile(lambda name: not _WILDCARD.search(name), pattern.split("/")))
+    root = "/".join(itertools.takewhile(lambda name: not WILDCARD.search(name), pattern.split("/")))
     everything = [source] if is_one_file else list(bucket.files_under(root))
     matcher = _glob_matcher(pattern)
     matches = [url for url in everything if matcher.fullmatch(url)]

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from polars_calib.errors import InputError
-from polars_calib.storage.access import DEFAULT_ACCESS, Access
-from polars_calib.storage.access import is_remote as is_remote
+from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
 from polars_calib.storage.buckets import Bucket
 from polars_calib.storage.table_formats import local_table_among
 
-_PART = re.compile(r"/part-[\d-]+\.parquet$")  # the only files that a clean-up may delete from an object store
+PART_NAME = re.compile(r"part-\d+(-\d+)?\.parquet")  # the only files that a clean-up may delete from an object store
 
 
 class _Drafts:
@@ -149,7 +148,8 @@ def _remote_folder(folder: str, bucket: Bucket) -> Iterator[str]:
     def remove_unless_whole() -> None:
         if not whole.is_set():
             with suppress(OSError):  # the job's own error says more
-                bucket.delete([url for url in bucket.files_under(folder) if _PART.search(url)])
+                urls = bucket.files_under(folder)
+                bucket.delete([url for url in urls if PART_NAME.fullmatch(url.rpartition("/")[2])])
 
     with drafts.removing(remove_unless_whole):
         yield folder

@@ -1,7 +1,6 @@
 """Writes rows as a Parquet file or folder that appears whole or not at all."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,10 +16,9 @@ from polars_calib.storage import hive
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
 from polars_calib.storage.buckets import Bucket
 from polars_calib.storage.listing import DESKTOP_FILES
-from polars_calib.storage.publishing import publishing, publishing_folder
+from polars_calib.storage.publishing import PART_NAME, publishing, publishing_folder
 
 _MARK = "polars_calib.part"  # in the metadata of each file of a folder: the keys of the Hive folders above it
-_PART_NAME = re.compile(r"part-\d+(-\d+)?\.parquet")
 _SHARE_THE_OUTPUT = "Every worker must reach the output under the same name: use a shared disk or an object store."
 
 
@@ -81,7 +79,7 @@ def _is_ours(file: Path, folder: Path) -> bool:
     """Whether an output to this very folder wrote it. One that was moved or renamed, the user means to keep."""
     *subfolders, name = file.relative_to(folder).parts
     keys = [subfolder.partition("=")[0] if "=" in subfolder else None for subfolder in subfolders]
-    if file.is_symlink() or not file.is_file() or not _PART_NAME.fullmatch(name):
+    if file.is_symlink() or not file.is_file() or not PART_NAME.fullmatch(name):
         return False
     try:
         with file.open("rb") as stream:

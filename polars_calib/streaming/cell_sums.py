@@ -220,7 +220,7 @@ class CellSums:
     def _make_room(self, size: int) -> None:
         terms, old_size = self._dense.shape
         if old_size < size:
-            roomy = min(2 * size, MOST_DENSE_VALUES // terms // 2 * 2)  # pages that stay empty take no memory
+            roomy = min(2 * size, MOST_DENSE_VALUES // terms)  # pages that stay empty take no memory
             grown = np.zeros((terms, max(size, roomy)))
             grown[:, : self._used] = self._dense[:, : self._used]
             self._dense = grown

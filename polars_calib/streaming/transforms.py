@@ -118,7 +118,8 @@ class FittedTransform:
     """A transform whose table is fitted to the very rows that it is applied to.
 
     Unless they are in memory, the rows are read twice. So the second reading is checked against the first. Each cell
-    has a random mark and a random scale, with which two plain sums over all rows show a change in any cell.
+    has a random mark and a random scale, so two plain sums over all rows serve for all cells. One that gains or
+    loses a row shows at once; its values must change by more than the noise of all cells together.
     """
 
     by: Sequence[Column]
