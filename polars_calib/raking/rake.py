@@ -114,6 +114,7 @@ class Rake:
             values=shift_schema(len(classes.columns)),
             joined=Transform(inputs=classes.inputs, outputs=self._outputs, compute=partial(shifted, classes)),
             checksum=row_checksum(classes, len(self._targeted)),
+            targets=[target.frame for target in self._targets],
         )
         return self._source.fit_transform(transform, fit)
 

@@ -215,7 +215,7 @@ def hold(source: Source, reading: Reading) -> Iterator[Rows]:
         return
     with closing(_Blocks(source.memory)) as kept:
         with one_blas_thread():
-            survey = gather(reading.selection, partial(_Survey, reading, kept), source.rows, source.height)
+            survey = source.feed(reading.selection, partial(_Survey, reading, kept))
         yield Rows(survey, partial(kept.sum, survey.keys.height), kept)
 
 

@@ -2,19 +2,42 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import polars as pl
 
+from polars_calib.frames import Frame, hidden
+
 Result = TypeVar("Result")
 Fitting = Callable[[], Any]
+_SHOWN = hidden("shown")
 
 
 def planned_afresh(build: Callable[[], pl.LazyFrame]) -> pl.LazyFrame:
     """A plan that is built again for each query, so that the query owns its state and frees it however it ends."""
     return pl.LazyFrame().pipe_with_schema(lambda *_: build())
+
+
+def showing_scans(table: pl.LazyFrame, targets: Sequence[Frame], rows: pl.LazyFrame) -> pl.LazyFrame:
+    """The same table, in a plan that also shows the files of lazy targets, so that Polars won't sink into one.
+
+    Targets that come from the rows' own files are left out. Polars would share that scan, and hold all its rows.
+    """
+    for target in targets:
+        scans = _file_scans(target)
+        if scans and scans.isdisjoint(_file_scans(rows)):
+            one_row = target.lazy().head(1).select(pl.len().alias(_SHOWN))
+            table = table.join(one_row, how="cross").drop(_SHOWN)
+    return table
+
+
+def _file_scans(frame: Frame) -> set[str]:
+    if isinstance(frame, pl.DataFrame):
+        return set()
+    steps = frame.explain(optimized=False).splitlines()
+    return {step.strip() for step in steps if " SCAN [" in step and "PYTHON" not in step}
 
 
 class _Thread(threading.local):

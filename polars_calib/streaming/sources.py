@@ -3,22 +3,27 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import polars as pl
 
-from polars_calib.frames import Frame, Schema, collect, frame_of
+from polars_calib import frames
+from polars_calib.arrays import Array
+from polars_calib.frames import Frame, Schema, collect, frame_of, hidden
 from polars_calib.inputs.columns import Column
 from polars_calib.streaming import spool
-from polars_calib.streaming.deferred import Query, planned_afresh
+from polars_calib.streaming.deferred import Query, planned_afresh, showing_scans
 from polars_calib.streaming.lazy_passes import gather_lazily, summarise
-from polars_calib.streaming.passes import Grouped, Pass, Selection, gather, log, numbered
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
+from polars_calib.streaming.passes import Collector, Grouped, Pass, Selection, gather, log, numbered
+from polars_calib.streaming.transforms import CELL_NUMBER, Fitted, FittedTransform, Transform, result_name
 
 Result = TypeVar("Result")
 Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
 Step = Callable[[pl.LazyFrame], pl.LazyFrame]
+_ROW = hidden("row")
 
 
 class Source(ABC):
@@ -70,9 +75,13 @@ class Local(Source):
     def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
         yield job(self.rows)
 
+    def feed(self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
+        """Hand the selected rows to a collector now."""
+        return gather(selection, collector, self.rows, self.height)
+
     def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
         if summing.aggregate is None:
-            return gather(summing.selection, summing.collector, self.rows, self.height)
+            return self.feed(summing.selection, summing.collector)
         return _one_group(collect(summing.aggregate(self.rows), self.height))
 
 
@@ -86,6 +95,7 @@ class Eager(Local):
     def __init__(self, frame: pl.DataFrame) -> None:
         super().__init__(frame, frame.height)
         self._frame = frame
+        self._cells: Array | None = None  # while a transform is fitted, each row's group
 
     @property
     def memory(self) -> float:
@@ -98,7 +108,35 @@ class Eager(Local):
         return frame_of([*self._frame, *outputs])
 
     def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> pl.DataFrame:
-        return self.transform(transform.using(transform.table(fit())))
+        if not transform.by or self.height < frames.FEW_ROWS:
+            return self.transform(transform.using(transform.table(fit())))
+        # The fit numbers the keys anyway. To remember those numbers costs far less than a join on the keys.
+        self._cells = np.empty(self._frame.height, np.uint32)
+        fitted = fit()
+        self.rows = self._frame.hstack([pl.Series(CELL_NUMBER, self._cells)]).lazy()
+        return self.transform(transform.using_cells(fitted))
+
+    def feed(self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
+        cells = self._cells
+        if cells is None:
+            return super().feed(selection, collector)
+        indexed = replace(selection, columns={**selection.columns, _ROW: pl.col(_ROW)})
+        return gather(indexed, lambda: _Remembering(collector(), cells), self.rows.with_row_index(_ROW), self.height)
+
+
+@dataclass(frozen=True)
+class _Remembering(Generic[Result]):
+    """A collector that also notes each row's group."""
+
+    collector: Collector[Result]
+    cells: Array
+
+    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        self.cells[batch[_ROW].to_numpy()] = groups
+        self.collector.add(batch, groups, count)
+
+    def result(self, count: int) -> Result:
+        return self.collector.result(count)
 
 
 class Lazy(Local):
@@ -131,6 +169,7 @@ class Lazy(Local):
         def build() -> pl.LazyFrame:
             fitted = partial(Query.being_planned().result_of, fit_then_write)
             table = pl.defer(lambda: transform.table(fitted()), schema=dict(transform.table_schema))
+            table = showing_scans(table, transform.targets, self.rows)
             return transform.watched(self.rows, table, lambda runs: transform.verify(fitted(), runs))
 
         return planned_afresh(build)

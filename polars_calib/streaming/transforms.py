@@ -3,7 +3,7 @@
 import threading
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ NOISE_OF_SUMS = 1e-6
 NOISE_OF_ROWS = 1e-4
 FLOAT32_FACTOR = 30
 
+CELL_NUMBER = hidden("cell number")
 _MARK, _SCALE, _CHECKSUM, _RUN = hidden("mark"), hidden("scale"), hidden("checksum"), hidden("run")
 
 
@@ -126,6 +127,7 @@ class FittedTransform:
     values: Schema  # the table's columns that `joined` uses
     joined: Transform  # of rows that have those columns
     checksum: pl.Expr  # of a computed row
+    targets: Sequence[Frame] = ()  # what the fit reads besides the rows
 
     @property
     def table_schema(self) -> Schema:
@@ -152,6 +154,17 @@ class FittedTransform:
     def using(self, table: Frame) -> Transform:
         compute = partial(self._compute, table)
         return Transform(inputs=[*self.by, *self.joined.inputs], outputs=self.joined.outputs, compute=compute)
+
+    def using_cells(self, fitted: Fitted) -> Transform:
+        """The same without a join, for rows that have their `CELL_NUMBER`."""
+        values = frame_of(fitted.values).to_struct()
+        own_values = pl.col(CELL_NUMBER).map_batches(values.gather, return_dtype=values.dtype, is_elementwise=True)
+
+        def compute(rows: pl.LazyFrame) -> pl.LazyFrame:
+            rows = rows.with_columns(own_values).unnest(CELL_NUMBER)
+            return self.joined.compute(rows)
+
+        return replace(self.joined, compute=compute)
 
     def _compute(self, table: Frame, rows: pl.LazyFrame) -> pl.LazyFrame:
         return self.joined.compute(join_table(rows, self.by, table))

@@ -69,6 +69,7 @@ class Weighting:
             values={_RATIO: pl.Float64()},
             joined=Transform(inputs=self._inputs, outputs=[self.alias], compute=partial(_reweighted, old_weight)),
             checksum=pl.col(result_name(0)),
+            targets=[target.frame for target in self.targets],
         )
         return self.source.fit_transform(transform, self._fit)
 

@@ -119,6 +119,23 @@ def test_polars_refuses_to_sink_over_the_input(forecasters, method, tmp_path):
     assert_frame_equal(pl.read_parquet(path), forecasters)
 
 
+@pytest.mark.parametrize("method", ["rake", "rake_weights"])
+@pytest.mark.parametrize("summed", [False, True])
+def test_polars_refuses_to_sink_over_lazy_targets(method, summed, tmp_path):
+    path = tmp_path / "targets.parquet"
+    stored = pl.DataFrame({"g": [1, 2], "total": [0.4, 0.6]})
+    stored.write_parquet(path)
+    targets = pl.scan_parquet(path)
+    if summed:
+        targets = targets.group_by("g").sum()
+    rows = pl.LazyFrame({"g": [1, 2], "total": 0.5})
+    plan = rows.calib.rake(targets, by="g", suffix="_new") if method == "rake" else rows.calib.rake_weights(targets)
+    with pytest.raises(pl.exceptions.InvalidOperationError):
+        plan.sink_parquet(path)
+    assert_frame_equal(pl.read_parquet(path), stored)
+    assert plan.collect()[:, -1].to_list() == pytest.approx([0.4, 0.6])
+
+
 @each_call
 def test_a_damaged_page_is_not_the_end_of_the_data(damaged, method):
     with pytest.raises((pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)):
