@@ -1,6 +1,9 @@
 """Reads a CSV file's rows as text, after checking their shape. Polars alone would pad a short row with nulls."""
 
+import json
 import re
+import tempfile
+from collections.abc import Iterator
 
 import polars as pl
 
@@ -23,7 +26,6 @@ def scan_text(layout: Layout) -> pl.LazyFrame:
         skip_lines=checker.lines_above_rows,
         glob=False,
         raise_if_empty=False,
-        missing_columns="insert",
         truncate_ragged_lines=True,  # only blank rows can still be ragged
     )
     if checker.saw_blank_rows:
@@ -55,6 +57,15 @@ def _unusual_lines(layout: Layout) -> pl.LazyFrame:
     return numbered.filter(~is_whole_row).select("number", line)
 
 
+def _in_order(lines: pl.LazyFrame) -> Iterator[tuple[int, str]]:
+    """They go through a file, since every line is unusual if each row has a cell with a line break."""
+    with tempfile.TemporaryFile() as spool:
+        lines.sink_ndjson(spool, engine="streaming")
+        spool.seek(0)
+        for record in map(json.loads, spool):
+            yield record["number"], record["line"]
+
+
 class _ShapeChecker:
     """Judges the unusual lines in order: blank rows, the parts of rows that span lines, and faults."""
 
@@ -75,7 +86,8 @@ class _ShapeChecker:
 
     def check_file(self) -> None:
         try:
-            _unusual_lines(self._layout).sink_batches(self._check_batch, maintain_order=True, engine="streaming")
+            for number, line in _in_order(_unusual_lines(self._layout)):
+                self._check_line(number, line)
         except pl.exceptions.ComputeError as error:
             cause = str(error).splitlines()[0]
             if "utf-8" not in cause.lower() and "more fields" not in cause:  # the second is a NUL byte
@@ -85,16 +97,15 @@ class _ShapeChecker:
         if self._in_quotes:
             raise self._fault(f"opens a quote that is never closed. {_QUOTING}")
 
-    def _check_batch(self, lines: pl.DataFrame) -> None:
-        for number, line in lines.iter_rows():
-            if self._in_quotes:
-                self._check_cells('"' + line)
-            elif self._blank.fullmatch(line):
-                self._note_blank_row(number)
-            else:
-                self._row_start = number
-                self._cells_so_far = 0
-                self._check_cells(line)
+    def _check_line(self, number: int, line: str) -> None:
+        if self._in_quotes:
+            self._check_cells('"' + line)
+        elif self._blank.fullmatch(line):
+            self._note_blank_row(number)
+        else:
+            self._row_start = number
+            self._cells_so_far = 0
+            self._check_cells(line)
 
     def _note_blank_row(self, number: int) -> None:
         if number == self.lines_above_rows + 1:

@@ -168,7 +168,13 @@ def naming_damage(plans: Mapping[str, pl.LazyFrame]) -> Iterator[None]:
     except _READ_ERRORS:
         for name, plan in plans.items():
             try:
-                plan.sink_batches(lambda _: None, engine="streaming")
+                _decode_all(plan)
             except _READ_ERRORS as error:
                 raise _unreadable(name, error) from None
         raise
+
+
+def _decode_all(plan: pl.LazyFrame) -> None:
+    """Read every page, and keep no row."""
+    emptied = plan.map_batches(pl.DataFrame.clear, streamable=True, projection_pushdown=False)
+    emptied.collect(engine="streaming")

@@ -179,3 +179,15 @@ def test_one_files_decimal_mark_does_not_decide_anothers(shell):
     Path("data/1.csv").write_text("p;y;w\n0.5;1;1.5\n")
     Path("data/2.csv").write_text("p;y;w\n0,5;0;1.500\n")
     assert "ambiguous" in shell("score data --forecast p --outcome y --weight w", 1)
+
+
+@pytest.mark.parametrize("below", ["", "\n", "\n\n", "\n,\n", "\n \n,,,"])
+def test_a_header_alone_is_a_table_without_rows(shell, below):
+    Path("data.csv").write_text(f"g,p,y{below}")
+    shell("score data.csv --forecast p --outcome y --by g -o s.parquet")
+    assert pl.read_parquet("s.parquet").is_empty()
+
+
+def test_rows_that_span_lines_are_checked_in_order_across_batches(shell):
+    Path("data.csv").write_text("g,p,y\n" + '"one\ntwo, too\nthree",0.5,1\n' * 60_000 + "a,0.5\n")
+    assert "line 180002 " in shell("score data.csv --forecast p --outcome y", 1)
