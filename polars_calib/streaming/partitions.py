@@ -18,6 +18,7 @@ from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import Column, IntoColumns, formulas_of, row_by_row
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_remote
 from polars_calib.storage.datasets import Dataset, naming_damage, require_same_schema
+from polars_calib.storage.plan_paths import require_same_files, working_directory
 from polars_calib.storage.sinks import partition_keys, publishing_parts
 from polars_calib.streaming.passes import Grouped, Pass, log, merge
 from polars_calib.streaming.sources import Result, Source
@@ -45,7 +46,8 @@ class _Part:
     file: str | None = None
     steps: tuple[Transform | _FittedStep, ...] = ()
 
-    def run(self, job: Callable[[pl.LazyFrame], Result]) -> _Reply[Result]:
+    def run(self, job: Callable[[pl.LazyFrame], Result], client_directory: str | None) -> _Reply[Result]:
+        require_same_files(self.plan, client_directory)
         written: dict[int, list[Written]] = {}
         plan = self.plan
         for place, step in enumerate(self.steps):
@@ -168,7 +170,8 @@ class Partitions(Source):
     ) -> Iterator[Result]:
         """Run one job on each partition, then check that the transforms met the rows that they were fitted to."""
         written: dict[int, Written] = {}
-        tasks = (partial(part.run, job) for part, job in zip(self._parts, jobs, strict=False))
+        directory = working_directory()
+        tasks = (partial(part.run, job, directory) for part, job in zip(self._parts, jobs, strict=False))
         with closing(_submitted(self.executor, tasks, ahead, writing=writing)) as futures:
             for done, reply in enumerate(_results(futures), 1):
                 log.debug("partition %d of %d", done, len(self._parts))

@@ -3,6 +3,7 @@ import pickle
 import shutil
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -231,3 +232,37 @@ def test_relative_paths_are_the_clients(client, voters, tmp_path, monkeypatch, d
         calib.Partitions.scan_parquet(source, executor=client.get_executor()).sink_parquet("out")
         found = pl.read_parquet("out", hive_partitioning=False)
         assert_frame_equal(found.sort("voter"), voters, check_column_order=False)
+
+
+SCANS = {
+    "folder": lambda root: pl.scan_parquet(root / "in"),
+    "glob": lambda root: pl.scan_parquet(root / "in/*.parquet"),
+    "last of many": lambda root: pl.scan_parquet([*[Path("in/0.parquet").absolute()] * 20, root / "in/1.parquet"]),
+    "CSV with a long name": lambda root: pl.scan_csv(root / ("in/../" * 50) / "año.csv"),
+    "side of a join": lambda root: pl.LazyFrame({"voter": [1, 2]}).join(pl.scan_parquet(root / "in"), on="voter"),
+    "transformed": lambda root: pl.scan_parquet(root / "in").calib.rake({"turnout": 0.5}),
+    "Delta": lambda root: pl.scan_delta(root / "año"),
+    "Delta with a long name": lambda root: pl.scan_delta(root / ("in/../" * 50) / "año"),
+}
+
+
+@pytest.mark.parametrize("scan", SCANS.values(), ids=SCANS)
+def test_a_plans_relative_path_is_never_the_workers(client, voters, folder, tmp_path, monkeypatch, scan):
+    def count(plan, executor):
+        return calib.Partitions([plan], executor=executor).calib.score("turnout", "voted")["n"].item()
+
+    monkeypatch.chdir(tmp_path)  # the workers stay where they started
+    voters.write_csv("año.csv")
+    voters.write_delta("año")
+    with pytest.raises(calib.InputError, match="relative path '(in|año)"):
+        count(scan(Path()), client.get_executor())
+    expected = scan(Path()).collect().height
+    assert count(scan(tmp_path), client.get_executor()) == expected
+    with ThreadPoolExecutor(1) as in_same_directory:
+        assert count(scan(Path()), in_same_directory) == expected
+
+
+def test_rows_in_memory_need_no_directory(client, voters, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parts = calib.Partitions([voters, voters.lazy()], executor=client.get_executor())
+    assert parts.calib.score("turnout", "voted")["n"].item() == 2 * voters.height
