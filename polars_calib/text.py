@@ -1,6 +1,7 @@
 """Users' names and values as text for messages."""
 
-from collections.abc import Iterable
+import difflib
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -21,3 +22,12 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def no_such_column(columns: Collection[str], name: str, role: str, place: str) -> str:
+    folded = {known.casefold(): known for known in columns}
+    nearest = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.5)
+    hint = f"The columns are {listing(columns, 12)}."
+    if nearest:
+        hint = f"Did you mean {folded[nearest[0]]!r}?"
+    return f"There is no {role} column {name!r} in {place}. {hint}"

@@ -1,3 +1,4 @@
+import ast
 import re
 import subprocess
 import sys
@@ -9,6 +10,11 @@ from polars.testing import assert_frame_equal
 from pytest import approx
 
 import polars_calib as calib
+from polars_calib.cli import options, summaries, transforms
+from polars_calib.inputs.margins import KINDS
+from polars_calib.recalibration.curves import PARAMETERS
+from polars_calib.scoring.bucket_table import LOSS_SUMS, STORED_SUMS
+from polars_calib.scoring.schemes import SCHEMES
 
 ROOT = Path(__file__).parent.parent
 STORED = Path(__file__).parent / "stored"
@@ -36,6 +42,28 @@ def test_imports_run_one_way():
             files = [*ROOT.glob(f"polars_calib/{name}.py"), *ROOT.glob(f"polars_calib/{name}/*.py")]
             text = "".join(file.read_text() for file in files)
             assert files and set(re.findall(r"from polars_calib\.(\w+)", text)) <= allowed, name
+
+
+def imported_by(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_the_command_line_uses_only_the_public_api_the_file_layer_and_small_helpers():
+    imported = {name for file in ROOT.glob("polars_calib/cli/*.py") for name in imported_by(file)}
+    ours = {name.removeprefix("polars_calib.") for name in imported if name.startswith("polars_calib")}
+    others = {name for name in ours if not name.startswith(("cli.", "storage.", "text.", "frames."))}
+    assert others - {*calib.__all__, "__version__"} == {"keys.describe"}  # it words a group's keys
+
+
+def test_the_command_line_offers_all_that_the_library_has():
+    assert transforms.KINDS == KINDS
+    assert list(PARAMETERS) == transforms.METHODS
+    assert set(options.SCHEMES.values()) == set(SCHEMES.values())
+    assert {*STORED_SUMS, *LOSS_SUMS.values()} <= set(summaries.SUMS_FOR_ROLLUP)
 
 
 def loaded_by(program):

@@ -10,9 +10,9 @@ import polars as pl
 
 from polars_calib import InputError, Partitions
 from polars_calib.cli import csv_cells
+from polars_calib.cli.columns import require_column
 from polars_calib.cli.spreadsheets import UNCHANGED, Reading, Sheet, as_read
 from polars_calib.frames import Schema
-from polars_calib.inputs.columns import dtype_of
 from polars_calib.text import listing
 
 EXACT_INTEGERS = 2.0**53  # from here on, neighbouring whole numbers share a float
@@ -96,7 +96,7 @@ class Condition:
     def _require_columns(self, schema: Schema) -> None:
         for name in self.columns:
             try:
-                dtype_of(schema, name, "--where")
+                require_column(schema, name, "--where")
             except InputError as error:
                 raise InputError(f"{error} In a condition, text goes in single quotes.") from None
 

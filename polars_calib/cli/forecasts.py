@@ -6,8 +6,8 @@ from typing import Any
 import click
 import polars as pl
 
+from polars_calib.cli.columns import require_column
 from polars_calib.cli.reading import Data, Input, schema_of
-from polars_calib.inputs.columns import dtype_of
 
 _NUMBER_OPTIONS = ["weight", "trials", "baseline"]
 
@@ -43,7 +43,9 @@ def load_forecasts(
         changed = [] if suffix else probabilities
         data = rows.scan_to_rewrite(numbers=numbers, keys=keys, changed=changed, output=output)
 
-    outcome_type = dtype_of(schema_of(data), outcome, "outcome")
+    schema = schema_of(data)
+    require_column(schema, outcome, "outcome")
+    outcome_type = schema[outcome]
     arguments["forecast"] = forecasters
     if classes:
         arguments["forecast"] = {_label(text, outcome_type): column for text, column in classes.items()}

@@ -7,13 +7,14 @@ from typing import Any
 import click
 import polars as pl
 
-from polars_calib import InputError
+from polars_calib import Edges, Exact, Graded, InputError, Isotonic, LogOdds, Nearest, Quantile, Uniform
 from polars_calib.cli import paths
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import format_of
-from polars_calib.scoring import schemes
 
-SCHEMES = {name.lower(): scheme for name, scheme in schemes.SCHEMES.items()}
+SCHEMES: dict[str, Any] = {
+    scheme.__name__.lower(): scheme for scheme in (Graded, Nearest, Uniform, Edges, LogOdds, Quantile, Exact, Isotonic)
+}
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -25,7 +26,7 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return decorate
 
 
-def _scheme(_: click.Context, __: click.Parameter, text: str | None) -> schemes.Scheme | None:
+def _scheme(_: click.Context, __: click.Parameter, text: str | None) -> Any:
     if text is None:
         return None
     name, _colon, settings = text.partition(":")
@@ -33,7 +34,7 @@ def _scheme(_: click.Context, __: click.Parameter, text: str | None) -> schemes.
     try:
         scheme = SCHEMES[name]
         numbers = [float(part) for part in settings.split(",")] if settings else []
-        if scheme is schemes.Edges:
+        if scheme is Edges:
             return scheme(numbers)
         return scheme(*numbers)
     except InputError as error:

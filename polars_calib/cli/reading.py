@@ -9,11 +9,11 @@ import polars as pl
 
 from polars_calib import InputError, Partitions
 from polars_calib.cli import csv_cells
+from polars_calib.cli.columns import require_column
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
 from polars_calib.cli.spreadsheets import STRIPPED, KeyTypes, Reading, Sheet
 from polars_calib.frames import Schema
-from polars_calib.inputs.columns import dtype_of, find_keys, names_of
 from polars_calib.storage.datasets import Dataset, list_files
 
 Data = Any  # a LazyFrame or `Partitions`. `Calib` takes both, but is typed for frames alone
@@ -63,7 +63,7 @@ class Input:
             return self._data
         sheet = self._data.spelt_as([*numbers, *keys])
         for name in [*numbers, *keys]:
-            dtype_of(sheet.sample.schema, name, "such")  # a later message would list the copies among the columns
+            require_column(sheet.columns, name, "such")  # a later message would list the copies among the columns
         readings = _readings(sheet, numbers, keys)
         unchanged = [name for name in readings if name not in changed]
         if format_of(output) == "csv":
@@ -110,7 +110,11 @@ class TargetFile:
     def read(self, keys: Collection[str], schema: Schema) -> pl.DataFrame:
         if not isinstance(self._table, Sheet):
             return self._table
-        own_keys = names_of(find_keys(schema, [name for name in self.columns if name in keys], role="key"))
+        own_keys = [name for name in self.columns if name in keys]
+        for name in own_keys:
+            require_column(schema, name, "key")
+            if schema[name].is_nested():
+                raise InputError(f"The key column {name!r} has type {schema[name]}, which a CSV file cannot hold.")
         numbers = [name for name in self.columns if name not in own_keys]
         readings = self._table.readings(numbers=numbers, keys={name: schema[name] for name in own_keys})
         return self._table.scan(readings).select(pl.selectors.by_name(self.columns)).collect()

@@ -15,9 +15,8 @@ from polars_calib.cli.reading import Input
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import write_summary
 from polars_calib.frames import select
-from polars_calib.scoring.bucket_table import LOSS_SUMS, STORED_SUMS
 
-_SUMS_FOR_ROLLUP = [*STORED_SUMS, *LOSS_SUMS.values(), "n_missing", "group_n"]
+SUMS_FOR_ROLLUP = ["weight", "event_weight", "forecast_sum", "brier_sum", "log_loss_sum", "n_missing", "group_n"]
 
 
 def _deliver(
@@ -84,7 +83,7 @@ def buckets(output: str | None, **given: Any) -> None:
     with terminal.progress():
         result = Calib(data).buckets(**arguments)
     labels = [*given["by"], "forecast", "lower", "upper"]
-    _deliver(result, output, labels=labels, unprinted=[*_SUMS_FOR_ROLLUP, "layout"])
+    _deliver(result, output, labels=labels, unprinted=[*SUMS_FOR_ROLLUP, "layout"])
 
 
 @click.command(cls=Command)
@@ -101,7 +100,7 @@ def rollup(
       polars-calib rollup 'day*.parquet' --by season
     """
     rows = Input(source=source, scheduler=scheduler, where=where)
-    data = rows.scan(numbers=["lower", "upper", "n", "events", *_SUMS_FOR_ROLLUP], keys=dict.fromkeys(by))
+    data = rows.scan(numbers=["lower", "upper", "n", "events", *SUMS_FOR_ROLLUP], keys=dict.fromkeys(by))
     with terminal.progress():
         result = Calib(data).rollup(by=by)
     _deliver(result, output, labels=[*by, "forecast"])

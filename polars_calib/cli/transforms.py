@@ -8,13 +8,14 @@ import polars as pl
 
 from polars_calib import Calib, Fit, Margin, read_fit
 from polars_calib.cli import options, paths, terminal
+from polars_calib.cli.columns import require_column
 from polars_calib.cli.forecasts import load_forecasts
 from polars_calib.cli.reading import Input, TargetFile, schema_of
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import RowsOutput, saving_fit
-from polars_calib.inputs.columns import dtype_of
-from polars_calib.inputs.margins import KINDS
-from polars_calib.recalibration.curves import PARAMETERS
+
+KINDS = ["shares", "totals", "ratios"]
+METHODS = ["isotonic", "logistic", "beta", "temperature"]
 
 rows_to_rows = options.together(
     options.source, click.argument("output", type=paths.ROWS_WRITTEN), options.partition_by, options.overwrite
@@ -110,7 +111,7 @@ def rake(
     )
     schema = schema_of(data)
     for name in class_columns:
-        dtype_of(schema, name, "class")
+        require_column(schema, name, "class")
 
     shared_keys = [name for name in by if name not in in_tables]
     margins = []
@@ -134,7 +135,7 @@ def rake(
 @options.forecasts
 @click.argument("output", type=paths.ROWS_WRITTEN, required=False)
 @options.classes
-@click.option("--method", type=click.Choice(list(PARAMETERS)), required=True)
+@click.option("--method", type=click.Choice(METHODS), required=True)
 @options.save_fit
 @options.suffix
 @options.partition_by
@@ -217,7 +218,7 @@ def weights(margins: Sequence[str], **given: Any) -> None:
     rows = _take_input(given)
     tables = [TargetFile(path, _names(["total"], rows)) for path in margins]
     for path, table in zip(margins, tables, strict=True):
-        dtype_of(dict.fromkeys(table.columns, pl.Null()), "total", "target", path)
+        require_column(table.columns, "total", "target", path)
     keys = [name for table in tables for name in table.columns if name != "total"]
     data = rows.scan_to_rewrite(
         numbers=_weight_column(given), keys=_key_types(tables, keys), changed=[], output=output.path

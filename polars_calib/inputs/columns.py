@@ -1,6 +1,5 @@
 """From the names, expressions and selectors that users pass to columns, without reading a row."""
 
-import difflib
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, hidden, literal
-from polars_calib.text import listing
+from polars_calib.text import listing, no_such_column
 
 IntoColumn = str | pl.Expr
 IntoColumns = IntoColumn | Iterable[IntoColumn]
@@ -145,12 +144,7 @@ def find_again(schema: Schema, names: Iterable[str], formulas: Mapping[str, Form
 def dtype_of(schema: Schema, name: str, role: str, place: str = "the data") -> pl.DataType:
     if name in schema:
         return schema[name]
-    folded = {known.casefold(): known for known in schema}
-    nearest = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.5)
-    hint = f"The columns are {listing(schema, 12)}."
-    if nearest:
-        hint = f"Did you mean {folded[nearest[0]]!r}?"
-    raise InputError(f"There is no {role} column {name!r} in {place}. {hint}")
+    raise InputError(no_such_column(schema, name, role, place))
 
 
 def holds_numbers(dtype: pl.DataType) -> bool:
