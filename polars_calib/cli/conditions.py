@@ -12,6 +12,7 @@ from polars_calib import InputError, Partitions
 from polars_calib.cli import csv_cells
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.spreadsheets import UNCHANGED, Reading, Sheet, as_read
+from polars_calib.cli.total_rows import TotalRow
 from polars_calib.frames import Schema
 from polars_calib.text import listing
 
@@ -32,6 +33,10 @@ class Condition:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(self.expression.meta.root_names()))
+
+    def decides_on(self, row: TotalRow) -> bool:
+        """Whether it names the row's column and label. Any other condition may keep the row by oversight."""
+        return row.column.casefold() in map(str.casefold, self.columns) and row.sql_label in self.text
 
     def filter_frame(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         self._require_fit(rows.collect_schema())
@@ -64,7 +69,8 @@ class Condition:
 
     def _number_columns(self, sheet: Sheet) -> list[str]:
         """A column with numbers is compared as numbers, unless the condition uses it as text: `zip = '01001'`."""
-        likely = _number_like(sheet, self.columns)
+        labelled = {row.column.casefold() for row in sheet.total_rows if self.decides_on(row)}
+        likely = _number_like(sheet, [name for name in self.columns if name.casefold() not in labelled])
         as_numbers = dict(sheet.sample.schema) | dict.fromkeys(likely, pl.Float64())
         used_as_text = _used_as_text(self.expression, as_numbers)
         preferred = [name for name in likely if name not in used_as_text]

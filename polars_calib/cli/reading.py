@@ -35,6 +35,7 @@ class Input:
                 raise click.UsageError("--scheduler needs Parquet input.")
             sheet = Sheet.open(source)
             self._data = where.filter_sheet(sheet) if where else sheet
+            _require_no_totals(self._data, where)
         elif scheduler:
             partitions = Partitions.scan_parquet(source, executor=_connect(scheduler))
             self._data = where.filter_partitions(partitions) if where else partitions
@@ -80,6 +81,13 @@ class Input:
         return sheet.scan(lossless | readings, copies=copies)
 
 
+def _require_no_totals(kept: Sheet, where: Condition | None) -> None:
+    for row in kept.total_rows:
+        is_wanted = where is not None and where.decides_on(row)
+        if not is_wanted and row.is_among(kept.text):
+            raise InputError(f"{row}, so it may be a row of totals. {row.advice()}")
+
+
 def _readings(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[str, Reading]:
     readings = sheet.readings(numbers=numbers, keys=keys)
     for name, reading in readings.items():
@@ -115,9 +123,22 @@ class TargetFile:
             require_column(schema, name, "key")
             if schema[name].is_nested():
                 raise InputError(f"The key column {name!r} has type {schema[name]}, which a CSV file cannot hold.")
+        _require_no_keyless_totals(self._table, own_keys)
         numbers = [name for name in self.columns if name not in own_keys]
         readings = self._table.readings(numbers=numbers, keys={name: schema[name] for name in own_keys})
         return self._table.scan(readings).select(pl.selectors.by_name(self.columns)).collect()
+
+
+def _require_no_keyless_totals(targets: Sheet, keys: Sequence[str]) -> None:
+    """With "Total" as its key, a row matches no group. With an empty key, it would match the rows whose key is null."""
+    folded_keys = {name.casefold() for name in keys}
+    for row in targets.total_rows:
+        key_cells = [(cell or "").strip() for name, cell in row.cells.items() if name.casefold() in folded_keys]
+        if "" in key_cells and row.label not in key_cells:
+            raise InputError(
+                f"{row} and an empty key, so it may be a row of totals. "
+                "Delete it or, if it is meant for the rows without a key, change that label."
+            )
 
 
 def _without_remarks(sheet: Sheet, known: Sequence[str]) -> list[str]:

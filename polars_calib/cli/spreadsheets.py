@@ -11,6 +11,7 @@ from polars_calib import InputError
 from polars_calib.cli import csv_cells
 from polars_calib.cli.csv_layout import find_layout
 from polars_calib.cli.csv_rows import scan_text
+from polars_calib.cli.total_rows import TotalRow, find_total_rows
 from polars_calib.frames import TEXT, frame_of, literal, nameless
 from polars_calib.storage.datasets import list_files
 from polars_calib.text import listing
@@ -39,6 +40,7 @@ class Sheet:
     text: pl.LazyFrame
     sample: pl.DataFrame
     separator: str
+    total_rows: list[TotalRow]  # of all the files, under the files' own column names
 
     @classmethod
     def open(cls, source: str) -> "Sheet":
@@ -47,9 +49,11 @@ class Sheet:
         for other in layouts[1:]:
             if set(other.sample.columns) != set(first.sample.columns) or other.separator != first.separator:
                 raise InputError(f"{first.path} and {other.path} differ in their columns or separator.")
-        text = pl.concat([scan_text(layout) for layout in layouts], how="diagonal")
+        texts = {layout.path: scan_text(layout) for layout in layouts}
+        total_rows = [row for path, rows in texts.items() for row in find_total_rows(path, rows)]
+        text = pl.concat(texts.values(), how="diagonal")
         sample = pl.concat([layout.sample for layout in layouts], how="diagonal")  # each may have its own decimal mark
-        return cls(source=source, text=text, sample=sample, separator=first.separator)
+        return cls(source=source, text=text, sample=sample, separator=first.separator, total_rows=total_rows)
 
     @property
     def columns(self) -> list[str]:

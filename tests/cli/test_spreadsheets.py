@@ -166,7 +166,7 @@ def test_bytes_that_are_not_text_are_found_far_down(shell, cell):
 
 
 def test_a_row_of_totals_is_not_taken_for_percentages(shell):
-    Path("data.csv").write_text("g,p\na,0.7\nb,0.9\nTotal,1.6\n")
+    Path("data.csv").write_text("g,p\na,0.7\nb,0.9\nAll,1.6\n")
     complaint = shell("rake data.csv out.csv --target p=0.5", 1)
     assert "row of totals" in complaint and "percentages" not in complaint
     Path("data.csv").write_text("g,p\na,70.5\nb,90.5\n")
