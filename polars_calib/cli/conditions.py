@@ -55,10 +55,10 @@ class Condition:
         """The rows stay text, so a cell that only the command computes on is never parsed if its row is left out."""
         spelt = sheet.spelt_as(self.columns)
         self._require_columns(spelt.sample.schema)
-        numbers = self._number_columns(spelt)
-        texts = {name: pl.String() for name in self.columns if name not in numbers}
+        types = self._column_types(spelt)
+        numbers = [name for name, dtype in types.items() if dtype.is_numeric()]
         bystanders = _number_like(spelt, [name for name in spelt.columns if name not in self.columns])
-        with_bystanders = spelt.readings(numbers=[*numbers, *bystanders], keys=texts)  # they may show the decimal mark
+        with_bystanders = spelt.readings(numbers=[*numbers, *bystanders], keys=types)  # they may show the decimal mark
         readings = {name: with_bystanders[name] for name in self.columns}
         for name in numbers:
             readings[name] = replace(readings[name], parse=partial(_exact_numbers, name, readings[name]))
@@ -67,19 +67,18 @@ class Condition:
         own_names = dict(zip(spelt.columns, sheet.columns, strict=True))
         return replace(sheet, text=kept.rename(own_names))
 
-    def _number_columns(self, sheet: Sheet) -> list[str]:
+    def _column_types(self, sheet: Sheet) -> dict[str, pl.DataType]:
         """A column with numbers is compared as numbers, unless the condition uses it as text: `zip = '01001'`."""
         labelled = {row.column.casefold() for row in sheet.total_rows if self.decides_on(row)}
         likely = _number_like(sheet, [name for name in self.columns if name.casefold() not in labelled])
-        as_numbers = dict(sheet.sample.schema) | dict.fromkeys(likely, pl.Float64())
-        used_as_text = _used_as_text(self.expression, as_numbers)
+        as_text = dict.fromkeys(self.columns, pl.String())
+        used_as_text = _used_as_text(self.expression, as_text | _as_numbers(likely))
         preferred = [name for name in likely if name not in used_as_text]
-        for numbers in itertools.chain(_largest_first(preferred), _largest_first(self.columns)):
-            schema = dict(sheet.sample.schema) | dict.fromkeys(numbers, pl.Float64())
-            if self._misfit(schema) is None:
-                self._require_one_use(set(likely) - set(numbers))
-                return numbers
-        return likely
+        for guess in _type_guesses(sheet, self.columns, preferred):
+            if self._misfit(as_text | guess) is None:
+                self._require_one_use(set(likely) - set(guess))
+                return as_text | guess
+        return as_text | _as_numbers(likely)
 
     def _require_one_use(self, numbers_as_text: set[str]) -> None:
         """Two such columns would be compared with each other as text, where 9 is above 10."""
@@ -94,7 +93,8 @@ class Condition:
     def _misfit(self, schema: Schema) -> str | None:
         """Why the condition cannot be worked out on columns of these types, if it cannot."""
         try:
-            pl.DataFrame(schema=dict(schema)).filter(self.expression)
+            one_null_row = pl.DataFrame(schema=dict(schema)).clear(1)  # without a row, `NOT` passes for any type
+            one_null_row.filter(self.expression)
         except pl.exceptions.PolarsError as error:
             return str(error).splitlines()[0]
         return None
@@ -116,6 +116,20 @@ class Condition:
         """A misspelt value would otherwise put an empty output in the place of a good one."""
         if not found:
             raise InputError(f"No row meets --where {self.text!r}.")
+
+
+def _type_guesses(sheet: Sheet, names: list[str], numbers: list[str]) -> Iterator[dict[str, pl.DataType]]:
+    """Types for the columns that are not text, the likeliest first. Flags and dates are parsed only if need be."""
+    found = {name: csv_cells.flag_or_date_type(sheet.first_cells(name)) for name in names}
+    flags_and_dates = {name: dtype for name, dtype in found.items() if dtype is not None}
+    for parsed in reversed(list(_largest_first(list(flags_and_dates)))):
+        for some_numbers in _largest_first([name for name in numbers if name not in parsed]):
+            yield _as_numbers(some_numbers) | {name: flags_and_dates[name] for name in parsed}
+    yield from map(_as_numbers, _largest_first(names))  # the error then shows the cells that are no numbers
+
+
+def _as_numbers(names: list[str]) -> dict[str, pl.DataType]:
+    return dict.fromkeys(names, pl.Float64())
 
 
 def _number_like(sheet: Sheet, names: list[str]) -> list[str]:

@@ -36,6 +36,18 @@ def could_be_numbers(text: pl.Series) -> bool:
     return values.is_empty() or numbers.is_finite().any()
 
 
+def flag_or_date_type(text: pl.Series) -> pl.DataType | None:
+    """What the cells can be besides numbers or text. Dates count in any form, so that an error can ask for ours."""
+    values = without_missing(text).drop_nulls()
+    if _plain_numbers(values).is_in(list(_TRUTH.values())).all():
+        return pl.Boolean()
+    if values.str.contains(r"^\d{4}-\d\d-\d\d[ T][\d:.]+$").all():
+        return pl.Datetime()
+    if values.str.contains(r"^\d+[-/.]\w+[-/.]\d+").any():
+        return pl.Date()
+    return None
+
+
 def survives(text: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     """Whether all the cells can be numbers that stay distinct, and give the same text when they are written."""
     number = text.cast(dtype, strict=False)
@@ -93,7 +105,8 @@ class CellParser:
 
     def _parse(self, text: pl.Series) -> pl.Series:
         if self.dtype == pl.Date:
-            return text.str.to_date("%F", strict=False)
+            lacks_year = ~text.str.contains(r"^\d{4}-")  # Polars would read 05-01-24 as a day in the year 5
+            return text.set(lacks_year.fill_null(False), None).str.to_date("%F", strict=False)
         if self.dtype.is_temporal():
             return text.str.strptime(self.dtype, strict=False)  # type: ignore[arg-type]
         self._require_unambiguous(text)
@@ -119,7 +132,9 @@ class CellParser:
         if self.dtype.is_float():
             kind = "numbers"
         advice = "Fix those cells, or leave them empty."
-        if any(_THOUSANDS.fullmatch(cell) for cell in cells.head(100)):
+        if self.dtype == pl.Date:
+            advice = "Write dates as 2024-11-05."
+        elif any(_THOUSANDS.fullmatch(cell) for cell in cells.head(100)):
             advice = "Remove the thousands separators."
         return InputError(
             f"Column {self.column!r} of {self.source} must hold {kind}, but has {listing(cells)}. {advice}"

@@ -34,6 +34,14 @@ GAMES = """id,zip,week,Team,rival,home,day,p,y
         ("home = TRUE", [1, 3]),
         ("home = 'TRUE'", [1, 3]),
         ("DATE(day) > DATE '2024-03-01'", [3, 4]),
+        ("home", [1, 3]),
+        ("NOT home", [2, 4]),
+        ("home IS TRUE", [1, 3]),
+        ("home AND y != 0.5", [1]),
+        ("day > '2024-03-01'", [3, 4]),
+        ("day > DATE '2024-03-01'", [3, 4]),
+        ("NOT home AND day BETWEEN DATE '2024-01-01' AND DATE '2024-03-01'", [2]),
+        ("home = 'TRUE' AND day > DATE '2024-03-01'", [3]),
         ("p > AVG(p)", [2, 4]),
     ],
 )
@@ -44,6 +52,20 @@ def test_csv_rows_are_picked_by_value_and_written_as_read(shell, condition, kept
     written = [line.rpartition(",")[0] for line in Path("out.csv").read_text().splitlines()]
     assert written == [lines[place] for place in [0, *kept]]
     assert pl.read_csv("out.csv")["p_new"].mean() == approx(0.5)
+
+
+@pytest.mark.parametrize("condition", ["seen > DATE '2024-01-02'", "seen > TIMESTAMP '2024-01-01 12:00:00'", "y"])
+def test_times_and_flags_of_0_and_1(shell, condition):
+    Path("in.csv").write_text("seen,p,y\n2024-01-01 10:00:00,0.2,0\n2024-01-02 10:00:00,0.7,1\n,0.4,0\n")
+    shell(f'score in.csv --forecast p --outcome y -o s.parquet --where "{condition}"')
+    assert pl.read_parquet("s.parquet")["n", "mean_forecast"].row(0) == (1, 0.7)
+
+
+@pytest.mark.parametrize("day", ["1/5/2024", "05-01-24", "05.01.2024 10:00", "5-Jan-2024"])
+def test_the_order_of_day_and_month_is_not_guessed(shell, day):
+    Path("in.csv").write_text(f"day,p,y\n{day},0.2,0\n")
+    line = """score in.csv --forecast p --outcome y --where "day < DATE '2025-01-01'" """
+    assert "Write dates as 2024-11-05" in shell(line, 1)
 
 
 def test_rows_that_are_left_out_are_not_parsed_or_checked(shell):
