@@ -13,6 +13,7 @@ import polars as pl
 
 from polars_calib import Calib
 from polars_calib.cli.formats import extension_of, format_of
+from polars_calib.cli.hive_parts import keys_to_leave_out
 from polars_calib.cli.spreadsheets import as_read
 from polars_calib.frames import TEXT, frame_of, nameless
 from polars_calib.storage.access import is_remote
@@ -91,8 +92,10 @@ class RowsOutput:
             )
 
     def write(self, rows: Any) -> None:
+        on_cluster = bool(self.scheduler)
+        path_keys = keys_to_leave_out(self.source, self.path, partition_by=self.partition_by, on_cluster=on_cluster)
         if isinstance(rows, pl.LazyFrame):
-            rows = as_read(rows)
+            rows = as_read(rows).drop(pl.selectors.by_name(path_keys, require_all=False))
         if format_of(self.path) == "csv":
             with publishing(self.path) as draft:
                 rows.sink_csv(draft, separator=_separator(self.path))

@@ -116,3 +116,27 @@ def test_an_empty_commit_does_not_bring_deleted_rows_back(shell, voters):
     voters.head(5).write_delta("table", mode="overwrite")
     max(Path("table/_delta_log").glob("*.json")).write_text("")
     assert "is empty" in shell("score table --forecast turnout --outcome voted", 1)
+
+
+@pytest.mark.parametrize("stores_keys", [False, True])
+@pytest.mark.parametrize("source", ["lake/g=a", "'lake/g=a/*.parquet'"])
+def test_a_hive_partition_replaced_in_place_keeps_the_data_sets_schema(shell, source, stores_keys):
+    ROWS.lazy().sink_parquet(pl.PartitionBy("lake", key="g", include_key=stores_keys), mkdir=True)
+    for _ in range(2):
+        shell(f"rake {source} lake/g=a --target p=0.5 --by g")
+    shell(f"score lake {SCORING} --by g -o s.parquet")
+    assert pl.read_parquet("s.parquet")["mean_forecast"].to_list() == pytest.approx([0.5, 0.6])
+    shell("rake lake/g=a elsewhere --target p=0.5")
+    assert "g" in pl.read_parquet("elsewhere").columns
+
+
+@pytest.mark.parametrize("options", ["", "--partition-by y", "--partition-by g --overwrite"])
+def test_a_hive_partition_that_would_differ_from_its_neighbours_is_not_replaced(refused, options):
+    ROWS.lazy().sink_parquet(pl.PartitionBy("lake", key=["g", "y"], include_key=False), mkdir=True)
+    assert "one partition of" in refused(f"rake lake/g=a lake/g=a --target p=0.5 {options}", 1)
+
+
+def test_one_of_our_own_partitions_is_replaced_with_its_subfolders(shell):
+    shell("rake in.parquet lake --target p=0.5 --partition-by g --partition-by y")
+    shell("rake lake/g=a lake/g=a --target p=0.5 --partition-by y")
+    shell(f"score lake {SCORING}")
