@@ -1,10 +1,10 @@
 """Finds the relative paths that a LazyFrame scans.
 
 Polars has no call for that, and `explain` shows only the first of many. They are all in the serialised plan, which is
-MessagePack.
+MessagePack. Python objects lie in it as pickles, and may hold further plans, as a lazy rake does.
 """
 
-import io
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -15,15 +15,12 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.storage.access import is_remote
 
-_FILE_LIST = re.compile(rb"\xa7sources\x81\xa5Paths")
+_ESCAPE = 0xCC  # stands before each byte of a pickle that is above 127, itself included
+_FILE_LIST = re.compile(rb"sources(?P<escapes>\xcc*)\x81\xcc*\xa5Paths")
+_DELTA_PATH = re.compile(rb"table_uri_(?P<escapes>\xcc+)\x94")
 _BEFORE_EACH_FILE = b"\x81\xa5inner"
-_LENGTH_BYTES = {0xD9: 1, 0xDA: 2, 0xDB: 4, 0xDC: 2, 0xDD: 4}  # that follow the tag of a longer text or list
-
-# A Delta scan is a pickle within the plan, with \xcc before each byte above 127. Its path is a short or a long text.
-_DELTA_PATH = re.compile(
-    rb"table_uri_\xcc\x94(?:\xcc\x8c\xcc?.|X(?:\xcc?.){4})((?:\xcc.|[^\xcc])*?)\xcc\x94\xcc\x8c", re.S
-)
-_ESCAPED_BYTE = re.compile(rb"\xcc(.)", re.S)
+_LENGTH_BYTES = {0xD9: 1, 0xDA: 2, 0xDB: 4, 0xDC: 2, 0xDD: 4}  # after MessagePack's tag of a longer text or list
+_PICKLE_LENGTH_BYTES = {0x8C: 1, 0x58: 4}  # after pickle's tag of a text
 
 
 def working_directory() -> str | None:
@@ -49,20 +46,38 @@ def require_same_files(plan: pl.LazyFrame, client_directory: str | None) -> None
 
 def _scanned_paths(plan: pl.LazyFrame) -> Iterator[str]:
     serialised = plan.serialize()
-    stream = io.BytesIO(serialised)
-    for file_list in _FILE_LIST.finditer(serialised):
-        stream.seek(file_list.end())
+    for marker in _FILE_LIST.finditer(serialised):
+        stream = _bytes_after(marker)
         for _ in range(_read_length(stream)):
-            stream.read(len(_BEFORE_EACH_FILE))
-            yield stream.read(_read_length(stream)).decode()
-    for escaped in _DELTA_PATH.findall(serialised):
-        yield _ESCAPED_BYTE.sub(rb"\1", escaped).decode()
+            _read(stream, len(_BEFORE_EACH_FILE))
+            yield _read(stream, _read_length(stream)).decode()
+    for marker in _DELTA_PATH.finditer(serialised):
+        stream = _bytes_after(marker)
+        length = _read(stream, _PICKLE_LENGTH_BYTES[next(stream)])
+        yield _read(stream, int.from_bytes(length, "little")).decode()
 
 
-def _read_length(stream: io.BytesIO) -> int:
+def _bytes_after(marker: re.Match[bytes]) -> Iterator[int]:
+    stream: Iterator[int] = iter(memoryview(marker.string)[marker.end() :])
+    pickles_around = len(marker["escapes"]).bit_length()  # they give a byte 1, 3, 7... escapes
+    for _ in range(pickles_around):
+        stream = _unescaped(stream)
+    return stream
+
+
+def _unescaped(stream: Iterator[int]) -> Iterator[int]:
+    for byte in stream:
+        yield next(stream) if byte == _ESCAPE else byte
+
+
+def _read(stream: Iterator[int], count: int) -> bytes:
+    return bytes(itertools.islice(stream, count))
+
+
+def _read_length(stream: Iterator[int]) -> int:
     """The length of the text or list that starts here. A short one has it in the tag's low bits."""
-    tag = stream.read(1)[0]
+    tag = next(stream)
     if tag in _LENGTH_BYTES:
-        return int.from_bytes(stream.read(_LENGTH_BYTES[tag]), "big")
+        return int.from_bytes(_read(stream, _LENGTH_BYTES[tag]), "big")
     is_text = tag >= 0xA0
     return tag & (0x1F if is_text else 0x0F)

@@ -241,6 +241,8 @@ SCANS = {
     "CSV with a long name": lambda root: pl.scan_csv(root / ("in/../" * 50) / "año.csv"),
     "side of a join": lambda root: pl.LazyFrame({"voter": [1, 2]}).join(pl.scan_parquet(root / "in"), on="voter"),
     "transformed": lambda root: pl.scan_parquet(root / "in").calib.rake({"turnout": 0.5}),
+    "lazy targets": lambda root: pl.read_parquet("in").lazy().calib.rake(pl.scan_csv(root / "in/../target.csv")),
+    "Delta, transformed": lambda root: pl.scan_delta(root / "año").calib.rake({"turnout": 0.5}),
     "Delta": lambda root: pl.scan_delta(root / "año"),
     "Delta with a long name": lambda root: pl.scan_delta(root / ("in/../" * 50) / "año"),
 }
@@ -254,7 +256,8 @@ def test_a_plans_relative_path_is_never_the_workers(client, voters, folder, tmp_
     monkeypatch.chdir(tmp_path)  # the workers stay where they started
     voters.write_csv("año.csv")
     voters.write_delta("año")
-    with pytest.raises(calib.InputError, match="relative path '(in|año)"):
+    Path("target.csv").write_text("turnout\n0.5\n")
+    with pytest.raises(calib.InputError, match=r"relative path '(in|año)"):
         count(scan(Path()), client.get_executor())
     expected = scan(Path()).collect().height
     assert count(scan(tmp_path), client.get_executor()) == expected
