@@ -14,7 +14,7 @@ from polars_calib.storage.datasets import list_files
 
 
 def keys_to_leave_out(source: str, output: str, *, partition_by: Sequence[str], on_cluster: bool) -> list[str]:
-    """The keys that the replaced files have in their paths alone. Stored in the new ones, they would break the schema."""
+    """The keys that the replaced files have in their paths alone, and that the new ones must not store either."""
     if is_remote(source) or is_remote(output):
         return []
     target = Path(output).expanduser().resolve()

@@ -161,6 +161,13 @@ def test_a_damaged_file_is_named_and_nothing_is_written(shell, damaged, line):
     assert {path: path.read_bytes() for path in Path().rglob("*.parquet")} == before
 
 
+def test_the_last_line_names_a_damaged_file_whatever_polars_printed(shell, damaged):
+    command = [sys.executable, "-m", "polars_calib", "score", "damaged", "--forecast", "calibrated", "--outcome", "won"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith(f"Error: Cannot read {Path('damaged/c.parquet')}")
+
+
 def test_ctrl_c_stops_a_command_and_leaves_no_draft(shell):
     """The command would run for ever, since its solver never returns."""
     program = """
