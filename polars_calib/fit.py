@@ -10,7 +10,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
 from polars_calib.keys import labels
 from polars_calib.reporting.fit_charts import curve_chart, rake_chart
-from polars_calib.storage.fits import FitRecord, read_record, write_record
+from polars_calib.storage.fits import FitRecord, read_record, status_name, write_record
 
 if TYPE_CHECKING:
     import altair as alt
@@ -28,6 +28,9 @@ class Fit(FitRecord):
         if self.method != "rake":
             raise InputError(f"Only a rake has shares, and this fit is {self.method}.")
         groups = self.of_margin(self.diagnostics, margin)
+        status = groups.get_column(status_name(self.by), default=None)  # format 1 has none
+        if status is not None:
+            groups = groups.filter(status.is_in(["raked", "no weight"]))
         classes = [name for name in self.columns if f"{name}_target" in groups.schema]
         stages = {
             stage: np.stack([floats(groups[f"{name}_{stage}"]) for name in classes])
@@ -38,6 +41,7 @@ class Fit(FitRecord):
             weight = floats(groups["weight"])
             used = weight > 0
             captions = ["all groups"]
+            stages["target"] = np.where(np.isnan(stages["target"]), stages["after"], stages["target"])
             stages = {stage: shares[:, used] @ (weight[used] / weight.sum()) for stage, shares in stages.items()}
         names = {"group": [caption for caption in captions for _ in classes], "class": classes * len(captions)}
         return pl.DataFrame(names | {stage: shares.T.ravel() for stage, shares in stages.items()}, nan_to_null=True)

@@ -20,12 +20,28 @@ def is_pattern(name: str) -> bool:
 def literal(name: str) -> pl.Expr:
     """The column of exactly this name."""
     if is_pattern(name):
-        return pl.selectors.by_name(name).as_expr()
+        return each([name])
     return pl.col(name)
+
+
+def each(names: Iterable[str]) -> pl.Expr:
+    """These columns as one expression. Polars works it out for each, and pairs up those of two such expressions.
+
+    For a thousand classes, that is ten times as fast to build as an expression for each.
+    """
+    return pl.selectors.by_name(list(names)).as_expr()
+
+
+def renamed(columns: pl.Expr, old: Iterable[str], new: Iterable[str]) -> pl.Expr:
+    return columns.name.map(dict(zip(old, new, strict=True)).__getitem__)
 
 
 def hidden(name: str) -> str:
     return HIDDEN + name
+
+
+def hidden_names(role: str, count: int) -> list[str]:
+    return [f"{HIDDEN}{role} {place}" for place in range(count)]
 
 
 def frame_of(columns: Iterable[pl.Series], height: int = 0) -> pl.DataFrame:

@@ -11,10 +11,11 @@ from polars_calib.fit import Fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys, find_numbers, find_optional_number
 from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.margins import Margin, Targets, WeightTargets, weight_targets
-from polars_calib.inputs.options import require_unmatched
+from polars_calib.inputs.options import Gaps
+from polars_calib.raking.applying import applying_rake
 from polars_calib.raking.flips import rank_flips
-from polars_calib.raking.rake import Rake, RakeOptions
-from polars_calib.raking.shifting import applying_rake
+from polars_calib.raking.options import RakeOptions
+from polars_calib.raking.rake import Rake
 from polars_calib.recalibration.curves import applying_curves
 from polars_calib.recalibration.learning import fit_recalibration
 from polars_calib.reporting.evidence import Evidence
@@ -28,7 +29,9 @@ from polars_calib.scoring.schemes import Graded, Scheme
 from polars_calib.scoring.scores import Scoring
 from polars_calib.storage.sinks import sink_parquet
 from polars_calib.streaming.partitions import Partitions
+from polars_calib.streaming.skips import count_skips, logging_skips
 from polars_calib.streaming.sources import Eager, Lazy, Source
+from polars_calib.streaming.transforms import Transform
 from polars_calib.weights.weighting import Bounds, Weighting, limits
 
 if TYPE_CHECKING:
@@ -193,7 +196,10 @@ class Calib(Generic[FrameT]):
         classes: IntoColumns | None = None,
         kind: str = "shares",
         suffix: str = "",
+        keep_order: bool | str = False,
         unmatched: str = "raise",
+        missing: str = "raise",
+        unreachable: str = "raise",
         floor: float = 0.0,
         steps: int | None = None,
         tol: float = 1e-9,
@@ -217,8 +223,14 @@ class Calib(Generic[FrameT]):
             "shares" of 1, "totals" of the weight, or "ratios" of which only the proportions matter.
         suffix
             Write the results beside the class columns instead of over them.
+        keep_order
+            A class column, to keep the rows' order on it within each group, or True, to keep it on every class.
         unmatched
             "raise" for a group without a target, or "keep" to leave it unchanged.
+        missing
+            "raise" for nulls, or "keep" to leave rows without a prediction unchanged and take a null target for none.
+        unreachable
+            "raise" for a group whose targets cannot be met, or "keep" to leave it unchanged.
         floor
             Lift probabilities to this value first. Otherwise a 0 stays 0.
         steps
@@ -242,7 +254,10 @@ class Calib(Generic[FrameT]):
             classes=classes,
             kind=kind,
             suffix=suffix,
+            keep_order=keep_order,
             unmatched=unmatched,
+            missing=missing,
+            unreachable=unreachable,
             floor=floor,
             steps=steps,
             tol=tol,
@@ -262,7 +277,10 @@ class Calib(Generic[FrameT]):
         classes: IntoColumns | None = None,
         kind: str = "shares",
         suffix: str = "",
+        keep_order: bool | str = False,
         unmatched: str = "raise",
+        missing: str = "raise",
+        unreachable: str = "raise",
         floor: float = 0.0,
         steps: int | None = None,
         tol: float = 1e-9,
@@ -275,13 +293,42 @@ class Calib(Generic[FrameT]):
             classes=classes,
             kind=kind,
             suffix=suffix,
+            keep_order=keep_order,
             unmatched=unmatched,
+            missing=missing,
+            unreachable=unreachable,
             floor=floor,
             steps=steps,
             tol=tol,
             reconcile=reconcile,
         )
         return Fit.of(Rake(self._source, targets, options).fit())
+
+    def exact_posterior(
+        self,
+        targets: Targets | Margin,
+        *,
+        by: IntoColumns | None = None,
+        suffix: str = "",
+        unmatched: str = "raise",
+        missing: str = "raise",
+        unreachable: str = "raise",
+    ) -> FrameT:
+        """Each row's probability, given that its group has exactly this many events. `rake` approximates that.
+
+        The targets are whole numbers for one probability column, and the rows count as independent. A number that
+        the rows cannot have is an `InfeasibleError`. The options are those of `rake`.
+
+        Examples
+        --------
+        >>> posterior = Calib(pl.DataFrame({"p": [0.9, 0.5, 0.1]})).exact_posterior({"p": 1})
+        >>> posterior["p"].round(3).to_list()
+        [0.89, 0.099, 0.011]
+        """
+        options = RakeOptions(
+            by=by, kind="totals", suffix=suffix, unmatched=unmatched, missing=missing, unreachable=unreachable
+        )
+        return Rake(self._source, targets, options, exact=True).transform()
 
     def fit_recalibration(
         self,
@@ -298,23 +345,54 @@ class Calib(Generic[FrameT]):
         forecasts = Forecasts.find(source.schema, forecast, outcome, weight=weight, positive=positive)
         return Fit.of(fit_recalibration(source, forecasts, method, find_keys(source.schema, by)))
 
-    def apply(self, fit: Fit, *, suffix: str = "", unmatched: str = "raise") -> FrameT:
-        """Apply any `Fit`, in one streaming pass. A group that it lacks is an error unless `unmatched="keep"`."""
-        if not isinstance(fit, Fit):
-            raise InputError(f"`apply` takes a Fit, not {type(fit).__name__}. Load a stored one with `calib.read_fit`.")
-        require_unmatched(unmatched)
-        source = self._source
-        applying = applying_rake if fit.method == "rake" else applying_curves
-        return source.transform(applying(fit, source.schema, suffix=suffix, unmatched=unmatched))
+    def apply(
+        self,
+        fit: Fit,
+        *,
+        suffix: str = "",
+        unmatched: str = "raise",
+        missing: str = "raise",
+        unreachable: str = "raise",
+    ) -> FrameT:
+        """Apply any `Fit`, in one streaming pass.
 
-    def rank_flips(self, before: IntoColumns, after: IntoColumns, *, by: IntoColumns | None = None) -> FrameT:
-        """Count exactly the pairs of rows that `before` and `after` put in opposite order. Holds them in memory."""
+        Parameters
+        ----------
+        suffix
+            Write the results beside their columns instead of over them.
+        unmatched
+            "raise" for a group that the fit lacks, or "keep" to leave its rows unchanged.
+        missing
+            The same for a row with null probabilities. Under a recalibration, nulls always stay null.
+        unreachable
+            The same for a row that allows only classes whose target was 0.
+        """
+        source = self._source
+        gaps = Gaps(unmatched=unmatched, missing=missing, unreachable=unreachable)
+        return source.transform(logging_skips(_applying(fit, source, suffix, gaps)))
+
+    def count_skipped(
+        self, fit: Fit, *, unmatched: str = "raise", missing: str = "raise", unreachable: str = "raise"
+    ) -> dict[str, int]:
+        """Count now, by reason, the rows that `apply` would leave unchanged with these options."""
+        source = self._source
+        gaps = Gaps(unmatched=unmatched, missing=missing, unreachable=unreachable)
+        return count_skips(source, _applying(fit, source, "", gaps))
+
+    def rank_flips(
+        self, before: IntoColumns, after: IntoColumns, *, by: IntoColumns | None = None, top: int | None = None
+    ) -> FrameT:
+        """Count exactly the pairs of rows that `before` and `after` put in opposite order. Holds them in memory.
+
+        With `top`, `replaced` says how many of that many highest rows before are not among as many highest after.
+        """
         source = self._source
         return rank_flips(
             source,
             before=find_numbers(source.schema, before, "before"),
             after=find_numbers(source.schema, after, "after", repeats=True),
             by=find_keys(source.schema, by),
+            top=top,
         )
 
     def poststratify(
@@ -428,3 +506,11 @@ class Calib(Generic[FrameT]):
             self._frame.sink_parquet(path, partition_by=partition_by, overwrite=overwrite)
         else:
             sink_parquet(self._frame.lazy(), path, partition_by=partition_by, overwrite=overwrite)
+
+
+def _applying(fit: Fit, source: Source, suffix: str, gaps: Gaps) -> Transform:
+    if not isinstance(fit, Fit):
+        raise InputError(f"`apply` takes a Fit, not {type(fit).__name__}. Load a stored one with `calib.read_fit`.")
+    if fit.method == "rake":
+        return applying_rake(fit, source.schema, suffix=suffix, gaps=gaps)
+    return applying_curves(fit, source.schema, suffix=suffix, unmatched=gaps.unmatched)

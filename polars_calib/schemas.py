@@ -89,4 +89,4 @@ def _schema(
 ) -> "DataFrameSchema":
     from polars_calib.inputs.validation import public_schema
 
-    return public_schema(rules.as_schema(found), names_of(columns), check_types, unique)
+    return public_schema(rules.as_schema(rules.one_by_one(found)), names_of(columns), check_types, unique)

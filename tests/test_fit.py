@@ -49,13 +49,13 @@ def test_damage_is_noticed_or_harmless(voters, tmp_path):
     fit = FITS["zero target"](voters.calib)
     fit.write_parquet(path := tmp_path / "fit.parquet")
     whole, rng, noticed = path.read_bytes(), np.random.default_rng(0), 0
-    for place in rng.integers(0, len(whole), 40):
+    for place in rng.integers(0, len(whole), 200):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
         try:
             assert calib.read_fit(path).table.equals(fit.table)
         except calib.InputError:
             noticed += 1
-    assert noticed > 10
+    assert noticed > 50
     path.write_bytes(whole[:-20])
     with pytest.raises(calib.InputError, match="damaged"):
         calib.read_fit(path)

@@ -17,6 +17,9 @@ _PHRASES = {
     ),
     " Give an expression its own `alias`.": "",
     "`Fit.write_parquet`": "`--save-fit`",
+    ", in a `Margin`,": "",
+    " in a `Margin`": "",
+    "`keep_order=True`": "`--keep-order` without a class",
     "`rank_flips`": "`rank-flips`",
 }
 _TOTAL_ROW = " If it is a row of totals, remove it or leave it out with `--where`."
@@ -24,7 +27,8 @@ _TOTAL_ROW = " If it is a row of totals, remove it or leave it out with `--where
 # The library shows names and values as Python literals. An apostrophe after a letter starts none.
 _LITERAL = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _QUOTED = rf"(?<!\w){_LITERAL}"
-_IN_BACKTICKS = rf"`(?P<name>[a-z_]+)(?:=(?P<value>{_LITERAL}|[^`\s]*))?`"
+_PAIR = rf"\({_LITERAL}, {_LITERAL}\)"
+_IN_BACKTICKS = rf"`(?P<name>[a-z_]+)(?:=(?P<value>{_LITERAL}|{_PAIR}|[^`\s]*))?`"
 _BARE = r'(?<!\S)(?P<bare_name>[a-z_]+)="(?P<bare_value>[a-z]+)"'
 
 
@@ -75,4 +79,6 @@ def _as_option(name: str, value: str | None, context: click.Context) -> str | No
         return f"`{spelling}`"
     if re.fullmatch(_LITERAL, value):
         value = shlex.quote(ast.literal_eval(value))
+    elif re.fullmatch(_PAIR, value):
+        value = shlex.join(ast.literal_eval(value))
     return f"`{spelling} {value}`"

@@ -55,6 +55,11 @@ def _pairs(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[
     return pairs
 
 
+def _renamings(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    """A name alone stands for itself."""
+    return _pairs(context, parameter, [text if "=" in text else f"{text}={text}" for text in texts])
+
+
 def named_numbers(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> dict[str, float]:
     pairs = _pairs(context, parameter, texts)
     numbers = {name.strip(): _number(value) for name, value in pairs.items()}
@@ -131,12 +136,54 @@ overwrite = click.option(
 )
 suffix = click.option("--suffix", default="", help="Write the results beside their columns instead of over them.")
 save_fit = click.option("--save-fit", metavar="FILE", type=paths.WRITTEN, help="Store the fit, for `apply`.")
-unmatched = click.option(
-    "--unmatched",
-    type=click.Choice(["raise", "keep"]),
-    default="raise",
-    show_default=True,
-    help="What to do with groups that have no target or fit.",
+
+
+def _gap(name: str, what: str) -> Callable[[Any], Any]:
+    choices = click.Choice(["raise", "keep"])
+    return click.option(name, type=choices, default="raise", show_default=True, help=f"What to do with {what}.")
+
+
+gaps = together(
+    _gap("--unmatched", "groups that have no target or fit"),
+    _gap("--missing", "rows without a prediction, and empty targets"),
+    _gap("--unreachable", "targets that cannot be met"),
+)
+key = click.option(
+    "--key",
+    multiple=True,
+    metavar="COLUMN=THEIRS",
+    callback=_pairs,
+    help="Like --by, for a key that the targets call by another name.",
+)
+columns = click.option(
+    "--columns",
+    "--column",
+    multiple=True,
+    metavar="[OURS=]THEIRS",
+    callback=_renamings,
+    help="A column or label of the targets to use, and what for. Repeat for several. The rest is ignored.",
+)
+class_targets = together(
+    click.option(
+        "--target",
+        multiple=True,
+        metavar="CLASS=VALUE",
+        callback=named_numbers,
+        help="One class's target. Repeat for several.",
+    ),
+    click.option(
+        "--targets",
+        multiple=True,
+        metavar="FILE",
+        type=paths.READ,
+        help="Keys and targets. Repeat for several margins, each by the --by keys that it has.",
+    ),
+    by,
+    key,
+    columns,
+    click.option(
+        "--long", nargs=2, metavar="LABELS VALUES", help="The two columns of targets that have a row for each class."
+    ),
 )
 forecasts = together(
     source,

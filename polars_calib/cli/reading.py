@@ -1,6 +1,6 @@
-"""The commands' inputs: rows, and files of targets."""
+"""The rows that a command reads."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from concurrent.futures import Executor
 from typing import Any
 
@@ -8,7 +8,6 @@ import click
 import polars as pl
 
 from polars_calib import InputError, Partitions
-from polars_calib.cli import csv_cells
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
@@ -30,7 +29,7 @@ class Input:
 
     def __init__(self, *, source: str, scheduler: str | None, where: Condition | None) -> None:
         self._data: Sheet | Data
-        if _is_csv(source):
+        if is_csv(source):
             if scheduler:
                 raise click.UsageError("--scheduler needs Parquet input.")
             sheet = Sheet.open(source)
@@ -40,7 +39,7 @@ class Input:
             partitions = Partitions.scan_parquet(source, executor=_connect(scheduler))
             self._data = where.filter_partitions(partitions) if where else partitions
         else:
-            rows = _scan_parquet(source)
+            rows = scan_parquet(source)
             self._data = where.filter_frame(rows) if where else rows
 
     @property
@@ -97,56 +96,7 @@ def _readings(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[st
     return readings
 
 
-class TargetFile:
-    """Its columns say how to read the data, and the data's key types then say how to read it."""
-
-    def __init__(self, path: str, known: Sequence[str]) -> None:
-        """`known` are the names that mean something here. Other columns without numbers are remarks, and left out."""
-        self._table: Sheet | pl.DataFrame
-        if _is_csv(path):
-            self._table = Sheet.open(path).spelt_as(known)
-            self.columns = _without_remarks(self._table, known)
-        else:
-            self._table = _scan_parquet(path).collect()
-            self.columns = self._table.columns
-
-    def key_types(self, keys: Collection[str]) -> dict[str, pl.DataType]:
-        if isinstance(self._table, Sheet):
-            return {}
-        return {name: dtype for name, dtype in self._table.schema.items() if name in keys}
-
-    def read(self, keys: Collection[str], schema: Schema) -> pl.DataFrame:
-        if not isinstance(self._table, Sheet):
-            return self._table
-        own_keys = [name for name in self.columns if name in keys]
-        for name in own_keys:
-            require_column(schema, name, "key")
-            if schema[name].is_nested():
-                raise InputError(f"The key column {name!r} has type {schema[name]}, which a CSV file cannot hold.")
-        _require_no_keyless_totals(self._table, own_keys)
-        numbers = [name for name in self.columns if name not in own_keys]
-        readings = self._table.readings(numbers=numbers, keys={name: schema[name] for name in own_keys})
-        return self._table.scan(readings).select(pl.selectors.by_name(self.columns)).collect()
-
-
-def _require_no_keyless_totals(targets: Sheet, keys: Sequence[str]) -> None:
-    """With "Total" as its key, a row matches no group. With an empty key, it would match the rows whose key is null."""
-    folded_keys = {name.casefold() for name in keys}
-    for row in targets.total_rows:
-        key_cells = [(cell or "").strip() for name, cell in row.cells.items() if name.casefold() in folded_keys]
-        if "" in key_cells and row.label not in key_cells:
-            raise InputError(
-                f"{row} and an empty key, so it may be a row of totals. "
-                "Delete it or, if it is meant for the rows without a key, change that label."
-            )
-
-
-def _without_remarks(sheet: Sheet, known: Sequence[str]) -> list[str]:
-    named = [name for name in known if name and not name.startswith("unnamed_")]
-    return [name for name in sheet.columns if name in named or csv_cells.has_numbers(sheet.first_cells(name))]
-
-
-def _is_csv(source: str) -> bool:
+def is_csv(source: str) -> bool:
     first = source
     if format_of(source) is None:
         first = list_files(source)[0]
@@ -155,7 +105,7 @@ def _is_csv(source: str) -> bool:
     return format_of(first) == "csv"
 
 
-def _scan_parquet(source: str) -> pl.LazyFrame:
+def scan_parquet(source: str) -> pl.LazyFrame:
     dataset = Dataset(source)
     click.get_current_context().obj.update(dataset.alone)  # so that a damaged one can be named
     return dataset.scan()

@@ -134,6 +134,7 @@ def compare(output: str | None, **given: Any) -> None:
 @click.option("--before", multiple=True, required=True, metavar="COLUMN")
 @click.option("--after", multiple=True, required=True, metavar="COLUMN")
 @options.by
+@click.option("--top", type=click.IntRange(1), help="Also count how many of this many highest rows were replaced.")
 @options.output
 def rank_flips(source: str, scheduler: str | None, where: Condition | None, output: str | None, **given: Any) -> None:
     """Count the pairs of rows that changed order.

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,9 +90,12 @@ def show_rake(fit: Fit) -> None:
         show(shares if by else shares.drop("group"), ["group", "class"] if by else ["class"])
     largest_gap = fit.diagnostics["gap"].to_numpy().max(initial=0)
     print(f"The largest gap to a target, relative to it, is {largest_gap:.1e}.")
-    if fit.unmatched and fit.unmatched.groups:
-        groups, rows = fit.unmatched
-        print(f"Left unchanged for want of a target: {counted(groups, 'group')} with {counted(rows, 'row')}.")
+
+
+def show_skipped(counts: Mapping[str, int]) -> None:
+    parts = [f"{counted(count, 'row')} {reason}" for reason, count in counts.items() if count]
+    if parts:
+        print(f"Left unchanged: {'; '.join(parts)}.")
 
 
 def complain(message: str) -> None:
@@ -100,31 +103,43 @@ def complain(message: str) -> None:
 
 
 class _Progress(logging.Handler):
-    """Rewrites one line with the current stage and, after it, how far its pass has come."""
+    """Rewrites one line with the current stage and, after it, how far its pass has come. Warnings wait."""
 
-    stage = ""
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: list[str] = []
+        self._stage = ""
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            self.warnings.append(line)
+            return
         if record.levelno < logging.INFO:
-            line = f"{self.stage}, {line}"
+            line = f"{self._stage}, {line}"
         else:
-            self.stage = line
+            self._stage = line
         print(CLEAR_LINE + line[:78], end="", file=sys.stderr, flush=True)
 
 
 @contextmanager
-def progress() -> Iterator[None]:
-    if not sys.stderr.isatty():
-        yield
-        return
+def progress() -> Iterator[list[str]]:
+    """Gives a list that gathers the library's warnings, for the command's summary."""
     log = logging.getLogger("polars_calib")
     handler = _Progress()
+    is_watched = sys.stderr.isatty()
     log.addHandler(handler)
-    log.setLevel(logging.DEBUG)
+    log.setLevel(logging.DEBUG if is_watched else logging.WARNING)
     try:
         log.info("reading")
-        yield
+        yield handler.warnings
     finally:
         log.removeHandler(handler)
-        print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        log.setLevel(logging.NOTSET)
+        if is_watched:
+            print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+def show_lines(lines: Sequence[str]) -> None:
+    for line in lines:
+        print(printable(line))

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-import polars as pl
 
-from polars_calib import Calib, Fit, Margin, read_fit
+from polars_calib import Calib, Fit, read_fit
 from polars_calib.cli import options, paths, terminal
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.forecasts import load_forecasts
-from polars_calib.cli.reading import Input, TargetFile, schema_of
+from polars_calib.cli.reading import Data, Input, schema_of
+from polars_calib.cli.targets import Layout, MarginFile, TargetFile, key_types
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import RowsOutput, saving_fit
 
 KINDS = ["shares", "totals", "ratios"]
+ALL_CLASSES = "*"
 METHODS = ["isotonic", "logistic", "beta", "temperature"]
 
 rows_to_rows = options.together(
@@ -37,98 +38,97 @@ def _take_input(given: dict[str, Any]) -> Input:
     return Input(source=given.pop("source"), scheduler=given.pop("scheduler"), where=given.pop("where"))
 
 
-def _names(fixed: Sequence[str], rows: Input) -> list[str]:
-    """The spellings that a targets file should follow: those typed on the command line, then the data's."""
-    typed = {name.casefold() for name in fixed}
-    return [*fixed, *(name for name in rows.columns if name.casefold() not in typed)]
-
-
-def _key_types(tables: Sequence[TargetFile], keys: Sequence[str]) -> dict[str, pl.DataType | None]:
-    """A Parquet file of targets says what type its keys have. The others take the data's."""
-    types: dict[str, pl.DataType | None] = dict.fromkeys(keys)
-    for table in tables:
-        types |= table.key_types(keys)
-    return types
-
-
 def _weight_column(given: dict[str, Any]) -> list[str]:
-    return [] if given["weight"] is None else [given["weight"]]
+    return [] if given.get("weight") is None else [given["weight"]]
 
 
-@click.command(cls=Command)
-@rows_to_rows
-@click.option(
-    "--target",
-    multiple=True,
-    metavar="CLASS=VALUE",
-    callback=options.named_numbers,
-    help="One class's target. Repeat for several.",
-)
-@click.option(
-    "--targets",
-    multiple=True,
-    metavar="FILE",
-    type=paths.READ,
-    help="Keys and targets. Repeat for several margins, each by the --by keys that it has.",
-)
-@options.by
-@options.weight
-@click.option("--classes", multiple=True, metavar="COLUMN", help="Each class column, if only some have a target.")
-@click.option("--kind", type=click.Choice(KINDS), default="shares", show_default=True)
-@options.suffix
-@options.unmatched
-@click.option("--floor", type=click.FloatRange(0, 0.5), default=0.0, help="Lift probabilities to this value first.")
-@click.option("--steps", type=click.IntRange(1), help="Run exactly this many plain IPF steps.")
-@options.tol
-@click.option("--reconcile", is_flag=True, help="Shift later margins to agree with the first.")
-@options.save_fit
-def rake(
-    target: dict[str, float],
-    targets: Sequence[str],
-    by: Sequence[str],
-    classes: Sequence[str],
-    save_fit: str | None,
-    **given: Any,
-) -> None:
-    """Shift class probabilities until they meet known totals.
-
-    \b
-    Example:
-      polars-calib rake in.parquet out.parquet --targets county.csv --by county
-    """
-    if bool(target) == bool(targets):
+def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[str, Any]]:
+    """Remove the options that say what to read, and give the rows and the arguments `targets` and `by`."""
+    target, files, by, renamed = (given.pop(name) for name in ("target", "targets", "by", "key"))
+    columns, long = given.pop("columns"), given.pop("long")
+    if bool(target) == bool(files):
         raise click.UsageError("Give the targets with either --target or --targets.")
-    output = _take_output(given)
+    if target and (renamed or columns or long):
+        raise click.UsageError("--key, --columns and --long say how to read --targets, so they need that option.")
     rows = _take_input(given)
-    tables = [TargetFile(path, _names(by, rows)) for path in targets]
-    in_tables = [name for table in tables for name in table.columns]
-    class_columns = [*target, *classes, *(name for name in in_tables if name not in by)]
+    keys = {name: name for name in by} | renamed
+    margins = Layout(keys=keys, columns=columns, long=long, in_data=rows.columns).open(files)
+    class_columns = [*target, *given.get("classes", []), *(name for margin in margins for name in margin.columns)]
     data = rows.scan_to_rewrite(
         numbers=[*class_columns, *_weight_column(given)],
-        keys=_key_types(tables, by),
+        keys=key_types(margins, keys),
         changed=[] if given["suffix"] else class_columns,
         output=output.path,
     )
     schema = schema_of(data)
     for name in class_columns:
         require_column(schema, name, "class")
+    shared_keys = [name for name in keys if not any(name in margin.keys for margin in margins)]
+    return data, {"targets": [margin.margin(schema) for margin in margins] or target, "by": shared_keys}
 
-    shared_keys = [name for name in by if name not in in_tables]
-    margins = []
-    for table in tables:
-        own_keys = [name for name in by if name in table.columns]
-        margins.append(Margin(table.read(by, schema), by=own_keys))
+
+@click.command(cls=Command)
+@rows_to_rows
+@options.class_targets
+@options.weight
+@click.option("--classes", multiple=True, metavar="COLUMN", help="Each class column, if only some have a target.")
+@click.option("--kind", type=click.Choice(KINDS), default="shares", show_default=True)
+@options.suffix
+@click.option(
+    "--keep-order",
+    is_flag=False,
+    flag_value=ALL_CLASSES,
+    metavar="[CLASS]",
+    help="Keep the rows' order on this class within each group or, without a name, on every class.",
+)
+@options.gaps
+@click.option("--floor", type=click.FloatRange(0, 0.5), default=0.0, help="Lift probabilities to this value first.")
+@click.option("--steps", type=click.IntRange(1), help="Run exactly this many plain IPF steps.")
+@options.tol
+@click.option("--reconcile", is_flag=True, help="Shift later margins to agree with the first.")
+@options.save_fit
+def rake(save_fit: str | None, keep_order: str | None, **given: Any) -> None:
+    """Shift class probabilities until they meet known totals.
+
+    \b
+    Example:
+      polars-calib rake in.parquet out.parquet --targets county.csv --by county
+    """
+    output = _take_output(given)
+    data, arguments = _take_rake(given, output)
+    given["classes"] = given["classes"] or None
+    given["keep_order"] = keep_order == ALL_CLASSES or keep_order or False
     fits: list[Fit] = []
-    with terminal.progress(), saving_fit(save_fit) as fit_path:
+    with terminal.progress() as warnings, saving_fit(save_fit) as fit_path:
 
         def keep(fit: Fit) -> None:
             fits.append(fit)
             if fit_path:
                 fit.write_parquet(fit_path)
 
-        raked = Calib(data).rake(margins or target, by=shared_keys, classes=classes or None, on_fit=keep, **given)
-        output.write(raked)
+        output.write(Calib(data).rake(**arguments, **given, on_fit=keep))
     terminal.show_rake(fits[0])
+    terminal.show_lines(warnings)
+
+
+@click.command("exact-posterior", cls=Command)
+@rows_to_rows
+@options.class_targets
+@options.suffix
+@options.gaps
+def exact_posterior(**given: Any) -> None:
+    """Condition each row's probability on its group's exact number of events.
+
+    \b
+    Example:
+      polars-calib exact-posterior in.parquet out.parquet \\
+        --targets votes.csv --by block
+    """
+    output = _take_output(given)
+    data, arguments = _take_rake(given, output)
+    with terminal.progress() as warnings:
+        output.write(Calib(data).exact_posterior(**arguments, **given))
+    terminal.show_lines(warnings)
 
 
 @click.command(cls=Command)
@@ -171,8 +171,8 @@ def recalibrate(save_fit: str | None, suffix: str, **given: Any) -> None:
 @rows_to_rows
 @click.option("--fit", "fit_path", required=True, metavar="FILE", type=paths.READ, help="A fit stored with --save-fit.")
 @options.suffix
-@options.unmatched
-def apply(fit_path: str, **given: Any) -> None:
+@options.gaps
+def apply(fit_path: str, suffix: str, **given: Any) -> None:
     """Apply a stored rake or recalibration.
 
     \b
@@ -184,11 +184,13 @@ def apply(fit_path: str, **given: Any) -> None:
     data = _take_input(given).scan_to_rewrite(
         numbers=fit.columns,
         keys={name: fit.table[name].dtype for name in fit.by},
-        changed=[] if given["suffix"] else fit.columns,
+        changed=[] if suffix else fit.columns,
         output=output.path,
     )
     with terminal.progress():
-        output.write(Calib(data).apply(fit, **given))
+        skipped = Calib(data).count_skipped(fit, **given)  # first, since the output may replace the input
+        output.write(Calib(data).apply(fit, suffix=suffix, **given))
+    terminal.show_skipped(skipped)
 
 
 @click.command(cls=Command)
@@ -216,16 +218,18 @@ def weights(margins: Sequence[str], **given: Any) -> None:
     """
     output = _take_output(given)
     rows = _take_input(given)
-    tables = [TargetFile(path, _names(["total"], rows)) for path in margins]
-    for path, table in zip(margins, tables, strict=True):
-        require_column(table.columns, "total", "target", path)
-    keys = [name for table in tables for name in table.columns if name != "total"]
+    tables = [TargetFile(path, typed=["total"], in_data=rows.columns) for path in margins]
+    files = []
+    for table in tables:
+        require_column(table.columns, "total", "target", table.path)
+        keys = {name: name for name in table.columns if name != "total"}
+        files.append(MarginFile(file=table, keys=keys, columns={"total": "total"}))
     data = rows.scan_to_rewrite(
-        numbers=_weight_column(given), keys=_key_types(tables, keys), changed=[], output=output.path
+        numbers=_weight_column(given), keys=key_types(files, []), changed=[], output=output.path
     )
-    frames = [table.read(keys, schema_of(data)) for table in tables]
+    frames: Any = [file.margin(schema_of(data)).targets for file in files]
     with terminal.progress():
         output.write(Calib(data).rake_weights(frames, **given))
 
 
-COMMANDS = [rake, recalibrate, apply, weights]
+COMMANDS = [rake, exact_posterior, recalibrate, apply, weights]

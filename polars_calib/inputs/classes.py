@@ -1,12 +1,16 @@
 """The columns that hold class probabilities, and what they must hold."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import polars as pl
 
+from polars_calib.arrays import Array
+from polars_calib.frames import each, hidden_names, renamed
 from polars_calib.inputs import rules
-from polars_calib.inputs.columns import Column
+from polars_calib.inputs.columns import Column, each_as_floats
+from polars_calib.inputs.rules import Rule
+
+KEEP_NULLS = 'Fix or drop those rows, or pass `missing="keep"` to leave rows without a prediction as they are.'
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Classes:
     columns: list[Column]
     weight: Column | None = None
     floor: float = 0.0
+    nullable: bool = False  # whether a row may lack its prediction
 
     @property
     def binary(self) -> bool:
@@ -28,23 +33,49 @@ class Classes:
         return [*self.columns, self.weight]
 
     @property
-    def rules(self) -> list[rules.Rule]:
-        found = [rules.probabilities(column, nullable=False) for column in self.columns]
+    def rules(self) -> list[Rule]:
+        found = [rules.probabilities(self.columns, nullable=self.nullable, advice_for_nulls=KEEP_NULLS)]
         if not self.binary:
             found.append(rules.sum_to_one(self.columns, hint=" (`classes=` lists those without a target)"))
         if self.weight is not None:
-            found.append(rules.weights(self.weight))
+            found.append(self.unless_missing(rules.weights(self.weight)))
         return found
 
-    @cached_property
-    def given(self) -> list[pl.Expr]:
-        """The probabilities as they came, but within [0, 1]."""
-        return [rules.clipped(column.floats) for column in self.columns]
+    @property
+    def is_missing(self) -> pl.Expr:
+        """Whether a row lacks any of its probabilities."""
+        return pl.any_horizontal(each(column.source for column in self.columns).is_null())
 
-    @cached_property
-    def floored(self) -> list[pl.Expr]:
-        """The probabilities that are shifted."""
+    def unless_missing(self, rule: Rule) -> Rule:
+        """The rule, for the rows that count."""
+        if not self.nullable:
+            return rule
+        return replace(rule, holds=rule.holds | self.is_missing)
+
+    def names(self, role: str) -> list[str]:
+        """Of one hidden column for each class."""
+        return hidden_names(role, len(self.columns))
+
+    @property
+    def given(self) -> pl.Expr:
+        """The probabilities as they came, but within [0, 1], under the `names` of "given"."""
+        return self._named(rules.clipped(each_as_floats(self.columns)))
+
+    @property
+    def floored(self) -> pl.Expr:
+        """The probabilities that are shifted, for rows that have the `given` columns."""
+        given = each(self.names("given"))
         if not self.floor:
-            return self.given
-        ceiling = 1 - self.floor if self.binary else 1
-        return [column.floats.clip(self.floor, ceiling) for column in self.columns]
+            return given
+        return given.clip(*self._limits)
+
+    def floored_matrix(self, values: Array) -> Array:
+        """The same for an array of classes by rows, in place if it is our own."""
+        return values.clip(*self._limits, out=values if values.flags.writeable else None)
+
+    @property
+    def _limits(self) -> tuple[float, float]:
+        return float(self.floor), 1.0 - self.floor if self.binary else 1.0
+
+    def _named(self, values: pl.Expr) -> pl.Expr:
+        return renamed(values, [column.source for column in self.columns], self.names("given"))

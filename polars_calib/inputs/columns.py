@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import Schema, hidden, literal
+from polars_calib.frames import Schema, each, hidden, literal
 from polars_calib.text import listing, no_such_column
 
 IntoColumn = str | pl.Expr
@@ -49,6 +49,13 @@ class Column:
         if self.computed is None or other.computed is None:
             return self.source == other.source
         return self.name == other.name and self.computed.meta.undo_aliases().meta.eq(other.computed.meta.undo_aliases())
+
+
+def each_as_floats(columns: Sequence[Column]) -> pl.Expr:
+    values = each(column.source for column in columns)
+    if all(column.dtype == pl.Float64 for column in columns):
+        return values
+    return values.cast(pl.Float64)
 
 
 def with_computed(rows: pl.LazyFrame, columns: Iterable[Column]) -> pl.LazyFrame:

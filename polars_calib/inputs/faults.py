@@ -8,7 +8,7 @@ import polars as pl
 
 from polars_calib.errors import CalibError
 from polars_calib.frames import hidden, select
-from polars_calib.inputs.rules import Rule
+from polars_calib.inputs.rules import Rule, one_by_one
 from polars_calib.text import listing
 
 EXAMPLES = 5
@@ -53,6 +53,7 @@ class Fault:
 
 def find_fault(rows: pl.LazyFrame, rules: Sequence[Rule]) -> Fault | None:
     """The first rule that any row breaks. This can run inside a query, where only the streaming engine is safe."""
+    rules = one_by_one(rules)
     counts = [(~rule.holds).cast(pl.Int64).sum().alias(str(place)) for place, rule in enumerate(rules)]
     broken = rows.select(counts).collect(engine="streaming").row(0)
     for rule, count in zip(rules, broken, strict=True):
@@ -67,7 +68,9 @@ def _describe(rows: pl.LazyFrame, rule: Rule, count: int) -> Fault:
     sample = bad.head(SAMPLED).collect(engine="streaming")
     values = sample[_EXAMPLE]
     advice = rule.advice
-    if rule.percentages and _look_like_percentages(values):
+    if rule.advice_for_nulls and values.has_nulls():
+        advice = rule.advice_for_nulls
+    elif rule.percentages and _look_like_percentages(values):
         advice = "They look like percentages: divide by 100."
     examples = {repr(value): value for value in values}
     return Fault(rule, count, list(examples.values())[:EXAMPLES], advice, select(sample, judged).head(EXAMPLES))

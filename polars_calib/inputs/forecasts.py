@@ -132,7 +132,7 @@ class Forecasts:
 
     @property
     def rules(self) -> list[rules.Rule]:
-        found = [rules.probabilities(column, nullable=True) for column in self.columns]
+        found = [rules.probabilities(self.columns, nullable=True)]
         if self.labels is not None:
             found.append(rules.sum_to_one(self.columns))
             found.append(rules.known_label(self.outcome, self.labels, self.occurred))

@@ -1,6 +1,6 @@
 """Evaluates a Pandera schema's checks inside a plan, so that good data is never scanned just to be checked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from polars_calib.errors import CHANGED, CalibError, InputError
-from polars_calib.frames import hidden, literal
+from polars_calib.frames import each, hidden
 from polars_calib.inputs.faults import Fault, find_fault
 from polars_calib.inputs.rules import Rule
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from polars_calib.inputs.validation import Schema
 
 VALID = hidden("valid")
+Watcher = Callable[[pl.DataFrame], pl.DataFrame]  # gives back each batch, after a look at its `VALID` column
 
 
 def guard(rows: pl.LazyFrame, schema: "Schema", *, derived: Sequence[str] = (), watched: bool = False) -> pl.LazyFrame:
@@ -25,20 +26,25 @@ def guard(rows: pl.LazyFrame, schema: "Schema", *, derived: Sequence[str] = (), 
     the `derived` columns that were computed from them. A `watched` plan must be run within `explaining_faults`.
     """
     rules = schema.rules
-    checked = rows.with_columns(_all_hold(rules).alias(VALID)).map_batches(
-        _Alarm(rows, rules, watched),
-        streamable=True,
-        predicate_pushdown=True,
-        projection_pushdown=True,
-        slice_pushdown=True,
-    )
     judged = [column.source for rule in rules for column in rule.columns]
-    return behind_guard(checked, [*judged, *derived])
+    return behind_guard(_shown(rows, _all_hold(rules), _Alarm(rows, rules, watched)), [*judged, *derived])
+
+
+def watching(rows: pl.LazyFrame, holds: pl.Expr, watcher: Watcher, kept_by: Sequence[str]) -> pl.LazyFrame:
+    """A guard that refuses no row. It shows the watcher where `holds` is false, if any column of `kept_by` is used."""
+    kept = each(kept_by)
+    return _shown(rows, holds, watcher).with_columns(pl.when(pl.col(VALID).is_not_null()).then(kept)).drop(VALID)
+
+
+def _shown(rows: pl.LazyFrame, holds: pl.Expr, watcher: Watcher) -> pl.LazyFrame:
+    return rows.with_columns(holds.alias(VALID)).map_batches(
+        watcher, streamable=True, predicate_pushdown=True, projection_pushdown=True, slice_pushdown=True
+    )
 
 
 def behind_guard(checked: pl.LazyFrame, names: Iterable[str]) -> pl.LazyFrame:
     """Make these columns depend on the verdict. A filter on one then stays above the guard, and using one keeps it."""
-    guarded = [pl.when(VALID).then(literal(name)).alias(name) for name in dict.fromkeys(names)]
+    guarded = pl.when(VALID).then(each(dict.fromkeys(names)))
     return checked.with_columns(guarded).drop(VALID)
 
 

@@ -1,7 +1,7 @@
 """Targets as users give them: mappings and frames, checked against the data's columns."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -18,6 +18,7 @@ from polars_calib.inputs.columns import (
     IntoColumns,
     dtype_of,
     find_keys,
+    find_numbers,
     holds_numbers,
     names_of,
     require_numbers,
@@ -26,21 +27,43 @@ from polars_calib.inputs.columns import (
 from polars_calib.inputs.faults import find_fault
 from polars_calib.inputs.guard import valid_rows
 from polars_calib.inputs.options import require_choice
+from polars_calib.inputs.published import TargetColumns, tidied, way_out
 from polars_calib.keys import describe, distinct, require_matching_types
 from polars_calib.text import listing
 
 Targets = Mapping[str, float] | Frame
 WeightTargets = Mapping[str, Mapping[Any, float]] | Frame
 KINDS = ["shares", "totals", "ratios"]
+MOST_CLASSES = 20_000
+_KEEP_NULLS = ' If they are not known, pass `missing="keep"`.'
+_IF_LONG = "If the table has a row for each class, pass `long=` in a `Margin`."
+_ABSENT_ROWS = " In a long table, a count of 0 needs a row too."
 
 
 @dataclass(frozen=True, eq=False)
 class Margin:
-    """One set of targets among several. Without a `kind`, it takes the one given to `rake`."""
+    """One table of targets, and how to read it.
+
+    Parameters
+    ----------
+    targets
+        A frame, or a mapping from class column to number.
+    by
+        Its keys. A mapping leads from the data's name of each key to the table's.
+    kind
+        As for `rake`, whose own `kind` is the default.
+    columns
+        The target columns, or a mapping from class columns to them. The table's other columns are then ignored.
+    long
+        The columns of labels and of values, if the table has a row for each class. `columns` then names labels.
+    """
 
     targets: Targets
-    by: IntoColumns | None = None
+    by: IntoColumns | Mapping[str, str] | None = None
     kind: str | None = None
+    _: KW_ONLY
+    columns: TargetColumns | None = None
+    long: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +76,8 @@ class Target:
     columns: list[str]
     kind: str
     checked: bool = False  # whether its values are known to be valid
+    nullable: bool = False  # whether a null is no target, rather than an error
+    advice_for_nulls: str = ""
 
     def __post_init__(self) -> None:
         if isinstance(self.frame, pl.DataFrame):
@@ -75,21 +100,28 @@ class Target:
         if frame.height < 2:
             return
         if not self.keys:
-            raise InputError(f"The targets have {frame.height:,} rows but no key column. Name their keys with `by`.")
+            raise InputError(
+                f"The targets have {frame.height:,} rows but no key column. Name their keys with `by`. {_IF_LONG}"
+            )
         keys, groups = distinct(select(frame, self.keys))
         if keys.height < frame.height:
             repeated = describe(keys, np.flatnonzero(np.bincount(groups) > 1))
-            raise InputError(f"The targets have duplicate rows for {repeated}. Keep one row for each.")
+            raise InputError(
+                f"The targets have duplicate rows for {repeated}. Keep one for each, or name the other keys in `by`. "
+                f"{_IF_LONG}"
+            )
 
     def values(self, rows: pl.DataFrame, keys: pl.DataFrame) -> Array:
         """The checked values of these rows of the frame, as columns by rows. `keys` names the rows in a message."""
         if not self.checked:
             columns = [Column(name, rows.get_column(name).dtype, name) for name in self.columns]
-            schema = rules.as_schema([rules.target_values(column) for column in columns])
+            schema = rules.as_schema([rules.target_values(column, nullable=self.nullable) for column in columns])
             valid = valid_rows(rows, schema).to_numpy()
             fault = None if valid.all() else find_fault(rows.lazy(), schema.rules)
             if fault is not None:
                 advice = f"Fix the targets for {describe(keys, np.flatnonzero(~valid))}."
+                if None in fault.examples:
+                    advice += self.advice_for_nulls
                 raise replace(fault, advice=advice).exception()
         return np.stack([floats(rows.get_column(name)) for name in self.columns])
 
@@ -107,7 +139,7 @@ def _each_once(keys: Sequence[Column]) -> list[Column]:
 
 
 def class_targets(
-    schema: Schema, targets: Targets | Margin | Sequence[Margin], by: IntoColumns | None, kind: str
+    schema: Schema, targets: Targets | Margin | Sequence[Margin], by: IntoColumns | None, kind: str, *, gaps: bool
 ) -> list[Target]:
     require_choice(kind, "kind", KINDS)
     margins: Any = targets
@@ -116,39 +148,78 @@ def class_targets(
     if not margins or not all(isinstance(margin, Margin) for margin in margins):
         raise InputError("Several targets must be a list of `calib.Margin`.")
     shared = find_keys(schema, by)
-    return [_class_target(schema, margin, shared, margin.kind or kind) for margin in margins]
+    return [_class_target(schema, margin, shared, margin.kind or kind, gaps=gaps) for margin in margins]
 
 
-def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: str) -> Target:
+def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: str, *, gaps: bool) -> Target:
     require_choice(kind, "kind", KINDS)
-    frame = margin.targets
-    if isinstance(frame, Mapping):
-        frame = _class_frame(frame)
-    if not isinstance(frame, Frame):
+    table = margin.targets
+    if isinstance(table, Mapping):
+        table = _class_frame(table, gaps=gaps)
+    if not isinstance(table, Frame):
         raise InputError(
-            f"`targets` must be a mapping from class column to number, or a Polars frame, not {type(frame).__name__}."
+            f"`targets` must be a mapping from class column to number, or a Polars frame, not {type(table).__name__}."
         )
-    theirs = frame.collect_schema()
     by = _each_once([*shared, *find_keys(schema, margin.by)])
-    ours = schema_of(by)
-    keys = [name for name in ours if name in theirs]
-    columns = [name for name in theirs if name not in ours]
+    keys = _keys_in(table.collect_schema(), by, margin)
+    frame = tidied(table, keys=keys, columns=margin.columns, long=margin.long)
+    theirs = frame.collect_schema()
+    columns = {name: dtype for name, dtype in theirs.items() if name not in keys}
+    _require_class_columns(columns, schema)
+    require_matching_types({name: theirs[name] for name in keys}, schema_of(by), "the targets")
+    return Target(
+        frame=frame,
+        by=by,
+        keys=list(keys),
+        columns=list(columns),
+        kind=kind,
+        checked=isinstance(margin.targets, Mapping),
+        nullable=gaps,
+        advice_for_nulls=_KEEP_NULLS + (_ABSENT_ROWS if margin.long else ""),
+    )
+
+
+def _keys_in(table: Schema, by: Sequence[Column], margin: Margin) -> dict[str, str]:
+    """From the data's name of each key that the table has to the table's name."""
+    renamed = dict(margin.by) if isinstance(margin.by, Mapping) else {}
+    for name in renamed.values():
+        dtype_of(table, str(name), "key", "the targets")
+    keys = {name: renamed.get(name, name) for name in names_of(by)}
+    return {ours: theirs for ours, theirs in keys.items() if theirs in table}
+
+
+def _require_class_columns(columns: Schema, data: Schema) -> None:
     if not columns:
         raise InputError("The targets name no class column.")
-    text = [name for name in columns if not holds_numbers(theirs[name])]
+    text = [name for name, dtype in columns.items() if not holds_numbers(dtype)]
     if text:
-        raise InputError(
-            f"The targets' {listing(text)} must hold numbers. If it is a key, name it in `by`; else drop it."
-        )
-    require_matching_types({name: theirs[name] for name in keys}, ours, "the targets")
-    checked = isinstance(margin.targets, Mapping)
-    return Target(frame=frame, by=by, keys=keys, columns=columns, kind=kind, checked=checked)
+        raise InputError(f"The targets' {listing(text)} must hold numbers. {way_out(columns, data)}")
 
 
-def _class_frame(targets: Mapping[str, float]) -> pl.DataFrame:
+def class_columns(schema: Schema, classes: IntoColumns | None, targeted: list[str]) -> list[Column]:
+    """All class columns, those with targets first."""
+    listed = {column.name: column for column in find_numbers(schema, classes, "class")}
+    try:
+        unlisted = find_numbers(schema, [name for name in targeted if name not in listed], "class")
+    except InputError as error:
+        raise InputError(f"{error} Whatever the targets name must be a class. {way_out({}, schema)}") from None
+    if unlisted and classes is not None:
+        raise InputError(f"There are targets for {listing(sorted(names_of(unlisted)))}, which `classes` does not list.")
+    listed |= {column.name: column for column in unlisted}
+    if len(listed) > MOST_CLASSES:
+        raise InputError(f"There are {len(listed):,} class columns, and the limit is {MOST_CLASSES:,}.")
+    return [listed[name] for name in dict.fromkeys([*targeted, *listed])]
+
+
+def _class_frame(targets: Mapping[str, float], *, gaps: bool) -> pl.DataFrame:
     if not all(isinstance(name, str) for name in targets):
         raise InputError(f"`targets` takes column names, not {listing(targets)}.")
-    return frame_of(map(pl.Series, targets, _numbers(targets, "targets")[:, None]))
+    unknown = [name for name, value in targets.items() if value is None]
+    if unknown and not gaps:
+        raise InputError(f"The targets must be numbers, but there is None for {listing(unknown)}.{_KEEP_NULLS}")
+    known = {name: value for name, value in targets.items() if value is not None}
+    numbers = dict(zip(known, _numbers(known, "targets").tolist(), strict=True))
+    return frame_of(pl.Series(name, [numbers.get(name)], pl.Float64) for name in targets)
 
 
 def weight_targets(schema: Schema, margins: WeightTargets | Sequence[WeightTargets]) -> list[Target]:

@@ -1,6 +1,7 @@
 """Checks of arguments that are not columns."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -28,5 +29,14 @@ def require_tolerance(tol: Any) -> None:
     require_between(tol, "tol", 1e-13, 0.5)
 
 
-def require_unmatched(unmatched: Any) -> None:
-    require_choice(unmatched, "unmatched", ["raise", "keep"])
+@dataclass(frozen=True, kw_only=True)
+class Gaps:
+    """Whether to "raise" at each kind of gap, or to "keep" its rows as they are."""
+
+    unmatched: str  # a group without a target
+    missing: str  # a null probability or target
+    unreachable: str  # targets that cannot be met
+
+    def __post_init__(self) -> None:
+        for option in ("unmatched", "missing", "unreachable"):
+            require_choice(getattr(self, option), option, ["raise", "keep"])

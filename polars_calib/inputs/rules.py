@@ -1,15 +1,16 @@
 """The one statement of what input values may be. Each rule becomes a check of a Pandera schema."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
 from polars_calib.errors import CalibError, InputError
-from polars_calib.inputs.columns import Column, names_of
+from polars_calib.inputs.columns import Column, each_as_floats, names_of
 from polars_calib.text import listing
 
 if TYPE_CHECKING:
@@ -28,6 +29,19 @@ class Rule:
     columns: Sequence[Column] = ()  # the input that it judges; no later filter on these may get past it
     percentages: bool = False  # whether values up to 100 suggest percentages
     error: type[CalibError] = InputError
+    advice_for_nulls: str | None = None
+    of_one: "Callable[[list[Column]], Rule] | None" = None  # if it stands for the same rule on each of its columns
+
+
+def one_by_one(rules: Sequence[Rule]) -> list[Rule]:
+    """The same rules as messages need them, each about the very column that breaks it."""
+    parts = []
+    for rule in rules:
+        if rule.of_one is None:
+            parts.append(rule)
+        else:
+            parts += [rule.of_one([column]) for column in rule.columns]
+    return parts
 
 
 def as_schema(rules: Sequence[Rule]) -> "Schema":
@@ -64,18 +78,21 @@ def _about(column: Column, must: str, holds: pl.Expr, advice: str, *, percentage
     return Rule(claim, holds, advice, example=column.values, columns=[column], percentages=percentages)
 
 
-def probabilities(column: Column, *, nullable: bool) -> Rule:
-    holds = is_probability(column.floats)
-    advice = "Fix or drop those rows; a missing value must be null, not NaN."
+def probabilities(columns: Sequence[Column], *, nullable: bool, advice_for_nulls: str | None = None) -> Rule:
+    holds = is_probability(each_as_floats(columns))
     if not nullable:
         holds = holds.fill_null(False)
-        advice = FIX_OR_DROP
-    return _about(column, "hold probabilities from 0 to 1", holds, advice, percentages=True)
+    advice = "Fix or drop those rows; a missing value must be null, not NaN."
+    rule = _about(columns[0], "hold probabilities from 0 to 1", holds, advice, percentages=True)
+    if len(columns) == 1:
+        return replace(rule, advice_for_nulls=advice_for_nulls)
+    of_one = partial(probabilities, nullable=nullable, advice_for_nulls=advice_for_nulls)
+    return replace(rule, holds=pl.all_horizontal(holds), columns=columns, of_one=of_one)
 
 
 def sum_to_one(columns: Sequence[Column], *, hint: str = "") -> Rule:
     slack = float(rounding(len(columns)))
-    total = pl.sum_horizontal([column.floats for column in columns], ignore_nulls=False)
+    total = pl.sum_horizontal(each_as_floats(columns), ignore_nulls=False)
     return Rule(
         claim=f"Columns {listing(names_of(columns))} must sum to 1 in each row, within {slack:.3g}",
         holds=total.is_between(1 - slack, 1 + slack),
@@ -89,8 +106,11 @@ def weights(column: Column) -> Rule:
     return _about(column, "hold finite weights of 0 or more", is_size(column.floats), FIX_OR_DROP)
 
 
-def target_values(column: Column) -> Rule:
-    return _about(column, "hold finite targets of 0 or more", is_size(column.floats), "Fix those targets.")
+def target_values(column: Column, *, nullable: bool = False) -> Rule:
+    holds = is_size(column.floats)
+    if nullable:
+        holds |= column.values.is_null()
+    return _about(column, "hold finite targets of 0 or more", holds, "Fix those targets.")
 
 
 def binary_outcome(column: Column) -> Rule:

@@ -8,7 +8,7 @@ from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.errors import InfeasibleError
 from polars_calib.keys import describe
 from polars_calib.solver import kernels, newton
-from polars_calib.solver.balancing import Balanced, Balancing, Curvature
+from polars_calib.solver.balancing import Balanced, Balancing, Curvature, OutOfReach
 from polars_calib.solver.design import Design, Levels
 from polars_calib.solver.kernels import Factors
 from polars_calib.solver.rows import Rows
@@ -18,12 +18,11 @@ MOST_DENSE_ENTRIES = 10_000_000
 FEW_CLASSES = 4  # whose Hessians are formed for any number of cells
 SAMPLE_TOLERANCE = 1e-4
 SAMPLE_PASSES = 12
+LIFT_ZEROS = "A probability of 0 stays 0: lift such values with `floor=`, or change the targets."
 
 
 class ClassShifts(Balancing):
     """Minimises sum_i w_i log sum_k m_ik exp(s_k) - sum_j T_j s_j, whose gradient is the sums minus the totals."""
-
-    advice = "A probability of 0 stays 0: lift such values with `floor=`, or change the targets."
 
     def __init__(self, rows: Rows, design: Design, totals: Array, labels: list[str], tol: float) -> None:
         super().__init__(design, totals)
@@ -92,15 +91,20 @@ class ClassShifts(Balancing):
         sums = self._rows.sum(kernel, active[self.cell_owner])
         stranded = sums.pop("stranded", np.zeros(0))
         if stranded.any():
-            cells = np.flatnonzero(stranded)
-            zero = np.flatnonzero(self.design.spread(x)[:, cells[0]] == -np.inf)
-            raise InfeasibleError(
-                f"In {describe(self.design.cells, cells)}, the target of {self._name(zero)} is 0, but rows of weight "
-                f"{stranded[cells[0]]:.6g} allow no other class. {self.advice}"
-            )
+            raise self._stranded(x, stranded)
         if kind == "pairs":
             sums["pairs"] = np.concatenate([sums.pop(f"pairs{j}") for j in range(len(x) - 1)])
         return sums
+
+    def _stranded(self, x: Array, weight: Array) -> OutOfReach:
+        cells = np.flatnonzero(weight)
+        zero = np.flatnonzero(self.design.spread(x)[:, cells[0]] == -np.inf)
+        to_blame = (self.design.gather(weight) > 0) & (self.totals == 0).any(axis=0)
+        return OutOfReach(
+            f"In {describe(self.design.cells, cells)}, the target of {self._name(zero)} is 0, but rows of weight "
+            f"{weight[cells[0]]:.6g} allow no other class. {LIFT_ZEROS}",
+            np.flatnonzero(to_blame),
+        )
 
     def curvature(self, x: Array, sums: Sums) -> Curvature:
         if not self.exact_curvature:
@@ -131,6 +135,18 @@ class ClassShifts(Balancing):
     def most(self, direction: Array, active: Array) -> Array:
         return self._rows.sum(partial(kernels.add_best, direction), active[self.cell_owner])["best"]
 
+    def advice(self, direction: Array, involved: Array) -> str:
+        """Zeros are to blame if they hold the rows back, and the totals ask for no more than rows without any give."""
+        by_cell = self.design.spread(np.where(self.totals == 0, -np.inf, direction))
+        weight = self._rows.sums["weight"]
+        without_zeros = sum_by(self.cell_owner, np.where(weight > 0, by_cell.max(axis=0), 0) * weight, self.size)
+        with_zeros = sum_by(self.cell_owner, self.most(by_cell, involved), self.size)
+        noise = 1e-11 * self.total(np.abs(self.scale * direction))
+        to_blame = (with_zeros < without_zeros - noise) & (self.total(self.scale * direction) < without_zeros + noise)
+        if to_blame[involved].all():
+            return LIFT_ZEROS
+        return "Change the targets, or merge levels."
+
     def check(self, x: Array, step: Array, active: Array) -> None:
         self._check_sets(x, active)
         if not self.design.single:
@@ -156,17 +172,18 @@ class ClassShifts(Balancing):
             if short.any():
                 raise self._shortfall(margin, short, order, asked, given)
 
-    def _shortfall(self, margin: Levels, short: Array, order: Array, asked: Array, given: Array) -> InfeasibleError:
+    def _shortfall(self, margin: Levels, short: Array, order: Array, asked: Array, given: Array) -> OutOfReach:
         levels = np.flatnonzero(short.any(axis=0))
         level = levels[0]
         top = slice(np.argmax(short[:, level]) + 1)
         weight = given[:, level].sum()
         others = f" The same holds for {describe(margin.keys, levels[1:])}." if len(levels) > 1 else ""
-        return InfeasibleError(
+        return OutOfReach(
             f"In {describe(margin.keys, levels[:1])}, the targets ask for "
             f"{asked[top, level].sum() / weight:.10g} of the "
             f"weight in {self._name(order[top, level])}, but the rows that allow that hold only "
-            f"{given[top, level].sum() / weight:.10g}.{others} {self.advice}"
+            f"{given[top, level].sum() / weight:.10g}.{others} {LIFT_ZEROS}",
+            margin.span.start + levels,
         )
 
     def _name(self, classes: Array) -> str:

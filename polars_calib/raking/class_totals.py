@@ -1,6 +1,7 @@
 """Turns shares, totals and ratios into the weighted sum that each class must reach in each level."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -20,41 +21,90 @@ from polars_calib.text import listing
 SAME = 1e-6  # margins this close differ only by the precision in which their targets were stored
 
 
-def shares_of(target: Target, values: Array, weight: Array, keys: pl.DataFrame, *, complete: bool) -> Array:
-    """Checked shares, of the target's columns by levels. `complete` says that every class has a target."""
-    total = values.sum(axis=0)
-    whole = weight if target.kind == "totals" else np.ones(len(weight))
-    valid, must, advice = _expected_sum(target.kind, total, whole, classes=len(values), complete=complete)
-    matters = (weight > 0) | (target.kind == "totals")
-    wrong = np.flatnonzero(~valid & ~np.isnan(total) & matters)
-    if len(wrong):
-        found = f"{total[wrong[0]]:.10g}"
-        if target.kind == "totals":
-            found += f" against a weight of {whole[wrong[0]]:.10g}"
-        raise InputError(
-            f"The {target.kind} for {listing(target.columns)} must {must}, but in {describe(keys, wrong)} they sum to "
-            f"{found}. {advice}"
+@dataclass(frozen=True)
+class Sum:
+    """The sum of each level's targets, and whether it is what their kind demands."""
+
+    target: Target
+    values: Array  # the target's columns by levels, with NaN where there is none
+    weight: Array
+    _: KW_ONLY
+    complete: bool  # whether the target has a column for every class
+
+    @cached_property
+    def total(self) -> Array:
+        return np.where(np.isnan(self.values).all(axis=0), np.nan, np.nansum(self.values, axis=0))
+
+    @cached_property
+    def _covers_all(self) -> Array:
+        return np.asarray(self.complete & ~np.isnan(self.values).any(axis=0))
+
+    @property
+    def _whole(self) -> Array:
+        return self.weight if self.target.kind == "totals" else np.ones(len(self.weight))
+
+    @cached_property
+    def wrong(self) -> Array:
+        kind, total, classes = self.target.kind, self.total, len(self.values)
+        if kind == "ratios":
+            valid = total > 0
+        elif kind == "totals":
+            valid = np.where(self._covers_all, agree(total, self.weight, classes), total <= self.weight * (1 + CLIP))
+        else:
+            slack = CLIP if classes == 1 else rounding(classes)
+            valid = (total <= 1 + slack) & (~self._covers_all | (total >= 1 - slack))
+        matters = (self.weight > 0) | (kind == "totals")
+        return np.asarray(~valid & ~np.isnan(total) & matters)
+
+    @property
+    def out_of_reach(self) -> Array:
+        """Wrong sums that real counts can have. Shares of all classes that miss 1 are a mistake instead."""
+        is_mistake = (self.target.kind == "shares") & self._covers_all & (self.total > 0)
+        return np.asarray(self.wrong & ~is_mistake)
+
+    @property
+    def shares(self) -> Array:
+        return divide(self.values, np.where(self._covers_all, self.total, np.maximum(self.total, self._whole)))
+
+    def complaint(self, keys: pl.DataFrame, wrong: Array) -> str:
+        levels = np.flatnonzero(wrong)
+        first = levels[0]
+        must, advice = _demand(self.target.kind, covers_all=bool(self._covers_all[first]))
+        if self.total[first] == 0:
+            advice = 'To take counts that are all 0 for no target, pass `missing="keep"`.'
+        found = f"{self.total[first]:.10g}"
+        if self.target.kind == "totals":
+            found += f" against a weight of {self.weight[first]:.10g}"
+        return (
+            f"The {self.target.kind} for {listing(self.target.columns)} must {must}, but in {describe(keys, levels)} "
+            f"they sum to {found}. {advice}"
         )
-    if complete:
-        return divide(values, total)
-    return divide(values, np.maximum(total, whole))
 
 
-def _expected_sum(kind: str, total: Array, whole: Array, *, classes: int, complete: bool) -> tuple[Array, str, str]:
-    """Which levels' targets have the sum that they should, what that is, and what to do if not."""
+def _demand(kind: str, *, covers_all: bool) -> tuple[str, str]:
+    """What the sum must be, and what to do if it is not."""
     fix = "Fix those targets."
     use_ratios = 'For counts or percentages of which only the proportions matter, pass kind="ratios".'
     if kind == "ratios":
-        return total > 0, "sum to more than 0", fix
-    if kind == "totals" and complete:
-        return agree(total, whole, classes), "sum to the weight of the rows", use_ratios
+        return "sum to more than 0", fix
+    if kind == "totals" and covers_all:
+        return "sum to the weight of the rows", use_ratios
     if kind == "totals":
-        return total <= whole * (1 + CLIP), "sum to at most the weight of the rows", fix
-    if complete:
-        return np.abs(total - 1) <= rounding(classes), "sum to 1", use_ratios
-    slack = CLIP if classes == 1 else rounding(classes)
-    use_fractions = 'Give shares as fractions, not percentages, and counts with kind="totals".'
-    return total <= 1 + slack, "sum to at most 1", use_fractions
+        return "sum to at most the weight of the rows", fix
+    if covers_all:
+        return "sum to 1", use_ratios
+    return "sum to at most 1", 'Give shares as fractions, not percentages, and counts with kind="totals".'
+
+
+def with_rest_shared(totals: Array, before: Array, weight: Array) -> Array:
+    """Classes without a target share what is left, in the proportions that they had. Without any, they share evenly."""
+    unknown = np.isnan(totals) & ~np.isnan(totals).all(axis=0)
+    if not unknown.any():
+        return totals
+    had = np.where(unknown, before, 0)
+    had = np.where(had.any(axis=0), had, unknown)
+    left = np.maximum(weight - np.nansum(totals, axis=0), 0)
+    return np.where(unknown, left * divide(had, had.sum(axis=0)), totals)
 
 
 def fill_implied(shares: Array) -> None:

@@ -12,6 +12,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import hidden
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, names_of, require_room, schema_of
+from polars_calib.inputs.options import require_between
 from polars_calib.streaming.passes import GROUP, Grouped, Selection, with_keys
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.threads import in_threads
@@ -21,18 +22,24 @@ MOST_ROWS = 2**31 - 1
 MERGED_ROWS = 1 << 20  # by one thread at a time
 
 
-def rank_flips(source: Source, before: Sequence[Column], after: Sequence[Column], by: Sequence[Column]) -> Any:
+def rank_flips(
+    source: Source, before: Sequence[Column], after: Sequence[Column], by: Sequence[Column], top: int | None
+) -> Any:
     if not before or len(before) != len(after):
         raise InputError("`before` and `after` must be two columns, or two equally long lists of columns.")
-    require_room(by, RESULTS)
+    results = RESULTS
+    if top is not None:
+        require_between(top, "top", 1, MOST_ROWS, whole=True)
+        results = RESULTS | {"replaced": pl.Int64()}
+    require_room(by, results)
     columns = {hidden(f"before {place}"): column.values for place, column in enumerate(before)}
     columns |= {hidden(f"after {place}"): column.values for place, column in enumerate(after)}
     ranked = [*before, *after]
     selection = Selection(by=by, inputs=ranked, rules=[rules.orderable(column) for column in ranked], columns=columns)
-    return source.summary_of_rows(selection, partial(_count, names_of(before)), schema_of(by) | RESULTS)
+    return source.summary_of_rows(selection, partial(_count, names_of(before), top), schema_of(by) | results)
 
 
-def _count(names: Sequence[str], grouped: Grouped[pl.DataFrame]) -> pl.DataFrame:
+def _count(names: Sequence[str], top: int | None, grouped: Grouped[pl.DataFrame]) -> pl.DataFrame:
     rows, groups = grouped.result, grouped.keys.height
     if rows.height > MOST_ROWS:
         raise InputError(f"`rank_flips` takes up to {MOST_ROWS:,} rows, not {rows.height:,}. Use a sample.")
@@ -43,11 +50,26 @@ def _count(names: Sequence[str], grouped: Grouped[pl.DataFrame]) -> pl.DataFrame
         ranked = rows.select(
             pl.col(GROUP).cast(pl.UInt32), before=hidden(f"before {place}"), after=hidden(f"after {place}")
         )
-        running = np.append(0, np.cumsum(_inversions(_permutation(ranked, groups))))
-        flipped = np.diff(running[np.cumsum(sizes)], prepend=0)
+        permutation = _permutation(ranked, groups)
+        flipped = _sum_runs(_inversions(permutation), sizes)
         columns = [np.arange(groups), [name] * groups, pairs, flipped, divide(flipped, pairs)]
-        parts.append(pl.DataFrame(columns, schema={GROUP: pl.Int64, **RESULTS}, orient="col", nan_to_null=True))
+        part = pl.DataFrame(columns, schema={GROUP: pl.Int64, **RESULTS}, orient="col", nan_to_null=True)
+        if top is not None:
+            part = part.with_columns(replaced=pl.Series(_replaced(permutation, sizes, int(top)), dtype=pl.Int64))
+        parts.append(part)
     return with_keys(grouped.keys, pl.concat(parts))
+
+
+def _sum_runs(counts: Array, sizes: Array) -> Array:
+    running = np.append(0, np.cumsum(counts))
+    return np.diff(running[np.cumsum(sizes)], prepend=0)
+
+
+def _replaced(permutation: Array, sizes: Array, top: int) -> Array:
+    """Each group's highest rows come last, in the order before and in the order after."""
+    first_of_top = np.repeat(np.cumsum(sizes) - top, sizes)
+    newcomers = (np.arange(len(permutation)) >= first_of_top) & (permutation < first_of_top)
+    return _sum_runs(newcomers, sizes)
 
 
 def _permutation(rows: pl.DataFrame, groups: int) -> Array:

@@ -1,23 +1,30 @@
-"""A solved rake, and the two things made from it: the table for its own rows, and a fit to keep."""
+"""A solved rake, and what is made from it: the table for its own rows, a fit to keep, and a line for the log."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, divide, times
+from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.frames import select
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, formulas_of, names_of
 from polars_calib.keys import keyed_table, sort_order
-from polars_calib.raking.shifting import shift_columns
+from polars_calib.raking.forms import Form, Solved
+from polars_calib.raking.goals import Goals, Status
 from polars_calib.solver.design import Design
-from polars_calib.storage.fits import FitRecord, Unmatched
+from polars_calib.storage.fits import FitRecord, status_name
+from polars_calib.streaming.passes import log
 from polars_calib.streaming.transforms import Fitted, result_name
+from polars_calib.text import counted
 
 CHECKED_CLASSES = 8  # each result depends on all classes, so a few of them show any change
+_REASONS = {
+    Status.NO_TARGET: "for want of a target",
+    Status.NO_WEIGHT: "for want of weight",
+    Status.UNREACHABLE: "as out of reach",
+}
 
 
 def share_columns(targeted: Sequence[str]) -> list[str]:
@@ -31,86 +38,107 @@ def _checksum_factors(targeted: int) -> Array:
 def row_checksum(classes: Classes, targeted: int) -> pl.Expr:
     terms = [pl.col(result_name(place)) * factor for place, factor in enumerate(_checksum_factors(targeted))]
     weight = None if classes.weight is None else classes.weight.floats
-    return times(pl.sum_horizontal(terms), weight)
+    checksum = times(pl.sum_horizontal(terms), weight)
+    if classes.nullable:
+        return pl.when(~classes.is_missing).then(checksum)
+    return checksum
 
 
 @dataclass(frozen=True, kw_only=True)
 class Raked:
-    classes: Classes
+    form: Form
+    keep_order: bool | str
     by: list[Column]
     targeted: int  # how many of the first class columns have targets
     design: Design
-    # By cell:
-    rows: Array
-    weight: Array
-    before: Array  # the sums of the solver's classes
-    after: Array
-    # By level:
-    matched: Array
-    totals: Array  # of the solver's classes
-    shifts: Array
+    sums: Sums  # of the survey, by cell
+    goals: Goals
+    solved: Solved
 
-    @cached_property
+    @property
+    def _raked(self) -> Array:
+        return np.asarray(self.goals.status == Status.RAKED)
+
+    @property
     def _idle(self) -> Array:
-        return np.asarray(np.isnan(self.totals).all(axis=0))
+        """The cells that no margin moves."""
+        return np.asarray(self.design.spread(self._raked) == 0)
 
-    @cached_property
-    def _column_shifts(self) -> Array:
-        """The shift of each class column: against the pooled rest where there is one, else around 0."""
-        shifts, columns = self.shifts, len(self.classes.columns)
-        if self.classes.binary:
-            return shifts[:1] - shifts[1:]
-        finite = np.isfinite(shifts)
-        origin = divide(np.where(finite, shifts, 0).sum(axis=0), finite.sum(axis=0), 0)
-        if columns > self.targeted:
-            origin = np.where(finite[-1], shifts[-1], origin)
-        return (shifts - origin)[np.minimum(np.arange(columns), len(shifts) - 1)]
+    @property
+    def _missing(self) -> Array:
+        return self.sums.get("missing", np.zeros_like(self.sums["rows"]))
 
     @np.errstate(invalid="ignore")
     def fitted(self) -> Fitted:
         """For the `FittedTransform`."""
-        idle = self.design.spread(~self._idle) == 0
-        shifts = np.where(idle, np.nan, self.design.spread(np.where(self._idle, 0, self._column_shifts)))
+        parameters = self.design.spread(np.where(self._raked, self.solved.parameters, 0))
         factors = _checksum_factors(self.targeted)
-        checksum = np.where(idle, np.nan, np.dot(factors, self.after[: len(factors)]))
-        return Fitted(keys=self.design.cells, values=shift_columns(shifts), rows=self.rows, checksum=checksum)
+        return Fitted(
+            keys=self.design.cells,
+            values=self.form.table(np.where(self._idle, np.nan, parameters)),
+            rows=self.sums["rows"] + self._missing,
+            checksum=np.where(self._idle, np.nan, np.dot(factors, self.solved.after[: len(factors)])),
+        )
+
+    def log_skipped(self) -> None:
+        rows = self.design.gather(self.sums["rows"])
+        parts = []
+        for status, reason in _REASONS.items():
+            skipped = rows[(self.goals.status == status) & (rows > 0)]
+            if len(skipped):
+                parts.append(f"{counted(len(skipped), 'group')} with {counted(int(skipped.sum()), 'row')} {reason}")
+        if self._missing.any():
+            parts.append(f"{counted(int(self._missing.sum()), 'row')} without a prediction")
+        if parts:
+            opening = "Left unchanged" if self.design.single else "Left out of a margin"
+            log.warning("%s: %s.", opening, "; ".join(parts))
 
     def record(self) -> FitRecord:
-        columns = names_of(self.classes.columns)
-        weight, before, after = map(self.design.gather, (self.weight, self.before, self.after))
-        shares = divide(np.stack([before, after, self.totals], axis=1)[: self.targeted], weight)
-        names = share_columns(columns[: self.targeted])
-        gaps = np.where(self.totals > 0, divide(np.abs(after - self.totals), self.totals, 0), 0)
+        classes = self.form.classes
+        parameters = np.where(self._raked, self.solved.parameters, np.nan)
+        return FitRecord(
+            method="rake",
+            columns=names_of(classes.columns),
+            margins=[levels.keys.columns for levels in self.design.margins],
+            table=self._by_level(dict(zip(self.form.parameters, parameters, strict=True)), self.goals.listed),
+            diagnostics=self._by_level(self._diagnostics(), np.ones(self.design.size, bool)),
+            floor=classes.floor,
+            keep_order=self.keep_order,
+            formulas=formulas_of([*classes.columns, *self.by]),
+        )
+
+    def _diagnostics(self) -> dict[str, Array]:
+        gather, totals = self.design.gather, self.goals.totals
+        before = self.form.before(self.sums)
+        after = gather(np.where(self._idle, before, self.solved.after))
+        weight = gather(self.sums["weight"])
+        shares = divide(np.stack([gather(before), after, totals], axis=1)[: self.targeted], weight)
+        names = share_columns(names_of(self.form.classes.columns[: self.targeted]))
+        gaps = np.where(totals > 0, divide(np.abs(after - totals), totals, 0), 0)
         diagnostics = {
-            "rows": self.design.gather(self.rows).astype(np.int64),
+            "rows": gather(self.sums["rows"]).astype(np.int64),
             "weight": weight,
             **dict(zip(names, shares.reshape(len(names), -1), strict=True)),
             "gap": gaps.max(axis=0),
+            status_name(names_of(self.by)): self.goals.status,
         }
-        shifts = np.where(self._idle, np.nan, self._column_shifts)
-        return FitRecord(
-            method="rake",
-            columns=columns,
-            margins=[levels.keys.columns for levels in self.design.margins],
-            table=self._by_level(dict(zip(columns, shifts, strict=True))),
-            diagnostics=self._by_level(diagnostics),
-            floor=self.classes.floor,
-            formulas=formulas_of([*self.classes.columns, *self.by]),
-            unmatched=self._unmatched(),
-        )
+        if self.form.classes.nullable:
+            diagnostics["n_missing"] = gather(self._missing).astype(np.int64)
+        return diagnostics
 
-    def _unmatched(self) -> Unmatched:
-        rows = self.rows[self.design.spread(self.matched * 1.0) == 0]
-        return Unmatched(groups=int(np.count_nonzero(rows)), rows=int(rows.sum()))
-
-    def _by_level(self, columns: dict[str, Array]) -> pl.DataFrame:
-        """One row for each level with a target. Several margins stand one below another, numbered in `margin`."""
+    def _by_level(self, columns: dict[str, Array], shown: Array) -> pl.DataFrame:
+        """One row for each level that is shown. Several margins stand one below another, numbered in `margin`."""
         parts = []
         for place, levels in enumerate(self.design.margins):
             order = sort_order(levels.keys)
-            order = order[self.matched[levels.span][order]]
-            own = {name: values[levels.span][order] for name, values in columns.items()}
+            order = order[shown[levels.span][order]]
+            own = {name: self._column(values, levels.span.start + order) for name, values in columns.items()}
             if self.design.single:
                 return keyed_table(levels.keys, order, own)
             parts.append(keyed_table(levels.keys, order, {"margin": np.full(len(order), place), **own}))
         return select(pl.concat(parts, how="diagonal"), ["margin", *self.design.cells.columns, *columns])
+
+    def _column(self, values: Array, levels: Array) -> Array | pl.Series:
+        if values is self.goals.status:
+            return pl.Series([status.text for status in Status]).gather(values[levels])
+        return values[levels]

@@ -114,7 +114,7 @@ class _Applying:
 
     def __call__(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         found = pl.col(_GROUP).is_not_null()
-        checks = [rules.probabilities(column, nullable=True) for column in self.columns]
+        checks = [rules.probabilities(self.columns, nullable=True)]
         if len(self.columns) > 1:
             checks.append(rules.sum_to_one(self.columns))
         if self.unmatched == "raise":
@@ -141,4 +141,9 @@ def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: s
         curve = _temperature if fit.method == "temperature" else partial(_logistic, fit.method)
     table = stored_table(keys, by, frame_of(values))
     compute = _Applying(columns=columns, by=by, table=table, curve=curve, unmatched=unmatched)
-    return Transform(inputs=[*columns, *by], outputs=output_names(schema, columns, suffix), compute=compute)
+    skips = {}
+    if unmatched == "keep":
+        skips["in groups that the fit lacks"] = pl.col(_GROUP).is_null()
+    return Transform(
+        inputs=[*columns, *by], outputs=output_names(schema, columns, suffix), compute=compute, skips=skips
+    )

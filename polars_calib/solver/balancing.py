@@ -24,6 +24,14 @@ def agree(first: Array, second: Array, count: Array | int) -> Array:
     return np.abs(first - second) <= np.maximum(by_unit, 1e-3 * larger)
 
 
+class OutOfReach(InfeasibleError):
+    """The targets of some levels cannot be met, whatever the other levels ask."""
+
+    def __init__(self, message: str, levels: Array) -> None:
+        super().__init__(message)
+        self.levels = levels
+
+
 class Balanced(NamedTuple):
     shifts: Array
     sums: Array  # by cell
@@ -43,8 +51,6 @@ class Curvature(NamedTuple):
 class Balancing(newton.Problem):
     """Totals are variables by levels. NaN means no target, and that shift stays 0."""
 
-    advice: str  # the way out when the totals are out of reach
-
     def __init__(self, design: Design, totals: Array) -> None:
         self.design = design
         self.totals = totals
@@ -62,6 +68,10 @@ class Balancing(newton.Problem):
     @abstractmethod
     def most(self, direction: Array, active: Array) -> Array:
         """For each cell, the most that its sums times `direction` could ever be."""
+
+    @abstractmethod
+    def advice(self, direction: Array, involved: Array) -> str:
+        """The way out, when the totals of these problems ask for too much in this direction."""
 
     def scaling(self, sums: Array) -> Array:
         """The shifts of one step of iterative proportional fitting, from the sums by level."""
@@ -121,15 +131,17 @@ class Balancing(newton.Problem):
             given = sum_by(self.cell_owner, self.most(by_cell, active), self.size)
             proven = active & (self.total(asked) - given > 1e-11 * self.total(np.abs(asked)))
             if proven.any():
-                raise self._conflict(proven[self.owner], direction)
+                raise self._conflict(proven, direction)
 
-    def _conflict(self, involved: Array, direction: Array) -> InfeasibleError:
+    def _conflict(self, proven: Array, direction: Array) -> InfeasibleError:
+        involved = proven[self.owner]
         levels = np.flatnonzero(involved)
         if not self.design.single:  # then name the level of each margin that pulls hardest
             pull = np.where(involved, np.abs(direction).max(axis=0), -1)
             levels = np.array([margin.span.start + np.argmax(pull[margin.span]) for margin in self.design.margins])
         where = self.design.describe(levels)
-        return InfeasibleError(f"The targets cannot all be met together. The conflict involves {where}. {self.advice}")
+        advice = self.advice(direction, proven)
+        return InfeasibleError(f"The targets cannot all be met together. The conflict involves {where}. {advice}")
 
     def persevere(self) -> None:
         """Slow progress means badly scaled steps. From here on, solve for them exactly if that is affordable."""
@@ -149,7 +161,7 @@ class Balancing(newton.Problem):
             raise ConvergenceError(
                 f"After {QUICK_PASSES + newton.MOST_PASSES} passes, {where} is still {solution.gap.max():.2g} from its "
                 f"targets, relative to them, and `tol` is {tol:g}. They may be at the very edge of what can be "
-                f"reached. Raise `tol`. {self.advice}"
+                f"reached. Raise `tol`. {self.advice(np.where(self.free, solution.x, 0), failed)}"
             )
         return Balanced(solution.x, solution.sums["sums"])
 

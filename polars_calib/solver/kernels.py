@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polars_calib.arrays import Array, times
+from polars_calib.arrays import Array, divide, times
 from polars_calib.solver.rows import Block
 from polars_calib.streaming.totals import Totals
 
@@ -46,6 +46,30 @@ def unnormalised(block: Block, factors: Factors) -> tuple[Array, Array]:
             np.exp(below_zero(np.log(block.values) + block.per_row(factors.log)), out=q)
         total = q.sum(axis=0)
     return q, total
+
+
+def normalised(block: Block, factors: Factors) -> tuple[Array, Array]:
+    """Shifted probabilities, and the row sums by which they were divided. The block's values may be overwritten."""
+    if block.cells is None:
+        total = np.dot(factors.linear[:, 0], block.values)
+        if total.min(initial=1) >= SAFE:
+            inverse = 1 / total
+            for values, factor in zip(block.values, factors.linear[:, 0], strict=True):
+                values *= factor * inverse
+            return block.values, total
+    q, total = unnormalised(block, factors)
+    q /= total
+    return q, total
+
+
+def last_class(block: Block, factors: Factors) -> Array:
+    """That class's shifted probability, or 0 where the shifts rule a row out."""
+    if block.cells is None:
+        total = np.dot(factors.linear[:, 0] / max(factors.linear[-1, 0], SAFE), block.values)
+        if min(total.min(initial=1), factors.linear[-1, 0]) >= SAFE:
+            return np.divide(block.values[-1], total, out=total)
+    q, total = unnormalised(block, factors)
+    return divide(q[-1], total, 0)
 
 
 class _Shifted:

@@ -25,6 +25,7 @@ from polars_calib.streaming.totals import Totals
 from polars_calib.streaming.transforms import join_table
 
 WEIGHT = hidden("weight")
+MISSING = hidden("missing")
 _CELL = hidden("cell")
 
 # A sample tells the solver where to start. It pays only where every cell is large.
@@ -60,28 +61,34 @@ class Block(NamedTuple):
 
 
 Kernel = Callable[[Block, Totals, int], None]  # adds a block's sums, given the number of cells
+Change = Callable[[Block], Block]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
     """How rows become blocks, and what the first pass adds up."""
 
-    selection: Selection  # its columns are the variables and, if there is one, `WEIGHT`
+    selection: Selection  # its columns are the variables, and perhaps `WEIGHT` and the flag of `MISSING` rows
     survey: Kernel
+    prepare: Callable[[Array], Array] = np.asarray  # from those variables to a block's values
 
     @property
     def variables(self) -> list[str]:
-        return [name for name in self.selection.columns if name != WEIGHT]
+        return [name for name in self.selection.columns if name not in (WEIGHT, MISSING)]
 
     def blocks(self, batch: pl.DataFrame, cells: Array | None) -> Iterator[Block]:
         """Fewer rows for wide matrices, but enough to outweigh the cost of visiting each column."""
+        missing = batch.get_column(MISSING, default=None)
+        if missing is not None and missing.any():
+            batch = batch.filter(~missing)
+            cells = None if cells is None else cells[~missing.to_numpy()]
         variables = select(batch, self.variables)
         weight = batch.get_column(WEIGHT, default=None)
         step = max(4 * passes.BATCH_ROWS // variables.width, passes.BATCH_ROWS // 32)
         for start in range(0, batch.height, step):
             rows = slice(start, start + step)
             yield Block(
-                values=variables[rows].to_numpy(order="fortran").T,
+                values=self.prepare(variables[rows].to_numpy(order="fortran").T),
                 weight=None if weight is None else weight[rows].to_numpy(),
                 cells=None if cells is None else cells[rows],
             )
@@ -128,6 +135,10 @@ def _take_stock(kernel: Kernel, block: Block, totals: Totals, size: int) -> None
         totals.merge("rows", np.array([block.height]))
     else:
         totals.add("rows", block.cells, None, size)
+    _weigh(kernel, block, totals, size)
+
+
+def _weigh(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
     if block.weight is not None:
         totals.add("weight", block.cells, block.weight, size)
     kernel(block, totals, size)
@@ -142,13 +153,15 @@ class _Survey:
         self._totals = Totals()
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        if MISSING in self._reading.selection.columns:
+            self._totals.add("missing", groups, batch[MISSING].to_numpy() * 1.0, count)
         for block in self._reading.blocks(batch, groups):
             _take_stock(self._reading.survey, block, self._totals, count)
             if self._kept is not None:
                 self._kept.append(block, count)
 
     def result(self, count: int) -> Sums:
-        nothing = Block(np.zeros((len(self._reading.variables), 0)), None, np.zeros(0, np.intp))
+        nothing = Block(self._reading.prepare(np.zeros((len(self._reading.variables), 0))), None, np.zeros(0, np.intp))
         _take_stock(self._reading.survey, nothing, self._totals, count)  # so that there is every sum without any row
         return self._totals.result(count)
 
@@ -162,12 +175,17 @@ class Rows:
     """Surveyed rows, ready for more passes."""
 
     def __init__(
-        self, survey: Grouped[Sums], run: Callable[[Kernel, Array | None], Sums], kept: _Blocks | None = None
+        self,
+        survey: Grouped[Sums],
+        run: Callable[[Kernel, Array | None], Sums],
+        kept: _Blocks | None = None,
+        change: Change | None = None,
     ) -> None:
         self.keys = survey.keys  # of each cell
         self.sums = {"weight": survey.result["rows"]} | survey.result  # `rows`, `weight` and the survey's own
         self._run = run
         self._kept = kept
+        self._change = change  # what a view makes of the kept blocks
         require_finite_weight(self.sums["weight"])
 
     @classmethod
@@ -180,6 +198,22 @@ class Rows:
             return totals.result(keys.height)
 
         return cls(Grouped(keys, run(partial(_take_stock, survey), None)), run)
+
+    def view(self, change: Change, survey: Kernel) -> "Rows":
+        """The rows as `change` makes them from each block. It works anew in each pass, so no more is kept."""
+        run = partial(_run_changed, self._run, change)
+        return Rows(
+            Grouped(self.keys, run(partial(_weigh, survey), None) | {"rows": self.sums["rows"]}),
+            run,
+            self._kept,
+            change,
+        )
+
+    def part(self, variables: slice) -> "Rows":
+        """A view of some of the variables, whose `sums` are known already."""
+        change = partial(_part_of, variables)
+        sums = self.sums | {"sums": self.sums["sums"][variables]}
+        return Rows(Grouped(self.keys, sums), partial(_run_changed, self._run, change), self._kept, change)
 
     def sum(self, kernel: Kernel, active: Array | None = None) -> Sums:
         """One pass. The sums of cells that are not `active` may be left at 0."""
@@ -204,18 +238,33 @@ class Rows:
             None if arrays[0] is None else np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)
         )
         assert values is not None
-        return Rows.of(Block(values, weight, cells), self.keys, survey)
+        block = Block(values, weight, cells)
+        return Rows.of(block if self._change is None else self._change(block), self.keys, survey)
+
+
+def _part_of(variables: slice, block: Block) -> Block:
+    return block._replace(values=block.values[variables])
+
+
+def _run_changed(
+    run: Callable[[Kernel, Array | None], Sums], change: Change, kernel: Kernel, active: Array | None
+) -> Sums:
+    return run(partial(_visit_changed, change, kernel), active)
+
+
+def _visit_changed(change: Change, kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
+    kernel(change(block), totals, size)
 
 
 @contextmanager
-def hold(source: Source, reading: Reading) -> Iterator[Rows]:
-    """Survey the rows, and keep them at hand for more passes."""
+def hold(source: Source, reading: Reading, *, again: bool = True) -> Iterator[Rows]:
+    """Survey the rows and, if they will be needed `again`, keep them at hand."""
     if not isinstance(source, Local):
         yield _Rereading(source, reading).rows
         return
     with closing(_Blocks(source.memory)) as kept:
         with one_blas_thread():
-            survey = source.feed(reading.selection, partial(_Survey, reading, kept))
+            survey = source.feed(reading.selection, partial(_Survey, reading, kept if again else None))
         yield Rows(survey, partial(kept.sum, survey.keys.height), kept)
 
 

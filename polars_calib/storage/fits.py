@@ -4,10 +4,10 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import polars as pl
 
@@ -25,9 +25,12 @@ _DIAGNOSTICS_BYTES = "polars_calib.diagnostics_bytes"  # format 2 keeps them jus
 _TRAILER_BYTES = 8  # a Parquet file ends with its footer's length and "PAR1"
 
 
-class Unmatched(NamedTuple):
-    groups: int
-    rows: int
+def status_name(keys: Collection[str]) -> str:
+    """The diagnostics' column, which gives way to a key of that name."""
+    name = "status"
+    while name in keys:
+        name += "_"
+    return name
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +43,8 @@ class FitRecord:
     table: pl.DataFrame  # the keys and the fitted values
     diagnostics: pl.DataFrame = field(repr=False)
     floor: float = 0.0
+    keep_order: bool | str = False
     formulas: Mapping[str, Formula] = field(default_factory=dict, repr=False)  # of computed columns; never stored
-    unmatched: Unmatched | None = None  # what a rake left unchanged for want of a target; never stored
 
     def find_numbers(self, schema: Schema, role: str) -> list[Column]:
         """The columns that it transforms, in this data."""
@@ -133,7 +136,10 @@ def _stored_diagnostics(content: bytes, metadata: Mapping[str, str], version: in
 
 
 def _settings(fit: FitRecord) -> dict[str, Any]:
-    return {"method": fit.method, "columns": fit.columns, "margins": fit.margins, "floor": float(fit.floor)}
+    settings = {"method": fit.method, "columns": fit.columns, "margins": fit.margins, "floor": float(fit.floor)}
+    if fit.keep_order is not False:  # the checksums of files without it must stay the same
+        settings["keep_order"] = fit.keep_order
+    return settings
 
 
 def _checksum(fit: FitRecord) -> str:

@@ -46,6 +46,17 @@ class Totals:
             for row in np.ndindex(largest.shape[:-1]):
                 np.maximum.at(largest[row], cells, values[row])
 
+    def widen(self, name: str, cells: Array | None, values: Array, size: int) -> None:
+        """Keep each cell's least and largest value, for `ends`. The values must be from 0 to 1."""
+        if cells is None:
+            values = np.stack([values.min(axis=-1, initial=1), values.max(axis=-1, initial=0)], axis=-1)
+        self.raise_to(f"max_{name}", cells, values, size)
+        self.raise_to(f"max_complement_of_{name}", cells, 1 - values, size)
+
+    @staticmethod
+    def ends(sums: Sums, name: str) -> tuple[Array, Array]:
+        return 1 - sums[f"max_complement_of_{name}"], sums[f"max_{name}"]
+
     def merge_all(self, sums: Sums) -> None:
         for name, values in sums.items():
             self.merge(name, values)

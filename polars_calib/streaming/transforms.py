@@ -2,8 +2,8 @@
 
 import threading
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ class Transform:
     inputs: Sequence[Column]
     outputs: Sequence[str]
     compute: Callable[[pl.LazyFrame], pl.LazyFrame]  # adds a `result_name` column for each output
+    skips: Mapping[str, pl.Expr] = field(default_factory=dict)  # why a computed row may have stayed as it was
 
     def computed(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         return self.compute(with_computed(rows, self.inputs))

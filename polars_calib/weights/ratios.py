@@ -7,11 +7,11 @@ from polars_calib.errors import InfeasibleError
 from polars_calib.solver.balancing import Balancing, Curvature
 from polars_calib.solver.design import Design
 
+_ADVICE = "Merge sparse levels, or widen `bounds` if there are any."
+
 
 class Ratios(Balancing):
     """Minimises the entropy distance to the old weights. A cell's ratio is exp(its shifts), cut off at the bounds."""
-
-    advice = "Merge sparse levels, or widen `bounds` if there are any."
 
     def __init__(self, design: Design, totals: Array, weight: Array, bounds: tuple[float, float]) -> None:
         super().__init__(design, totals)
@@ -30,9 +30,12 @@ class Ratios(Balancing):
         if len(outside):
             raise InfeasibleError(
                 f"The weights of {self.design.describe(outside)} must change by a factor of {needed[outside[0]]:.6g} "
-                f"on average, which is outside `bounds` ({self._low:g}, {self._high:g}). {self.advice}"
+                f"on average, which is outside `bounds` ({self._low:g}, {self._high:g}). {_ADVICE}"
             )
         return self._ratio(self.solve(self.start(self._weight[None]), tol).shifts)
+
+    def advice(self, direction: Array, involved: Array) -> str:
+        return _ADVICE
 
     def _ratio(self, x: Array) -> Array:
         return np.clip(np.exp(np.minimum(self.design.spread(x[0]), 600)), self._low, self._high)

@@ -34,3 +34,19 @@ def test_counts_past_32_bits_agree_with_kendalls_tau(call):
 def test_values_without_a_rank_are_refused(call, bad):
     with pytest.raises(calib.InputError, match="'b'"):
         call({"a": [1, 2], "b": [0.5, bad]}, "rank_flips", "a", "b")
+
+
+@pytest.mark.parametrize("top", [1, 7, 30, 1000])
+def test_replaced_is_the_difference_of_two_sets(call, games, top):
+    rows = games.head(200).with_row_index("id")
+    expected = [
+        len(set(group.top_k(top, by="p")["id"]) - set(group.top_k(top, by="after")["id"]))
+        for group in rows.with_columns(after=pl.col("p") + pl.col("w")).sort("g").partition_by("g")
+    ]
+    found = call(rows, "rank_flips", "p", pl.col("p") + pl.col("w"), by="g", top=top)
+    assert found["replaced"].to_list() == expected
+
+
+def test_ties_replace_nobody(call):
+    found = call({"a": [1, 2, 3, 4], "b": [0, 0, 0, 0]}, "rank_flips", ["a", "b"], ["b", "a"], top=2)
+    assert found["replaced"].to_list() == [0, 0]

@@ -1,0 +1,109 @@
+"""What the ways of meeting the targets have in common. Each has a half for the solver, and a half for the plan."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, Sums
+from polars_calib.frames import Schema, each, hidden
+from polars_calib.inputs.classes import Classes
+from polars_calib.inputs.columns import Column, names_of
+from polars_calib.solver import kernels
+from polars_calib.solver.design import Design
+from polars_calib.solver.rows import Block, Rows
+from polars_calib.streaming.totals import Totals
+
+# Whether a row has a result. It is false if the targets rule the row out, and null if nothing applies to it.
+MOVED = hidden("moved")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    rows: Rows
+    design: Design
+    totals: Array  # of the solver's classes by levels; NaN is no target
+    tol: float
+    steps: int | None
+
+    @property
+    def weight(self) -> Array:
+        """Of each level."""
+        return self.design.gather(self.rows.sums["weight"])
+
+
+class Solved(NamedTuple):
+    parameters: Array  # by level
+    after: Array  # the sums of the solver's classes, by cell
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    classes: Classes
+
+    one_pass: ClassVar[bool] = False  # whether the survey's sums are all that it needs
+    counts_events: ClassVar[bool] = False  # whether its targets are numbers of rows
+
+    # For the solver:
+
+    @property
+    def labels(self) -> list[str]:
+        """What messages call the solver's classes."""
+        labels = [repr(name) for name in names_of(self.classes.columns)]
+        if self.classes.binary:
+            labels.append(f"1 - {labels[0]}")
+        return labels
+
+    @property
+    def read(self) -> list[Column]:
+        """The columns for `variables`. One that comes twice makes room for its complement."""
+        return self.classes.columns * 2 if self.classes.binary else self.classes.columns
+
+    def variables(self, values: Array) -> Array:
+        """What the solver keeps of the values that were `read`. Both are arrays with a column for each row."""
+        values = self.classes.floored_matrix(values)
+        if self.classes.binary:
+            np.subtract(1, values[0], out=values[1])
+        return values
+
+    def survey(self, block: Block, totals: Totals, size: int) -> None:
+        """What the first pass adds up."""
+        kernels.add_columns(block, totals, size)
+
+    def before(self, sums: Sums) -> Array:
+        """The sums of the solver's classes, from those of the survey."""
+        return sums["sums"]
+
+    @property
+    def parameters(self) -> list[str]:
+        """The names of the fit's columns."""
+        return names_of(self.classes.columns)
+
+    @abstractmethod
+    def solve(self, task: Task) -> Solved: ...
+
+    # For the plan:
+
+    @property
+    @abstractmethod
+    def schema(self) -> Schema:
+        """Of the `table`."""
+
+    @abstractmethod
+    def table(self, parameters: Array) -> list[pl.Series]:
+        """The columns to join to the rows. A level whose parameters are NaN is left unchanged."""
+
+    @abstractmethod
+    def results(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """Add `MOVED` and the results to rows that have their columns of the `table`."""
+
+    def _where_moved(self, rows: pl.LazyFrame, moved: pl.Expr, results: pl.Expr) -> pl.LazyFrame:
+        """The last step of `results`: other rows keep their "given" probabilities."""
+        given = each(self.classes.names("given"))
+        return rows.with_columns(moved.alias(MOVED)).with_columns(pl.when(MOVED).then(results).otherwise(given))
+
+
+def series_of(names: list[str], values: Array) -> list[pl.Series]:
+    return [pl.Series(name, row, nan_to_null=True) for name, row in zip(names, values, strict=True)]

@@ -1,0 +1,128 @@
+"""Matches the targets to the groups of the data, and says what became of each group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, Sums
+from polars_calib.errors import InfeasibleError, InputError
+from polars_calib.inputs.margins import Target
+from polars_calib.keys import describe
+from polars_calib.raking.class_totals import Sum, fill_implied
+from polars_calib.raking.forms import Form
+from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
+from polars_calib.solver.design import Design, Levels
+
+
+class Status(IntEnum):
+    RAKED = 0
+    NO_TARGET = 1
+    NO_WEIGHT = 2
+    UNREACHABLE = 3
+
+    @property
+    def text(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+@dataclass(frozen=True)
+class Goals:
+    """All by level. The solver may yet find that some are out of reach."""
+
+    totals: Array  # the sum that each of the solver's classes must reach, or NaN
+    status: Array
+    listed: Array  # whether the targets have a row for it
+
+    def give_up(self, levels: Array) -> None:
+        self.totals[:, levels] = np.nan
+        self.status[levels] = Status.UNREACHABLE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matching:
+    form: Form
+    options: RakeOptions
+    design: Design
+    sums: Sums  # of the survey
+
+    def goals(self, targets: Sequence[Target], frames: Sequence[pl.DataFrame]) -> Goals:
+        design = self.design
+        places = {column.name: place for place, column in enumerate(self.form.classes.columns)}
+        count, weight = design.gather(self.sums["rows"]), design.gather(self.sums["weight"])
+        shares = np.full((len(self.form.labels), design.size), np.nan)
+        listed, refused = np.zeros(design.size, bool), np.zeros(design.size, bool)
+        for target, frame, levels in zip(targets, frames, design.margins, strict=True):
+            span = levels.span
+            rows, values = levels.match(target, frame)
+            listed[span] = rows >= 0
+            self._require_targets(levels, listed[span], count[span])
+            found, refused[span] = self._shares(target, levels, values, count[span], weight[span])
+            shares[[places[name] for name in target.columns], span] = found
+        reasons = {
+            Status.UNREACHABLE: refused,
+            Status.NO_WEIGHT: listed & (weight == 0),
+            Status.NO_TARGET: np.isnan(shares).all(axis=0),
+        }
+        status = np.select(list(reasons.values()), list(reasons), Status.RAKED)
+        fill_implied(shares)
+        return Goals(np.where(weight > 0, shares * weight, np.nan), status, listed)
+
+    def _require_targets(self, levels: Levels, listed: Array, count: Array) -> None:
+        lost = np.flatnonzero(~listed & (count > 0))
+        if not len(lost):
+            return
+        problem = (
+            f"There is no target for {describe(levels.keys, lost)} ({count[lost].sum():,.0f} rows). "
+            "Keys must match exactly, in letter case and leading zeros too."
+        )
+        if not listed.any():
+            raise InputError(f"{problem} No group at all has one, so check the keys of the targets.")
+        if self.options.unmatched == "raise":
+            raise InputError(f'{problem} Add the target, or pass `unmatched="keep"` to leave those rows unchanged.')
+
+    def _shares(
+        self, target: Target, levels: Levels, values: Array, count: Array, weight: Array
+    ) -> tuple[Array, Array]:
+        """One margin's shares, and the levels whose targets are refused as out of reach."""
+        values = np.where(count > 0, values, np.nan)
+        complete = len(target.columns) == len(self.form.classes.columns) > 1
+        if self.options.missing == "keep":
+            values[:, _says_nothing(target.kind, values, complete=complete)] = np.nan
+        if self.form.counts_events:
+            _require_whole(values[0], levels)
+        summed = Sum(target, values, weight, complete=complete)
+        refused = summed.wrong
+        if refused.any():
+            self._require_tolerated(summed, levels)
+        return np.where(refused, np.nan, summed.shares), refused
+
+    def _require_tolerated(self, summed: Sum, levels: Levels) -> None:
+        """A gap in some groups may pass. Targets that are wrong throughout are in the wrong unit or of another kind."""
+        mistaken = summed.wrong & ~summed.out_of_reach
+        if mistaken.any():
+            raise InputError(summed.complaint(levels.keys, mistaken))
+        error = InfeasibleError if self.form.counts_events else InputError
+        complaint = summed.complaint(levels.keys, summed.wrong)
+        sound = ~summed.wrong & (summed.total > 0)
+        if np.count_nonzero(summed.wrong) > 1 and not sound.any():
+            raise error(f"{complaint} No group at all has targets that can be met.")
+        if self.options.unreachable == "raise":
+            raise error(f"{complaint} {KEEP_UNREACHABLE}")
+
+
+def _says_nothing(kind: str, values: Array, *, complete: bool) -> Array:
+    """Counts that are all 0 give no shares. Nor do ratios of which one is unknown."""
+    all_zero = complete & (values == 0).all(axis=0)
+    return np.asarray(all_zero | ((kind == "ratios") & np.isnan(values).any(axis=0)))
+
+
+def _require_whole(events: Array, levels: Levels) -> None:
+    broken = np.flatnonzero(np.abs(events - np.round(events)) > 1e-9)
+    if len(broken):
+        raise InputError(
+            f"The targets must be whole numbers of events, but in {describe(levels.keys, broken)} there are "
+            f"{events[broken[0]]:.10g}. For a share or an expected number, use `rake`."
+        )
