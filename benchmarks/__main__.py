@@ -5,9 +5,15 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks import interfaces, peers, release, scale
+from benchmarks import interfaces, peers, release, scale, voter_files
 
-SUITES = {"peers": peers.run, "interfaces": interfaces.run, "scale": scale.run, "release": release.run}
+SUITES = {
+    "peers": peers.run,
+    "interfaces": interfaces.run,
+    "scale": scale.run,
+    "release": release.run,
+    "voter-files": voter_files.run,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables of timings.")
