@@ -56,12 +56,41 @@ def pot_sinkhorn(m, shares):
 
 
 def leafblower_weights(frame, margins):
+    shares = {name: {k: v / sum(totals.values()) for k, v in totals.items()} for name, totals in margins.items()}
+    return leafblower_trimmed(frame, shares, None)
+
+
+def leafblower_trimmed(frame, shares, trim):
     import leafblower
 
-    shares = {name: {k: v / sum(totals.values()) for k, v in totals.items()} for name, totals in margins.items()}
-    options = {"max_weight": 1e6, "attach_weights": False, "convergence": {"absolute": TOL}}
+    least, most = trim or (0, 1e6)
+    options = {"min_weight": least, "max_weight": most, "attach_weights": False, "convergence": {"absolute": TOL}}
+    if trim:
+        options["bounds_mode"] = "unit"
     found = leafblower.harvest(frame, shares, **options)
     return np.asarray(found["weights"] if isinstance(found, dict) else found)
+
+
+def weightipy_weights(frame, shares, trim):
+    """It has a cap but no lower limit, and keeps its own looser tolerance."""
+    import weightipy
+
+    scheme = weightipy.scheme_from_dict(shares, rim_params={"cap": trim[1] if trim else 0})
+    return weightipy.weight_dataframe(frame, scheme)["weights"].to_numpy()
+
+
+def svy_trimmed(frame, shares, trim):
+    """It rakes without limits, which is less work, and the weights are then cut off."""
+    totals = {name: {level: share * frame.height for level, share in levels.items()} for name, levels in shares.items()}
+    return svy_weights(frame.with_columns(one=1.0), totals).clip(*(trim or (0, None)))
+
+
+def svy_means(frame, cluster):
+    import svy
+
+    sample = svy.Sample(frame, svy.Design(wgt="w", stratum="stratum", psu=cluster))
+    found = sample.estimation.mean("y", by="domain").to_polars()
+    return found.sort(found["domain"].cast(int))["est", "se"]
 
 
 def svy_weights(frame, margins):

@@ -45,3 +45,24 @@ def max_by(ids: Array, values: Array, size: int) -> Array:
     with np.errstate(invalid="ignore"):
         np.maximum.at(largest, ids, values)
     return largest
+
+
+def compacted(ids: Array) -> Array:
+    """The ids renumbered 0, 1, 2... in their order."""
+    if ids.max(initial=0) > 8 * len(ids) + 1000:
+        return np.unique(ids, return_inverse=True)[1]
+    return (np.cumsum(np.bincount(ids) > 0) - 1)[ids]
+
+
+def linked(size: int, first: Array, second: Array) -> Array:
+    """For each of `size` items, the lowest one that these pairs link it to. SciPy is slow to start for a few."""
+    lowest = np.arange(size)
+    while len(first):
+        some = slice(None, None, max(len(first) // (4 * size + 1000), 1))  # a few pairs usually link all that can be
+        np.minimum.at(lowest, np.maximum(first[some], second[some]), np.minimum(first[some], second[some]))
+        while not np.array_equal(lowest, further := lowest[lowest]):
+            lowest = further
+        first, second = lowest[first], lowest[second]
+        apart = first != second
+        first, second = first[apart], second[apart]
+    return lowest

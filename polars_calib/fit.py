@@ -8,25 +8,38 @@ import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
+from polars_calib.inputs.options import require_between
 from polars_calib.keys import labels
-from polars_calib.reporting.fit_charts import curve_chart, rake_chart
+from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart
 from polars_calib.storage.fits import FitRecord, read_record, status_name, write_record
+from polars_calib.weights.balance import balance
 
 if TYPE_CHECKING:
     import altair as alt
 
 
 class Fit(FitRecord):
-    """A fitted rake or recalibration. `frame.calib.apply(fit)` applies it to any frame."""
+    """A fitted rake, weighting or recalibration. `frame.calib.apply(fit)` applies it to any frame."""
 
     @classmethod
     def of(cls, record: FitRecord) -> "Fit":
         return cls(**vars(record))
 
-    def shares(self, margin: int = 0, *, pooled: bool = False) -> pl.DataFrame:
-        """A rake's diagnostics in long form: the shares before and after beside the target, by group or `pooled`."""
+    def shares(self, margin: int | None = None, *, pooled: bool = False) -> pl.DataFrame:
+        """The shares before and after beside the targets, by group or `pooled`.
+
+        `margin` is the place of one margin. By default a rake gives its first, and weights give all.
+        """
+        if margin is not None:
+            require_between(margin, "margin", 0, len(self.margins) - 1, whole=True)
+        if self.method == "weights":
+            margins = range(len(self.margins)) if margin is None else [margin]
+            return pl.concat(balance(self, place, pooled=pooled) for place in margins)
         if self.method != "rake":
-            raise InputError(f"Only a rake has shares, and this fit is {self.method}.")
+            raise InputError(f"Only rakes and weights have shares, and this fit is {self.method}.")
+        return self._class_shares(margin or 0, pooled=pooled)
+
+    def _class_shares(self, margin: int, *, pooled: bool) -> pl.DataFrame:
         groups = self.of_margin(self.diagnostics, margin)
         status = groups.get_column(status_name(self.by), default=None)  # format 1 has none
         if status is not None:
@@ -54,6 +67,8 @@ class Fit(FitRecord):
         """A chart of the shares and shifts, or of the recalibration curve. Needs the `plot` extra."""
         if self.method == "rake":
             return rake_chart(self, self.shares(pooled=True))
+        if self.method == "weights":
+            return balance_chart(self.shares(pooled=True))
         return curve_chart(self)
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
+from polars_calib.arrays import Array, compacted
 from polars_calib.errors import InputError
-from polars_calib.frames import TEXT, Schema, frame_of, hidden, nameless
+from polars_calib.frames import FEW_ROWS, TEXT, Schema, collect, frame_of, hidden, nameless
 from polars_calib.text import printable
+
+FEW_KEYS = 300  # so few are looked up before a join has begun
 
 
 def key_names(count: int) -> list[str]:
@@ -47,10 +49,38 @@ def distinct(keys: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
     return keys[np.flatnonzero(is_first)], (np.cumsum(is_first) - 1)[first_equal]
 
 
+def ranks_of(keys: pl.DataFrame) -> dict[str, Array]:
+    """For each key, every row's place among its sorted values, from 1. Null is 0."""
+    if not keys.width:
+        return {}
+    rank = pl.all().rank("dense")
+    if keys.height > FEW_ROWS:  # then it pays to sort only the distinct values
+        values = pl.all().drop_nulls().unique().sort()
+        rank = pl.all().replace_strict(values, values.rank("ordinal"), default=None)
+    ranks = collect(by_position(keys).lazy().select(rank.fill_null(0)), 0)
+    return {name: column.to_numpy().astype(np.intp) for name, column in zip(keys.columns, ranks, strict=True)}
+
+
+def numbered_rows(keys: pl.DataFrame, ranks: Mapping[str, Array] | None = None) -> tuple[pl.DataFrame, Array]:
+    """`distinct`, but sorted. The keys' `ranks_of` may be known already."""
+    if not keys.width or not keys.height:
+        return distinct(keys)
+    ranks = ranks or ranks_of(keys)
+    numbers = np.zeros(keys.height, np.intp)
+    for name in keys.columns:
+        numbers = compacted(numbers * (ranks[name].max() + 1) + ranks[name])
+    examples = np.empty(numbers.max() + 1, np.intp)
+    examples[numbers] = np.arange(keys.height)
+    return keys[examples], numbers
+
+
 def find_rows(wanted: pl.DataFrame, keys: pl.DataFrame) -> Array:
     """For each wanted row, the row of `keys` that has its values, or -1."""
     if not keys.width:
         return np.full(wanted.height, keys.height - 1)
+    if max(wanted.height, keys.height) <= FEW_KEYS and all(map(_is_plain, [*wanted.dtypes, *keys.dtypes])):
+        places = {key: place for place, key in enumerate(keys.iter_rows())}
+        return np.array([places.get(key, -1) for key in wanted.iter_rows()], np.int64)
     typed, rows = conform(keys, wanted.schema)
     found = by_position(wanted).join(
         typed.with_columns(row=pl.Series(rows, dtype=pl.Int64)),
@@ -60,6 +90,11 @@ def find_rows(wanted: pl.DataFrame, keys: pl.DataFrame) -> Array:
         maintain_order="left",
     )
     return found["row"].fill_null(-1).to_numpy()
+
+
+def _is_plain(dtype: pl.DataType) -> bool:
+    """Whether Python compares such values as Polars does."""
+    return dtype.is_integer() or isinstance(dtype, TEXT)
 
 
 def conform(keys: pl.DataFrame, schema: Schema) -> tuple[pl.DataFrame, Array]:

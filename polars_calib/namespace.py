@@ -8,10 +8,18 @@ import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.fit import Fit
-from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys, find_numbers, find_optional_number
+from polars_calib.inputs.columns import (
+    IntoColumn,
+    IntoColumns,
+    find_columns,
+    find_keys,
+    find_numbers,
+    find_optional_number,
+)
 from polars_calib.inputs.forecasts import Forecast, Forecasts
-from polars_calib.inputs.margins import Margin, Targets, WeightTargets, weight_targets
-from polars_calib.inputs.options import Gaps
+from polars_calib.inputs.margins import Margin, Targets
+from polars_calib.inputs.options import Gaps, require_choice
+from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
 from polars_calib.raking.applying import applying_rake
 from polars_calib.raking.flips import rank_flips
 from polars_calib.raking.options import RakeOptions
@@ -27,12 +35,16 @@ from polars_calib.scoring.losses import loss_named
 from polars_calib.scoring.rollup import rollup
 from polars_calib.scoring.schemes import Graded, Scheme
 from polars_calib.scoring.scores import Scoring
+from polars_calib.storage.fits import FitRecord
 from polars_calib.storage.sinks import sink_parquet
 from polars_calib.streaming.partitions import Partitions
 from polars_calib.streaming.skips import count_skips, logging_skips
 from polars_calib.streaming.sources import Eager, Lazy, Source
 from polars_calib.streaming.transforms import Transform
-from polars_calib.weights.weighting import Bounds, Weighting, limits
+from polars_calib.weights.applying import applying_weights
+from polars_calib.weights.estimate import Estimation
+from polars_calib.weights.options import Bounds, Limits, WeightOptions
+from polars_calib.weights.weighting import Weighting
 
 if TYPE_CHECKING:
     import altair as alt
@@ -263,10 +275,7 @@ class Calib(Generic[FrameT]):
             tol=tol,
             reconcile=reconcile,
         )
-        rake = Rake(self._source, targets, options)
-        if on_fit is None:
-            return rake.transform()
-        return rake.transform(lambda record: on_fit(Fit.of(record)))
+        return Rake(self._source, targets, options).transform(_with_fit(on_fit))
 
     def fit_rake(
         self,
@@ -396,38 +405,161 @@ class Calib(Generic[FrameT]):
         )
 
     def poststratify(
-        self, targets: WeightTargets, *, weight: IntoColumn | None = None, alias: str = "calibrated_weight"
+        self,
+        targets: WeightTargets,
+        *,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        kind: str = "totals",
+        trim: Bounds | None = None,
+        missing: str = "raise",
+        alias: str = "calibrated_weight",
     ) -> FrameT:
-        """Add weights that meet one margin: a frame of keys and `total`, or {column: {level: total}}."""
-        source = self._source
-        margins = weight_targets(source.schema, targets)
-        if len(margins) > 1:
+        """Add weights that meet one margin. The arguments are those of `rake_weights`."""
+        options = WeightOptions(
+            by=by, weight=weight, kind=kind, trim=Limits.of(trim, "trim"), missing=missing, alias=alias
+        )
+        weighting = Weighting(self._source, targets, options)
+        if len(weighting.targets) > 1:
             raise InputError(
                 "`poststratify` takes one margin. Use `rake_weights` for several, or a frame of joint totals."
             )
-        design_weight = find_optional_number(source.schema, weight, "weight")
-        return Weighting(source=source, targets=margins, weight=design_weight, alias=alias).transform()
+        return weighting.transform()
 
     def rake_weights(
         self,
         margins: WeightTargets | Sequence[WeightTargets],
         *,
+        by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
+        kind: str = "totals",
         bounds: Bounds | None = None,
+        trim: Bounds | None = None,
+        missing: str = "raise",
         alias: str = "calibrated_weight",
         tol: float = 1e-9,
+        on_fit: Callable[[Fit], object] | None = None,
     ) -> FrameT:
-        """Add weights that sum to the totals of several margins. `bounds` limits new weight / old weight."""
-        source = self._source
-        weighting = Weighting(
-            source=source,
-            targets=weight_targets(source.schema, margins),
-            weight=find_optional_number(source.schema, weight, "weight"),
+        """Add the weights that meet all margins and are nearest to the old ones, or raise.
+
+        Parameters
+        ----------
+        margins
+            Each is a frame of keys and `total`, {column: {level: total}}, or a `Margin`.
+        by
+            Groups, such as waves, that are each weighted on their own. A margin without that key serves them all.
+        weight
+            The design weights to start from. Without them each row starts at 1.
+        kind
+            "totals" of the weight, "shares" of 1 or 100, or "ratios" of which only the proportions matter. Under the
+            last two, each group keeps its total weight.
+        bounds
+            The lowest and the highest new weight / old weight. Either may be None.
+        trim
+            The lowest and the highest weight / mean weight of its group. Either may be None.
+        missing
+            "raise" for rows whose key is null, or "ignore" to keep their share of the starting weight in that margin.
+        alias
+            The name of the new column.
+        tol
+            The largest gap between a level's weight and its target, relative to the target.
+        on_fit
+            Called with the `Fit` once it is found, as in `rake`.
+
+        Examples
+        --------
+        >>> poll = pl.DataFrame({"sex": ["m", "m", "m", "f"]})
+        >>> weighted = Calib(poll).rake_weights({"sex": {"m": 48, "f": 52}}, kind="shares")
+        >>> weighted["calibrated_weight"].round(2).to_list()
+        [0.64, 0.64, 0.64, 2.08]
+        """
+        options = WeightOptions(
+            by=by,
+            weight=weight,
+            kind=kind,
+            bounds=Limits.of(bounds, "bounds"),
+            trim=Limits.of(trim, "trim"),
+            missing=missing,
             alias=alias,
-            bounds=limits(bounds),
             tol=tol,
         )
-        return weighting.transform()
+        return Weighting(self._source, margins, options).transform(_with_fit(on_fit))
+
+    def fit_weights(
+        self,
+        margins: WeightTargets | Sequence[WeightTargets],
+        *,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        kind: str = "totals",
+        bounds: Bounds | None = None,
+        trim: Bounds | None = None,
+        missing: str = "raise",
+        alias: str = "calibrated_weight",
+        tol: float = 1e-9,
+    ) -> Fit:
+        """Find the weights of `rake_weights` now, to see their balance and design effect, or to store or `apply`."""
+        options = WeightOptions(
+            by=by,
+            weight=weight,
+            kind=kind,
+            bounds=Limits.of(bounds, "bounds"),
+            trim=Limits.of(trim, "trim"),
+            missing=missing,
+            alias=alias,
+            tol=tol,
+        )
+        return Fit.of(Weighting(self._source, margins, options).fit())
+
+    def estimate(
+        self,
+        values: IntoColumns,
+        *,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        strata: IntoColumns | None = None,
+        cluster: IntoColumns | None = None,
+        margins: WeightTargets | Sequence[WeightTargets] | None = None,
+        kind: str = "totals",
+        missing: str = "raise",
+        confidence: float = 0.95,
+    ) -> FrameT:
+        """Weighted means and shares, with linearised standard errors as in R's survey, in one scan.
+
+        Parameters
+        ----------
+        values
+            Numbers give a mean, Booleans a share, and text a share for each answer. Nulls are left out of the mean,
+            but their rows stay in the design.
+        by
+            Domains: parts of the one sample, each with its own estimate.
+        weight
+            The weights or, with `margins`, the design weights.
+        strata, cluster
+            How the sample was drawn. Clusters nest in strata, and a stratum needs two or more.
+        margins, kind, missing
+            As for `rake_weights`. The whole sample is raked first, and the errors allow for that.
+        confidence
+            The level of `lower` and `upper`.
+
+        Examples
+        --------
+        >>> Calib(pl.DataFrame({"y": [1, 2, 3, 6]})).estimate("y").select(pl.col("mean", "se").round(2)).row(0)
+        (3.0, 1.08)
+        """
+        source = self._source
+        require_choice(missing, "missing", ["raise", "ignore"])
+        estimation = Estimation(
+            values=find_columns(source.schema, values, "values"),
+            by=find_keys(source.schema, by),
+            weight=find_optional_number(source.schema, weight, "weight"),
+            strata=find_keys(source.schema, strata, role="strata"),
+            cluster=find_keys(source.schema, cluster, role="cluster"),
+            targets=[] if margins is None else weight_targets(source.schema, margins, [], kind),
+            ignore_nulls=missing == "ignore",
+            confidence=confidence,
+        )
+        return estimation.run(source)
 
     def plot(
         self,
@@ -508,9 +640,17 @@ class Calib(Generic[FrameT]):
             sink_parquet(self._frame.lazy(), path, partition_by=partition_by, overwrite=overwrite)
 
 
+def _with_fit(on_fit: Callable[[Fit], object] | None) -> Callable[[FitRecord], object] | None:
+    if on_fit is None:
+        return None
+    return lambda record: on_fit(Fit.of(record))
+
+
 def _applying(fit: Fit, source: Source, suffix: str, gaps: Gaps) -> Transform:
     if not isinstance(fit, Fit):
         raise InputError(f"`apply` takes a Fit, not {type(fit).__name__}. Load a stored one with `calib.read_fit`.")
     if fit.method == "rake":
         return applying_rake(fit, source.schema, suffix=suffix, gaps=gaps)
+    if fit.method == "weights":
+        return applying_weights(fit, source.schema, suffix=suffix, unmatched=gaps.unmatched)
     return applying_curves(fit, source.schema, suffix=suffix, unmatched=gaps.unmatched)

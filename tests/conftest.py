@@ -59,6 +59,7 @@ def _stored(name):
 
 
 voters, county_totals, forecasters, dirichlet = map(_stored, ["voters", "county_totals", "forecasters", "dirichlet"])
+poll = _stored("poll")
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def test_the_command_line_uses_only_the_public_api_the_file_layer_and_small_help
 
 
 def test_the_command_line_offers_all_that_the_library_has():
-    assert transforms.KINDS == KINDS
+    assert options.KINDS == KINDS
     assert list(PARAMETERS) == transforms.METHODS
     assert set(options.SCHEMES.values()) == set(SCHEMES.values())
     assert {*STORED_SUMS, *LOSS_SUMS.values()} <= set(summaries.SUMS_FOR_ROLLUP)

@@ -27,7 +27,7 @@ _TOTAL_ROW = " If it is a row of totals, remove it or leave it out with `--where
 # The library shows names and values as Python literals. An apostrophe after a letter starts none.
 _LITERAL = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _QUOTED = rf"(?<!\w){_LITERAL}"
-_PAIR = rf"\({_LITERAL}, {_LITERAL}\)"
+_PAIR = rf"\((?:{_LITERAL}|[\w.+-]+), (?:{_LITERAL}|[\w.+-]+)\)"
 _IN_BACKTICKS = rf"`(?P<name>[a-z_]+)(?:=(?P<value>{_LITERAL}|{_PAIR}|[^`\s]*))?`"
 _BARE = r'(?<!\S)(?P<bare_name>[a-z_]+)="(?P<bare_value>[a-z]+)"'
 
@@ -80,5 +80,5 @@ def _as_option(name: str, value: str | None, context: click.Context) -> str | No
     if re.fullmatch(_LITERAL, value):
         value = shlex.quote(ast.literal_eval(value))
     elif re.fullmatch(_PAIR, value):
-        value = shlex.join(ast.literal_eval(value))
+        value = shlex.join("inf" if part is None else str(part) for part in ast.literal_eval(value))
     return f"`{spelling} {value}`"

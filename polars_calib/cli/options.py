@@ -12,6 +12,7 @@ from polars_calib.cli import paths
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import format_of
 
+KINDS = ["shares", "totals", "ratios"]
 SCHEMES: dict[str, Any] = {
     scheme.__name__.lower(): scheme for scheme in (Graded, Nearest, Uniform, Edges, LogOdds, Quantile, Exact, Isotonic)
 }
@@ -183,6 +184,33 @@ class_targets = together(
     columns,
     click.option(
         "--long", nargs=2, metavar="LABELS VALUES", help="The two columns of targets that have a row for each class."
+    ),
+)
+margins = together(
+    click.option(
+        "--margins",
+        "--margin",
+        "--targets",
+        multiple=True,
+        metavar="FILE",
+        type=paths.READ,
+        help="Keys and a `total` column. Repeat for several margins.",
+    ),
+    click.option(
+        "--columns",
+        "--column",
+        multiple=True,
+        metavar="[total=]THEIRS",
+        help="Another name of the totals. That file's keys are then the columns that the data has too.",
+    ),
+    click.option("--key", multiple=True, metavar="COLUMN=THEIRS", callback=_pairs, help="A margin's name for a key."),
+    click.option("--kind", type=click.Choice(KINDS), default="totals", show_default=True),
+    click.option(
+        "--missing",
+        type=click.Choice(["raise", "ignore"]),
+        default="raise",
+        show_default=True,
+        help="What to do with rows whose key is empty.",
     ),
 )
 forecasts = together(

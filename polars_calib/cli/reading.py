@@ -8,6 +8,7 @@ import click
 import polars as pl
 
 from polars_calib import InputError, Partitions
+from polars_calib.cli import csv_cells
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
@@ -47,6 +48,13 @@ class Input:
         if isinstance(self._data, Sheet):
             return self._data.columns
         return list(schema_of(self._data))
+
+    def holds_text(self, name: str) -> bool:
+        """Whether this is a CSV column with no number in its first rows."""
+        if not isinstance(self._data, Sheet):
+            return False
+        sheet = self._data.spelt_as([name])
+        return name in sheet.columns and not csv_cells.could_be_numbers(sheet.first_cells(name))
 
     def scan(self, *, numbers: Collection[str], keys: KeyTypes) -> Data:
         """The rows to summarise."""

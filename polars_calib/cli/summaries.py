@@ -11,7 +11,8 @@ from polars_calib import Calib
 from polars_calib.cli import gate, options, paths, terminal
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.forecasts import load_forecasts
-from polars_calib.cli.reading import Input
+from polars_calib.cli.reading import Input, schema_of
+from polars_calib.cli.targets import key_types, take_weight_margins
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import write_summary
 from polars_calib.frames import select
@@ -129,6 +130,43 @@ def compare(output: str | None, **given: Any) -> None:
     _deliver(result, output, labels=[*given["by"], "forecast"])
 
 
+@click.command(cls=Command)
+@options.source
+@click.option(
+    "--value",
+    "--values",
+    "values",
+    multiple=True,
+    required=True,
+    metavar="COLUMN",
+    help="Numbers give a mean, and text a share for each answer. Repeat for several.",
+)
+@options.by
+@click.option("--weight", metavar="COLUMN", help="The weights or, with --margins, the design weights.")
+@click.option("--strata", multiple=True, metavar="COLUMN", help="The strata in which the sample was drawn.")
+@click.option("--cluster", multiple=True, metavar="COLUMN", help="The clusters that were drawn within each stratum.")
+@options.margins
+@click.option("--confidence", type=options.LEVEL, default=0.95, show_default=True)
+@options.output
+def estimate(source: str, scheduler: str | None, where: Condition | None, output: str | None, **given: Any) -> None:
+    """Estimate means and shares from a survey, with standard errors.
+
+    \b
+    Example:
+      polars-calib estimate poll.csv --value vote --by sex --margins age.csv
+    """
+    rows = Input(source=source, scheduler=scheduler, where=where)
+    files = take_weight_margins(given, rows.columns)
+    answers = [name for name in given["values"] if rows.holds_text(name)]
+    numbers = [name for name in [*given["values"], given["weight"]] if name is not None and name not in answers]
+    keys = key_types(files, [*given["by"], *given["strata"], *given["cluster"], *answers])
+    data = rows.scan(numbers=numbers, keys=keys)
+    margins = [file.margin(schema_of(data)) for file in files]
+    with terminal.progress():
+        result = Calib(data).estimate(**given, margins=margins or None)
+    _deliver(result, output, labels=[*given["by"], "column"])
+
+
 @click.command("rank-flips", cls=Command)
 @options.source
 @click.option("--before", multiple=True, required=True, metavar="COLUMN")
@@ -169,4 +207,4 @@ def report(**given: Any) -> None:
     print(f"Wrote {terminal.cell(given['path'])}")
 
 
-COMMANDS = [score, buckets, rollup, compare, rank_flips, report]
+COMMANDS = [score, buckets, rollup, compare, estimate, rank_flips, report]

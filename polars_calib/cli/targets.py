@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
@@ -33,7 +34,8 @@ class TargetFile:
             self._table = scan_parquet(path).collect()
             self.texts = [name for name, dtype in self._table.schema.items() if not dtype.is_numeric()]
             remarks = []
-        self.columns = [name for name in self._table.columns if name not in remarks]
+        self.all_columns = self._table.columns
+        self.columns = [name for name in self.all_columns if name not in remarks]
 
     def key_type(self, name: str) -> pl.DataType | None:
         """A Parquet file says what type a key has. A CSV file takes the data's."""
@@ -109,7 +111,24 @@ class Layout:
         in_files = [name for file in files for name in file.columns]
         for name in [*renamed, *(self.long or self.columns.values())]:
             require_column(in_files, name, "such", "the targets")
-        return [self._margin(file) for file in files]
+        both = [name for name in self.columns.values() if name in self.keys.values() and not self.long]
+        if both:
+            raise InputError(f"{listing(both)} cannot hold targets and also be a key.")
+        margins = [self._margin(file) for file in files]
+        self._require_no_key_dropped(margins)
+        return margins
+
+    def _require_no_key_dropped(self, margins: Sequence[MarginFile]) -> None:
+        """A file without keys serves every group. One place's targets must not do so because its key is misnamed."""
+        shared = [name for name in self.keys if not any(name in margin.keys for margin in margins)]
+        for margin in margins:
+            dropped = [name for name in margin.file.all_columns if name not in (margin.long or margin.columns.values())]
+            if shared and not margin.keys and dropped and (self.columns or self.long):
+                raise InputError(
+                    f"{margin.file.path} has no key {listing(shared)}, but it has {listing(dropped)}. If one of those "
+                    f"is the key, name it with --key {shared[0]}=NAME. If the same targets are for every group, "
+                    "remove those columns."
+                )
 
     def _margin(self, file: TargetFile) -> MarginFile:
         keys = {ours: theirs for ours, theirs in self.keys.items() if theirs in file.columns}
@@ -127,7 +146,9 @@ class Layout:
         if self.columns:
             return {ours: _spelt_as(labels, theirs) for ours, theirs in self.columns.items()}
         columns = {_spelt_as(self.in_data, name): name for name in labels}
-        if len(columns) < len(labels) or column.has_nulls():
+        if column.has_nulls() or column.is_empty():
+            raise InputError(f"{file.path} must have rows, and a label in {label!r} in each of them.")
+        if len(columns) < len(labels):
             raise InputError(f"{file.path} must have one label for each class in {label!r}, not {listing(labels, 12)}.")
         self._require_classes(file, list(columns))
         return columns
@@ -150,6 +171,39 @@ class Layout:
             "--columns to leave other columns out or to say which class each is for, and --long if the table has a "
             "row for each class."
         )
+
+
+def take_weight_margins(given: dict[str, Any], in_data: Sequence[str]) -> list[MarginFile]:
+    """Remove the options that say where the margins are, and open those files."""
+    paths, renamed = given.pop("margins"), given.pop("key")
+    totals = [name.removeprefix("total=") for name in given.pop("columns")]
+    files = [TargetFile(path, typed=["total", *totals, *renamed.values()], in_data=in_data) for path in paths]
+    for name in [*totals, *renamed.values()]:
+        require_column([name for file in files for name in file.columns], name, "such", "the margins")
+    return [_weight_margin(file, totals, renamed, in_data) for file in files]
+
+
+def _weight_margin(
+    file: TargetFile, totals: list[str], renamed: Mapping[str, str], in_data: Sequence[str]
+) -> MarginFile:
+    named = [name for name in totals if name in file.columns]
+    if len(named) > 1:
+        raise InputError(f"{file.path} has {listing(named)}, but a margin has one column of totals.")
+    total = named[0] if named else "total"
+    if total not in file.columns:
+        advice = "If it has another name, give that with --columns."
+        raise InputError(f"{no_such_column(file.columns, total, 'target', file.path)} {advice}")
+    keys = {ours: theirs for ours, theirs in renamed.items() if theirs in file.columns}
+    others = [name for name in file.columns if name != total and name not in keys.values()]
+    if named:
+        others = [name for name in others if _spelt_as(in_data, name) in in_data]
+    keys |= {name: name for name in others}
+    if not keys and len(file.all_columns) > 1:
+        unknown = [name for name in file.all_columns if name != total]
+        raise InputError(
+            f"The data has none of {listing(unknown)} of {file.path}. Name its key with --key COLUMN=THEIRS."
+        )
+    return MarginFile(file=file, keys=keys, columns={"total": total})
 
 
 def _spelt_as(known: Sequence[str], name: str) -> str:

@@ -92,6 +92,18 @@ def show_rake(fit: Fit) -> None:
     print(f"The largest gap to a target, relative to it, is {largest_gap:.1e}.")
 
 
+def show_weights(fit: Fit) -> None:
+    """The balance, by group or over all groups if there are many, and then each group's design effect."""
+    shares, groups = fit.shares(), fit.options["by"]
+    if groups and shares.height > MOST_SHARES:
+        print(f"Shares over {fit.diagnostics.height:,} groups by {printable(', '.join(groups))}:")
+        shares = fit.shares(pooled=True)
+    if shares["group"].n_unique() == 1:
+        shares = shares.drop("group")
+    show(shares, shares.columns[:-3])
+    show(fit.diagnostics, groups)
+
+
 def show_skipped(counts: Mapping[str, int]) -> None:
     parts = [f"{counted(count, 'row')} {reason}" for reason, count in counts.items() if count]
     if parts:

@@ -1,6 +1,8 @@
 """Commands that write the rows again, with new or changed columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,11 +12,10 @@ from polars_calib.cli import options, paths, terminal
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.forecasts import load_forecasts
 from polars_calib.cli.reading import Data, Input, schema_of
-from polars_calib.cli.targets import Layout, MarginFile, TargetFile, key_types
+from polars_calib.cli.targets import Layout, key_types, take_weight_margins
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import RowsOutput, saving_fit
 
-KINDS = ["shares", "totals", "ratios"]
 ALL_CLASSES = "*"
 METHODS = ["isotonic", "logistic", "beta", "temperature"]
 
@@ -40,6 +41,26 @@ def _take_input(given: dict[str, Any]) -> Input:
 
 def _weight_column(given: dict[str, Any]) -> list[str]:
     return [] if given.get("weight") is None else [given["weight"]]
+
+
+class _KeptFit:
+    """An `on_fit` that keeps the fit for the summary, and stores it if there is a path."""
+
+    fit: Fit
+
+    def __init__(self, path: str | Path | None) -> None:
+        self._path = path
+
+    def __call__(self, fit: Fit) -> None:
+        self.fit = fit
+        if self._path:
+            fit.write_parquet(self._path)
+
+
+@contextmanager
+def _keeping_fit(save_fit: str | None) -> Iterator[_KeptFit]:
+    with saving_fit(save_fit) as fit_path:
+        yield _KeptFit(fit_path)
 
 
 def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[str, Any]]:
@@ -72,7 +93,7 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
 @options.class_targets
 @options.weight
 @click.option("--classes", multiple=True, metavar="COLUMN", help="Each class column, if only some have a target.")
-@click.option("--kind", type=click.Choice(KINDS), default="shares", show_default=True)
+@click.option("--kind", type=click.Choice(options.KINDS), default="shares", show_default=True)
 @options.suffix
 @click.option(
     "--keep-order",
@@ -98,16 +119,9 @@ def rake(save_fit: str | None, keep_order: str | None, **given: Any) -> None:
     data, arguments = _take_rake(given, output)
     given["classes"] = given["classes"] or None
     given["keep_order"] = keep_order == ALL_CLASSES or keep_order or False
-    fits: list[Fit] = []
-    with terminal.progress() as warnings, saving_fit(save_fit) as fit_path:
-
-        def keep(fit: Fit) -> None:
-            fits.append(fit)
-            if fit_path:
-                fit.write_parquet(fit_path)
-
-        output.write(Calib(data).rake(**arguments, **given, on_fit=keep))
-    terminal.show_rake(fits[0])
+    with terminal.progress() as warnings, _keeping_fit(save_fit) as kept:
+        output.write(Calib(data).rake(**arguments, **given, on_fit=kept))
+    terminal.show_rake(kept.fit)
     terminal.show_lines(warnings)
 
 
@@ -173,7 +187,7 @@ def recalibrate(save_fit: str | None, suffix: str, **given: Any) -> None:
 @options.suffix
 @options.gaps
 def apply(fit_path: str, suffix: str, **given: Any) -> None:
-    """Apply a stored rake or recalibration.
+    """Apply a stored rake, weighting or recalibration.
 
     \b
     Example:
@@ -184,7 +198,7 @@ def apply(fit_path: str, suffix: str, **given: Any) -> None:
     data = _take_input(given).scan_to_rewrite(
         numbers=fit.columns,
         keys={name: fit.table[name].dtype for name in fit.by},
-        changed=[] if suffix else fit.columns,
+        changed=[] if suffix or fit.method == "weights" else fit.columns,
         output=output.path,
     )
     with terminal.progress():
@@ -195,41 +209,33 @@ def apply(fit_path: str, suffix: str, **given: Any) -> None:
 
 @click.command(cls=Command)
 @rows_to_rows
-@click.option(
-    "--margins",
-    "--margin",
-    "--targets",
-    multiple=True,
-    required=True,
-    metavar="FILE",
-    type=paths.READ,
-    help="Keys and a `total` column. Repeat for several margins.",
-)
+@options.margins
+@options.by
 @click.option("--weight", metavar="COLUMN", help="Design weights to start from.")
 @click.option("--bounds", type=(float, float), metavar="LOW HIGH", help="Limits on new weight / old weight.")
+@click.option("--trim", type=(float, float), metavar="LOW HIGH", help="Limits on a weight / its group's mean weight.")
 @click.option("--alias", default="calibrated_weight", show_default=True, help="The new column's name.")
 @options.tol
-def weights(margins: Sequence[str], **given: Any) -> None:
-    """Calibrate row weights to population totals.
+@options.save_fit
+def weights(save_fit: str | None, **given: Any) -> None:
+    """Calibrate row weights to population totals, and print the balance.
 
     \b
     Example:
       polars-calib weights poll.csv out.csv --margins age.csv --margins sex.csv
     """
+    if not given["margins"]:
+        raise click.UsageError("Missing option '--margins'.")
     output = _take_output(given)
     rows = _take_input(given)
-    tables = [TargetFile(path, typed=["total"], in_data=rows.columns) for path in margins]
-    files = []
-    for table in tables:
-        require_column(table.columns, "total", "target", table.path)
-        keys = {name: name for name in table.columns if name != "total"}
-        files.append(MarginFile(file=table, keys=keys, columns={"total": "total"}))
+    files = take_weight_margins(given, rows.columns)
     data = rows.scan_to_rewrite(
-        numbers=_weight_column(given), keys=key_types(files, []), changed=[], output=output.path
+        numbers=_weight_column(given), keys=key_types(files, given["by"]), changed=[], output=output.path
     )
-    frames: Any = [file.margin(schema_of(data)).targets for file in files]
-    with terminal.progress():
-        output.write(Calib(data).rake_weights(frames, **given))
+    margins = [file.margin(schema_of(data)) for file in files]
+    with terminal.progress(), _keeping_fit(save_fit) as kept:
+        output.write(Calib(data).rake_weights(margins, **given, on_fit=kept))
+    terminal.show_weights(kept.fit)
 
 
 COMMANDS = [rake, exact_posterior, recalibrate, apply, weights]

@@ -16,12 +16,12 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import (
     Column,
     IntoColumns,
+    as_list,
     dtype_of,
     find_keys,
     find_numbers,
     holds_numbers,
     names_of,
-    require_numbers,
     schema_of,
 )
 from polars_calib.inputs.faults import find_fault
@@ -32,7 +32,6 @@ from polars_calib.keys import describe, distinct, require_matching_types
 from polars_calib.text import listing
 
 Targets = Mapping[str, float] | Frame
-WeightTargets = Mapping[str, Mapping[Any, float]] | Frame
 KINDS = ["shares", "totals", "ratios"]
 MOST_CLASSES = 20_000
 _KEEP_NULLS = ' If they are not known, pass `missing="keep"`.'
@@ -75,12 +74,12 @@ class Target:
     keys: list[str]  # those of them that the frame has
     columns: list[str]
     kind: str
-    checked: bool = False  # whether its values are known to be valid
+    checked: bool = False  # whether its values are known to be valid, and its keys unique
     nullable: bool = False  # whether a null is no target, rather than an error
     advice_for_nulls: str = ""
 
     def __post_init__(self) -> None:
-        if isinstance(self.frame, pl.DataFrame):
+        if isinstance(self.frame, pl.DataFrame) and not self.checked:
             self._require_unique(self.frame)
 
     @property
@@ -127,10 +126,10 @@ class Target:
 
 
 def all_keys(targets: Iterable[Target]) -> list[Column]:
-    return _each_once([key for target in targets for key in target.by])
+    return each_once([key for target in targets for key in target.by])
 
 
-def _each_once(keys: Sequence[Column]) -> list[Column]:
+def each_once(keys: Sequence[Column]) -> list[Column]:
     named: dict[str, Column] = {}
     for key in keys:
         if not key.same_as(named.setdefault(key.name, key)):
@@ -160,8 +159,10 @@ def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: st
         raise InputError(
             f"`targets` must be a mapping from class column to number, or a Polars frame, not {type(table).__name__}."
         )
-    by = _each_once([*shared, *find_keys(schema, margin.by)])
-    keys = _keys_in(table.collect_schema(), by, margin)
+    by = each_once([*shared, *find_keys(schema, margin.by)])
+    keys = keys_in(table.collect_schema(), by, margin)
+    if by and not keys:
+        _require_no_key_dropped(table.collect_schema(), by, margin)
     frame = tidied(table, keys=keys, columns=margin.columns, long=margin.long)
     theirs = frame.collect_schema()
     columns = {name: dtype for name, dtype in theirs.items() if name not in keys}
@@ -179,13 +180,27 @@ def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: st
     )
 
 
-def _keys_in(table: Schema, by: Sequence[Column], margin: Margin) -> dict[str, str]:
+def keys_in(table: Schema, by: Sequence[Column], margin: Margin) -> dict[str, str]:
     """From the data's name of each key that the table has to the table's name."""
     renamed = dict(margin.by) if isinstance(margin.by, Mapping) else {}
     for name in renamed.values():
         dtype_of(table, str(name), "key", "the targets")
     keys = {name: renamed.get(name, name) for name in names_of(by)}
     return {ours: theirs for ours, theirs in keys.items() if theirs in table}
+
+
+def _require_no_key_dropped(table: Schema, by: Sequence[Column], margin: Margin) -> None:
+    """A table without keys serves every group. One place's targets must not do so because its key has another name."""
+    if margin.columns is None and margin.long is None:
+        return
+    used = margin.long or (margin.columns.values() if isinstance(margin.columns, Mapping) else margin.columns)
+    dropped = [name for name in table if name not in as_list(used)]
+    if dropped:
+        raise InputError(
+            f"The targets have no key {listing(names_of(by))}, but they have {listing(dropped)}. If one of those is "
+            f"the key, pass `by={{{by[0].name!r}: ...}}` in the `Margin`. If the same targets are for every group, "
+            "drop those columns."
+        )
 
 
 def _require_class_columns(columns: Schema, data: Schema) -> None:
@@ -218,44 +233,11 @@ def _class_frame(targets: Mapping[str, float], *, gaps: bool) -> pl.DataFrame:
     if unknown and not gaps:
         raise InputError(f"The targets must be numbers, but there is None for {listing(unknown)}.{_KEEP_NULLS}")
     known = {name: value for name, value in targets.items() if value is not None}
-    numbers = dict(zip(known, _numbers(known, "targets").tolist(), strict=True))
+    numbers = dict(zip(known, checked_numbers(known, "targets").tolist(), strict=True))
     return frame_of(pl.Series(name, [numbers.get(name)], pl.Float64) for name in targets)
 
 
-def weight_targets(schema: Schema, margins: WeightTargets | Sequence[WeightTargets]) -> list[Target]:
-    targets = []
-    for margin in margins if isinstance(margins, list | tuple) else [margins]:
-        if isinstance(margin, Frame):
-            targets.append(_weight_target(schema, margin, checked=False))
-        elif isinstance(margin, Mapping) and all(isinstance(totals, Mapping) for totals in margin.values()):
-            targets += [_weight_target(schema, _level_frame(*entry), checked=True) for entry in margin.items()]
-        else:
-            raise InputError("A margin is a frame of keys and a `total` column, or {column: {level: total}}.")
-    if not targets:
-        raise InputError("There are no margins to calibrate to.")
-    return targets
-
-
-def _weight_target(schema: Schema, frame: Frame, *, checked: bool) -> Target:
-    theirs = frame.collect_schema()
-    require_numbers({"total": dtype_of(theirs, "total", "target", "the margin")}, "target", "the margin")
-    keys = [name for name in theirs if name != "total"]
-    by = find_keys(schema, keys, role="margin")
-    require_matching_types({name: theirs[name] for name in keys}, schema, "the margin")
-    return Target(frame=frame, by=by, keys=keys, columns=["total"], kind="totals", checked=checked)
-
-
-def _level_frame(name: str, totals: Mapping[Any, float]) -> pl.DataFrame:
-    if name == "total":
-        raise InputError("The margin column 'total' is named like the column of totals. Rename it first.")
-    try:
-        levels = pl.Series(name, [level.item() if isinstance(level, np.generic) else level for level in totals])
-    except TypeError as error:
-        raise InputError(f"The levels of {name!r} must be of one type, not {listing(totals)}.") from error
-    return frame_of([levels, pl.Series("total", _numbers(totals, f"totals of {name!r}"))])
-
-
-def _numbers(values: Mapping[Any, Any], what: str) -> Array:
+def checked_numbers(values: Mapping[Any, Any], what: str) -> Array:
     for name, value in values.items():
         if not isinstance(value, Real | Decimal) or not 0 <= float(value) < np.inf:
             raise InputError(f"The {what} must be finite numbers of 0 or more, but {name!r} has {value!r}.")

@@ -1,6 +1,7 @@
 """Brings a table of targets, as it was published, to one row for each group and one column for each class."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import polars as pl
@@ -39,13 +40,18 @@ def _sources(columns: TargetColumns, keys: Iterable[str]) -> dict[str, str]:
     if isinstance(columns, str):
         columns = [columns]
     if isinstance(columns, Iterable) and not isinstance(columns, Mapping):
-        columns = {name: name for name in columns}
+        columns = {str(name): name for name in columns}
     if not isinstance(columns, Mapping) or not columns or not all(isinstance(name, str) for name in columns):
         raise InputError(f"`columns` takes column names, or a mapping from class columns to them, not {columns!r}.")
     both = [name for name in keys if name in columns]
     if both:
         raise InputError(f"{listing(both)} cannot be a class and also a key.")
-    return {name: str(source) for name, source in columns.items()}
+    if not all(isinstance(source, str | Integral) for source in columns.values()):
+        raise InputError(f"`columns` takes one name or label for each class, not {listing(columns.values())}.")
+    sources = {name: str(source) for name, source in columns.items()}
+    if len(set(sources.values())) < len(sources):
+        raise InputError(f"`columns` takes the targets of two classes from one place: {sources}.")
+    return sources
 
 
 def _require_long(schema: Schema, long: Sequence[str]) -> tuple[str, str]:

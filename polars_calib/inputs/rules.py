@@ -147,6 +147,10 @@ def events_within_trials(outcome: Column, trials: Column) -> Rule:
     )
 
 
+def finite(column: Column) -> Rule:
+    return _about(column, "hold finite numbers", column.floats.is_finite(), "A missing value must be null, not NaN.")
+
+
 def orderable(column: Column) -> Rule:
     holds = column.floats.is_not_nan().fill_null(False)
     return _about(column, "hold numbers, not null or NaN", holds, "Drop those rows.")

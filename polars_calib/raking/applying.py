@@ -79,7 +79,7 @@ def _of_margin(name: str, margin: int) -> str:
 
 def applying_rake(fit: FitRecord, schema: Schema, *, suffix: str, gaps: Gaps) -> Transform:
     classes = Classes(fit.find_numbers(schema, "class"), floor=fit.floor, nullable=gaps.missing == "keep")
-    form = form_of(classes, fit.keep_order) if len(fit.margins) == 1 else LogitShift(classes)
+    form = form_of(classes, fit.options.get("keep_order", False)) if len(fit.margins) == 1 else LogitShift(classes)
     margins = [_stored_margin(fit, form, place, schema) for place in range(len(fit.margins))]
     return Transform(
         inputs=[*classes.columns, *(key for margin in margins for key in margin.by)],

@@ -177,10 +177,13 @@ class ClassShifts(Balancing):
         level = levels[0]
         top = slice(np.argmax(short[:, level]) + 1)
         weight = given[:, level].sum()
+        share = asked[top, level].sum() / weight
+        if np.isnan(share):  # classes without a target must take what the others leave
+            share = 1 - asked[top.stop :, level].sum() / weight
         others = f" The same holds for {describe(margin.keys, levels[1:])}." if len(levels) > 1 else ""
         return OutOfReach(
             f"In {describe(margin.keys, levels[:1])}, the targets ask for "
-            f"{asked[top, level].sum() / weight:.10g} of the "
+            f"{share:.10g} of the "
             f"weight in {self._name(order[top, level])}, but the rows that allow that hold only "
             f"{given[top, level].sum() / weight:.10g}.{others} {LIFT_ZEROS}",
             margin.span.start + levels,

@@ -15,6 +15,7 @@ from polars_calib.raking.class_totals import Sum, fill_implied
 from polars_calib.raking.forms import Form
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
 from polars_calib.solver.design import Design, Levels
+from polars_calib.text import counted
 
 
 class Status(IntEnum):
@@ -35,6 +36,7 @@ class Goals:
     totals: Array  # the sum that each of the solver's classes must reach, or NaN
     status: Array
     listed: Array  # whether the targets have a row for it
+    incomplete: Array  # whether some of its targets are null
 
     def give_up(self, levels: Array) -> None:
         self.totals[:, levels] = np.nan
@@ -53,11 +55,12 @@ class Matching:
         places = {column.name: place for place, column in enumerate(self.form.classes.columns)}
         count, weight = design.gather(self.sums["rows"]), design.gather(self.sums["weight"])
         shares = np.full((len(self.form.labels), design.size), np.nan)
-        listed, refused = np.zeros(design.size, bool), np.zeros(design.size, bool)
+        listed, refused, incomplete = np.zeros((3, design.size), bool)
         for target, frame, levels in zip(targets, frames, design.margins, strict=True):
             span = levels.span
             rows, values = levels.match(target, frame)
             listed[span] = rows >= 0
+            incomplete[span] = np.isnan(values).any(axis=0)
             self._require_targets(levels, listed[span], count[span])
             found, refused[span] = self._shares(target, levels, values, count[span], weight[span])
             shares[[places[name] for name in target.columns], span] = found
@@ -68,7 +71,7 @@ class Matching:
         }
         status = np.select(list(reasons.values()), list(reasons), Status.RAKED)
         fill_implied(shares)
-        return Goals(np.where(weight > 0, shares * weight, np.nan), status, listed)
+        return Goals(np.where(weight > 0, shares * weight, np.nan), status, listed, incomplete)
 
     def _require_targets(self, levels: Levels, listed: Array, count: Array) -> None:
         lost = np.flatnonzero(~listed & (count > 0))
@@ -105,12 +108,21 @@ class Matching:
         if mistaken.any():
             raise InputError(summed.complaint(levels.keys, mistaken))
         error = InfeasibleError if self.form.counts_events else InputError
-        complaint = summed.complaint(levels.keys, summed.wrong)
-        sound = ~summed.wrong & (summed.total > 0)
-        if np.count_nonzero(summed.wrong) > 1 and not sound.any():
+        complaint = summed.complaint(levels.keys, summed.wrong) + self._what_the_weight_is(summed, levels)
+        wrong, sound = np.count_nonzero(summed.wrong), np.count_nonzero(~summed.wrong & (summed.total > 0))
+        if wrong > 1 and not sound:
             raise error(f"{complaint} No group at all has targets that can be met.")
+        if np.count_nonzero(summed.wrong & (summed.total > 1)) > max(int(sound), 1) and summed.target.kind == "shares":
+            raise error(f"{complaint} That is so in most groups.")  # small percentages look like shares
         if self.options.unreachable == "raise":
             raise error(f"{complaint} {KEEP_UNREACHABLE}")
+
+    def _what_the_weight_is(self, summed: Sum, levels: Levels) -> str:
+        notes = " The weight is the number of rows." if self.form.counts_events else ""
+        missing = self.design.gather(self.sums.get("missing", 0 * self.sums["rows"]))[levels.span][summed.wrong][0]
+        if missing and summed.target.kind == "totals":
+            notes += f" The weight leaves out {counted(int(missing), 'row')} without a prediction."
+        return notes
 
 
 def _says_nothing(kind: str, values: Array, *, complete: bool) -> Array:

@@ -14,6 +14,7 @@ from polars_calib.raking.class_totals import with_rest_shared
 from polars_calib.raking.forms import Form, Solved, Task, series_of
 from polars_calib.raking.shifting import FAR, TOTAL, centred, factors_of, scaled, shifted_probability
 from polars_calib.solver import kernels
+from polars_calib.solver.balancing import OutOfReach
 from polars_calib.solver.kernels import Factors, below_zero
 from polars_calib.solver.rows import Block
 from polars_calib.streaming.transforms import result_name
@@ -75,7 +76,15 @@ class OneOrder(Form):
         rows = task.rows.view(partial(_within_what_is_left, Factors.of(kept_shifts)), kernels.add_columns)
         totals = task.totals[self._others] * divide(rows.sums["weight"], planned)
         labels = [self.labels[place] for place in self._others]
-        return ClassShifts(rows, task.design, totals, labels, task.tol / 2).run(None)
+        try:
+            return ClassShifts(rows, task.design, totals, labels, task.tol / 2).run(None)
+        except OutOfReach as error:
+            kept = self.labels[self.kept]
+            raise OutOfReach(
+                f"With the order on {kept} kept, the other classes cannot meet their targets; without `keep_order` "
+                f"they may. The weight here is what {kept} leaves. {error}",
+                error.levels,
+            ) from None
 
     @property
     def schema(self) -> Schema:

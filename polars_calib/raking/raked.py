@@ -7,10 +7,8 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, Sums, divide, times
-from polars_calib.frames import select
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, formulas_of, names_of
-from polars_calib.keys import keyed_table, sort_order
 from polars_calib.raking.forms import Form, Solved
 from polars_calib.raking.goals import Goals, Status
 from polars_calib.solver.design import Design
@@ -89,9 +87,15 @@ class Raked:
                 parts.append(f"{counted(len(skipped), 'group')} with {counted(int(skipped.sum()), 'row')} {reason}")
         if self._missing.any():
             parts.append(f"{counted(int(self._missing.sum()), 'row')} without a prediction")
+        sentences = []
         if parts:
             opening = "Left unchanged" if self.design.single else "Left out of a margin"
-            log.warning("%s: %s.", opening, "; ".join(parts))
+            sentences.append(f"{opening}: {'; '.join(parts)}.")
+        incomplete = np.count_nonzero(self.goals.incomplete & self._raked)
+        if incomplete:
+            sentences.append(f"Raked without their null targets: {counted(int(incomplete), 'group')}.")
+        if sentences:
+            log.warning("%s", " ".join(sentences))
 
     def record(self) -> FitRecord:
         classes = self.form.classes
@@ -100,14 +104,14 @@ class Raked:
             method="rake",
             columns=names_of(classes.columns),
             margins=[levels.keys.columns for levels in self.design.margins],
-            table=self._by_level(dict(zip(self.form.parameters, parameters, strict=True)), self.goals.listed),
-            diagnostics=self._by_level(self._diagnostics(), np.ones(self.design.size, bool)),
+            table=self.design.table(dict(zip(self.form.parameters, parameters, strict=True)), self.goals.listed),
+            diagnostics=self.design.table(self._diagnostics()),
             floor=classes.floor,
-            keep_order=self.keep_order,
+            options={} if self.keep_order is False else {"keep_order": self.keep_order},
             formulas=formulas_of([*classes.columns, *self.by]),
         )
 
-    def _diagnostics(self) -> dict[str, Array]:
+    def _diagnostics(self) -> dict[str, Array | pl.Series]:
         gather, totals = self.design.gather, self.goals.totals
         before = self.form.before(self.sums)
         after = gather(np.where(self._idle, before, self.solved.after))
@@ -115,30 +119,13 @@ class Raked:
         shares = divide(np.stack([gather(before), after, totals], axis=1)[: self.targeted], weight)
         names = share_columns(names_of(self.form.classes.columns[: self.targeted]))
         gaps = np.where(totals > 0, divide(np.abs(after - totals), totals, 0), 0)
-        diagnostics = {
+        diagnostics: dict[str, Array | pl.Series] = {
             "rows": gather(self.sums["rows"]).astype(np.int64),
             "weight": weight,
             **dict(zip(names, shares.reshape(len(names), -1), strict=True)),
             "gap": gaps.max(axis=0),
-            status_name(names_of(self.by)): self.goals.status,
+            status_name(names_of(self.by)): pl.Series([status.text for status in Status]).gather(self.goals.status),
         }
         if self.form.classes.nullable:
             diagnostics["n_missing"] = gather(self._missing).astype(np.int64)
         return diagnostics
-
-    def _by_level(self, columns: dict[str, Array], shown: Array) -> pl.DataFrame:
-        """One row for each level that is shown. Several margins stand one below another, numbered in `margin`."""
-        parts = []
-        for place, levels in enumerate(self.design.margins):
-            order = sort_order(levels.keys)
-            order = order[shown[levels.span][order]]
-            own = {name: self._column(values, levels.span.start + order) for name, values in columns.items()}
-            if self.design.single:
-                return keyed_table(levels.keys, order, own)
-            parts.append(keyed_table(levels.keys, order, {"margin": np.full(len(order), place), **own}))
-        return select(pl.concat(parts, how="diagonal"), ["margin", *self.design.cells.columns, *columns])
-
-    def _column(self, values: Array, levels: Array) -> Array | pl.Series:
-        if values is self.goals.status:
-            return pl.Series([status.text for status in Status]).gather(values[levels])
-        return values[levels]

@@ -16,12 +16,24 @@ from polars_calib.streaming.sources import Eager
 from polars_calib.text import printable
 
 MOST_CLASSES = 12
+MOST_LEVELS = 30
 MOST_CURVES = 10
 
 
 def rake_chart(fit: FitRecord, pooled_shares: pl.DataFrame) -> Any:
     panels = [_shares(pooled_shares), _shifts(fit)]
     return style.chart({"hconcat": panels, "resolve": {"scale": {"color": "independent"}}})
+
+
+def balance_chart(pooled_shares: pl.DataFrame) -> Any:
+    """The levels that the weights moved most, in the order of their margins."""
+    moved = (pl.col("target") - pl.col("before")).abs().rank("ordinal", descending=True)
+    shares = pooled_shares.filter(moved <= MOST_LEVELS)
+    title = "Shares of the weight, with ticks at the targets"
+    if shares.height < pooled_shares.height:
+        title += f" (the {MOST_LEVELS} of {pooled_shares.height:,} levels that moved most)"
+    named = shares.select(pl.format("{}: {}", "margin", "level").alias("class"), "before", "after", "target")
+    return style.chart(_bars(named, title, row_height=28))
 
 
 def curve_chart(fit: FitRecord) -> Any:
@@ -33,6 +45,10 @@ def _shares(shares: pl.DataFrame) -> Spec:
     if shares.height > MOST_CLASSES:
         title += f" (the {MOST_CLASSES} largest of {shares.height:,} classes)"
         shares = shares.top_k(MOST_CLASSES, by="target")
+    return _bars(shares, title, row_height=44)
+
+
+def _bars(shares: pl.DataFrame, title: str, *, row_height: int) -> Spec:
     y, x = category("class", title=None), {"title": "Share", "axis": {"format": "~p", "tickCount": 5}}
     colour = category(
         "variable", title=None, scale={"domain": ["before", "after"], "range": ["#b6c2cf", style.COLOURS[0]]}
@@ -47,7 +63,7 @@ def _shares(shares: pl.DataFrame) -> Spec:
         "mark": {"type": "tick", "color": style.INK, "thickness": 2},
         "encoding": {"y": y, "x": number("target", **x)},
     }
-    return {"title": title, "width": 280, "height": 44 * max(shares.height, 1), "layer": [bars, ticks]}
+    return {"title": title, "width": 280, "height": row_height * max(shares.height, 1), "layer": [bars, ticks]}
 
 
 def _shifts(fit: FitRecord) -> Spec:

@@ -15,6 +15,8 @@ from polars_calib.solver.design import Design
 
 QUICK_PASSES = 25
 MOST_COUPLED = 2000  # shifts outside the largest margin; an exact step treats them as one dense matrix
+MOST_DENSE_SHIFTS = 100  # for a problem as small as a poll, one dense solve is faster than conjugate gradients
+MOST_DENSE_LOADINGS = 100_000
 
 
 def agree(first: Array, second: Array, count: Array | int) -> Array:
@@ -99,9 +101,17 @@ class Balancing(newton.Problem):
         def product(shifts: Array, active: Array) -> Array:
             return design.gather(by_cell(design.spread(shifts), active[self.cell_owner]))
 
+        if curvature.terms and curvature.terms[1].size * x.size <= MOST_DENSE_LOADINGS and x.size <= MOST_DENSE_SHIFTS:
+            return model._replace(exact=partial(self._dense_step, *curvature.terms))
         if curvature.terms and self._factorise:
             return model._replace(product=product, exact=partial(self._exact_step, *curvature.terms))
         return model._replace(product=product)
+
+    def _dense_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
+        if self._loadings is None:
+            self._loadings = np.kron(contrasts.T, self.design.members.toarray().T) * self.free.reshape(-1, 1)
+        matrix = (self._loadings * amounts.ravel()) @ self._loadings.T + np.diag(damping.ravel())
+        return np.linalg.solve(matrix, residual.ravel()).reshape(residual.shape)
 
     def _exact_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
         from scipy import sparse
@@ -113,10 +123,7 @@ class Balancing(newton.Problem):
         level, variable = np.nonzero(self.free[:, levels].T)
         unknowns = (variable, levels[level])
         if self._loadings is None:
-            cells = np.tile(np.arange(self.design.cells.height), len(margins))
-            levels_of_cells = np.concatenate([margin.of_cell + margin.span.start for margin in margins])
-            members = sparse.coo_array((np.ones(len(cells)), (levels_of_cells, cells)))
-            loadings = sparse.kron(sparse.coo_array(contrasts.T), members, format="csr")
+            loadings = sparse.kron(sparse.coo_array(contrasts.T), self.design.members.T, format="csr")
             self._loadings = loadings[np.ravel_multi_index(unknowns, self.free.shape)]
         matrix = (self._loadings * amounts.ravel()) @ self._loadings.T + sparse.diags_array(damping[unknowns])
         step = np.zeros_like(residual)

@@ -1,15 +1,17 @@
 """How cells, the distinct combinations of all keys, fall into the levels of each margin."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, sum_by
+from polars_calib.arrays import Array, compacted, linked, sum_by
 from polars_calib.frames import select
 from polars_calib.inputs.margins import Target
-from polars_calib.keys import describe, distinct, find_rows
+from polars_calib.keys import describe, find_rows, keyed_table, numbered_rows, ranks_of, sort_order
 
 MOST_SWEEPS = 500
 
@@ -40,35 +42,63 @@ class Design:
         self.margins: list[Levels] = []
         self.size = 0
         for by in margins:
+            whole = Levels(cells, np.arange(cells.height), slice(0, cells.height))
+            self.margins.append(whole if self.single else self.levels_of(by, start=self.size))
+            self.size = self.margins[-1].span.stop
+
+    def levels_of(self, by: Sequence[str], start: int = 0) -> Levels:
+        keys, of_cell = numbered_rows(select(self.cells, by), self._ranks if by else None)
+        return Levels(keys, of_cell, slice(start, start + keys.height))
+
+    @cached_property
+    def _ranks(self) -> dict[str, Array]:
+        return ranks_of(self.cells)
+
+    def table(self, columns: Mapping[str, Array | pl.Series], shown: Array | None = None) -> pl.DataFrame:
+        """A row for each level, or each that is `shown`. Several margins follow each other, numbered in `margin`."""
+        parts = []
+        for place, levels in enumerate(self.margins):
+            order = sort_order(levels.keys)
+            if shown is not None:
+                order = order[shown[levels.span][order]]
+            own = {name: values[levels.span.start + order] for name, values in columns.items()}
             if self.single:
-                keys, of_cell = cells, np.arange(cells.height)
-            else:
-                keys, of_cell = distinct(select(cells, by))
-            self.margins.append(Levels(keys, of_cell, slice(self.size, self.size + keys.height)))
-            self.size += keys.height
+                return keyed_table(levels.keys, order, own)
+            parts.append(keyed_table(levels.keys, order, {"margin": np.full(len(order), place), **own}))
+        return select(pl.concat(parts, how="diagonal"), ["margin", *self.cells.columns, *columns])
+
+    @cached_property
+    def members(self) -> Any:
+        """A sparse matrix of cells by levels, with 1 where the cell is part of the level."""
+        from scipy.sparse import csr_array
+
+        levels = np.stack([m.of_cell + m.span.start for m in self.margins], axis=1, dtype=np.int32).ravel()
+        starts = np.arange(0, len(levels) + 1, len(self.margins))
+        return csr_array((np.ones(len(levels)), levels, starts), (self.cells.height, self.size))
+
+    @cached_property
+    def _members_by_level(self) -> Any:
+        return self.members.T
 
     def spread(self, by_level: Array) -> Array:
         """For each cell, the sum over its levels."""
         if self.single:
             return by_level
-        return np.sum([by_level[..., m.span].take(m.of_cell, axis=-1) for m in self.margins], axis=0)
+        return _product(self.members, by_level)
 
     def gather(self, by_cell: Array) -> Array:
         """For each level, the sum over its cells."""
         if self.single:
             return by_cell
-        return np.concatenate([sum_by(m.of_cell, by_cell, m.keys.height) for m in self.margins], axis=-1)
+        return _product(self._members_by_level, by_cell)
 
     def components(self, margins: Sequence[Levels]) -> tuple[int, Array]:
         """The sets of these margins' levels that shared cells link together: how many, and each level's set."""
         if self.single:
             return self.size, np.arange(self.size)
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
         first, *others = (m.of_cell + m.span.start for m in margins)
-        ends = (np.tile(first, len(others)), np.concatenate(others))
-        return connected_components(coo_array((np.ones(len(ends[0]), bool), ends), (self.size,) * 2), directed=False)
+        sets = compacted(linked(self.size, np.tile(first, len(others)), np.concatenate(others)))
+        return int(sets.max(initial=-1)) + 1, sets
 
     def overlaps(self) -> Iterator[list["Overlap"]]:
         """For each margin but the first, its overlaps with all before it."""
@@ -78,8 +108,9 @@ class Design:
     def _overlap(self, earlier: int, later: int) -> "Overlap":
         first, second = self.margins[earlier], self.margins[later]
         component = self.components([first, second])[1]
-        used, numbers = np.unique(component[np.r_[first.span, second.span]], return_inverse=True)
-        return Overlap((earlier, later), (first, second), tuple(np.split(numbers, [first.keys.height])), len(used))
+        numbers = compacted(np.concatenate([component[first.span], component[second.span]]))
+        sets = numbers[: first.keys.height], numbers[first.keys.height :]
+        return Overlap((earlier, later), (first, second), sets, int(numbers.max(initial=-1)) + 1)
 
     def describe(self, levels: Array) -> str:
         named = []
@@ -88,6 +119,13 @@ class Design:
             if len(own):
                 named.append(describe(margin.keys, own - margin.span.start))
         return " and ".join(named)
+
+
+def _product(matrix: Any, values: Array) -> Array:
+    """Along the last axis. One vector at a time is faster than all at once."""
+    if values.ndim == 1:
+        return np.asarray(matrix @ values)
+    return np.array([matrix @ vector for vector in values])
 
 
 @dataclass(frozen=True)

@@ -84,14 +84,20 @@ class Reading:
             cells = None if cells is None else cells[~missing.to_numpy()]
         variables = select(batch, self.variables)
         weight = batch.get_column(WEIGHT, default=None)
-        step = max(4 * passes.BATCH_ROWS // variables.width, passes.BATCH_ROWS // 32)
+        step = max(4 * passes.BATCH_ROWS // max(variables.width, 1), passes.BATCH_ROWS // 32)
         for start in range(0, batch.height, step):
             rows = slice(start, start + step)
             yield Block(
-                values=self.prepare(variables[rows].to_numpy(order="fortran").T),
+                values=self.prepare(_matrix(variables[rows])),
                 weight=None if weight is None else weight[rows].to_numpy(),
                 cells=None if cells is None else cells[rows],
             )
+
+
+def _matrix(variables: pl.DataFrame) -> Array:
+    if not variables.width:
+        return np.zeros((0, variables.height))
+    return variables.to_numpy(order="fortran").T
 
 
 class _Blocks:
@@ -309,8 +315,8 @@ def _sum_partition(
     selection = reading.selection
     if selection.by:
         numbered = frame_of([*by_position(keys), pl.Series(_CELL, np.arange(keys.height))])
-        rows = join_table(with_computed(rows, selection.by), selection.by, numbered)
-        selection = replace(selection, by=[], columns={**selection.columns, _CELL: pl.col(_CELL)})
+        rows = join_table(with_computed(rows, [*selection.by, *selection.inputs]), selection.by, numbered)
+        selection = replace(selection, by=[], inputs=[], columns={**selection.columns, _CELL: pl.col(_CELL)})
     totals = Totals()
 
     def visit(batch: pl.DataFrame) -> None:

@@ -37,13 +37,13 @@ def status_name(keys: Collection[str]) -> str:
 class FitRecord:
     """The data of a `Fit`, which the jobs make and apply without knowing what else a `Fit` can do."""
 
-    method: str  # "rake", "isotonic", "logistic", "beta" or "temperature"
+    method: str  # "rake", "weights", "isotonic", "logistic", "beta" or "temperature"
     columns: list[str]  # the columns that it transforms
-    margins: list[list[str]]  # the keys of each margin; only a rake has more than one
+    margins: list[list[str]]  # the keys of each margin; a recalibration has one
     table: pl.DataFrame  # the keys and the fitted values
     diagnostics: pl.DataFrame = field(repr=False)
     floor: float = 0.0
-    keep_order: bool | str = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # what else `apply` needs, as JSON values
     formulas: Mapping[str, Formula] = field(default_factory=dict, repr=False)  # of computed columns; never stored
 
     def find_numbers(self, schema: Schema, role: str) -> list[Column]:
@@ -137,8 +137,8 @@ def _stored_diagnostics(content: bytes, metadata: Mapping[str, str], version: in
 
 def _settings(fit: FitRecord) -> dict[str, Any]:
     settings = {"method": fit.method, "columns": fit.columns, "margins": fit.margins, "floor": float(fit.floor)}
-    if fit.keep_order is not False:  # the checksums of files without it must stay the same
-        settings["keep_order"] = fit.keep_order
+    if fit.options:  # the checksums of files without any must stay the same
+        settings["options"] = dict(fit.options)
     return settings
 
 

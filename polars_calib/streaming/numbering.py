@@ -25,18 +25,17 @@ def _code_names(count: int) -> list[str]:
 
 def key_codes(keys: Sequence[Column]) -> dict[str, pl.Expr]:
     """For each key, an Int64 that is equal exactly where the key is."""
-    categories = pl.Categorical(pl.Categories.random())
-    codes = [_code(key.values, key.dtype, categories) for key in keys]
+    codes = [_code(key.values, key.dtype) for key in keys]
     return dict(zip(_code_names(len(keys)), codes, strict=True))
 
 
-def _code(key: pl.Expr, dtype: pl.DataType, categories: pl.DataType) -> pl.Expr:
+def _code(key: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     if dtype.is_float():
         key = pl.when(key == 0).then(0.0).otherwise(key)  # minus zero is written differently
     elif dtype == pl.Binary:
         key = key.bin.encode("hex")
     if dtype in (pl.String, pl.Binary) or (dtype.is_numeric() and dtype not in _SMALL_INTEGERS):
-        key = key.cast(pl.String).cast(categories)
+        key = key.cast(pl.String).cast(pl.Categorical(pl.Categories.random()))  # its own keep its codes close
     return key.to_physical().cast(pl.Int64, wrap_numerical=True)
 
 

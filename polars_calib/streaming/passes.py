@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 
 BATCH_ROWS = 1 << 17  # longer batches are cut, so that their arrays fit the processor's cache
 BATCHES_PER_LOG = 16
+ROW = hidden("row")  # each row's place in the input, for a selection that has this among its columns
 GROUP = "group"  # the column of group numbers in a collected table
 
 
@@ -44,9 +45,11 @@ class Selection:
 
     def plan(self, rows: pl.LazyFrame, *, coded: bool = True, watched: bool = False) -> pl.LazyFrame:
         """The keys under their `key_names`, their `key_codes` if asked for, and the columns."""
+        rows = with_computed(rows, [*self.by, *self.inputs])  # first, so that their selectors see no hidden column
+        if ROW in self.columns:
+            rows = rows.with_row_index(ROW)
         # A step of its own keeps Polars from sharing the next ones between two summaries, which holds all their rows.
         rows = rows.with_columns(pl.lit(None).alias(hidden(uuid.uuid4().hex)))
-        rows = with_computed(rows, [*self.by, *self.inputs])
         codes = key_codes(self.by) if coded and self.by else {}
         if codes:
             # Before the guard, since Polars codes texts much faster straight from a Parquet dictionary.

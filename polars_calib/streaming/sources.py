@@ -10,20 +10,18 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import polars as pl
 
-from polars_calib import frames
 from polars_calib.arrays import Array
-from polars_calib.frames import Frame, Schema, collect, frame_of, hidden
+from polars_calib.frames import Frame, Schema, collect, frame_of
 from polars_calib.inputs.columns import Column
 from polars_calib.streaming import spool
 from polars_calib.streaming.deferred import Query, planned_afresh, showing_scans
 from polars_calib.streaming.lazy_passes import gather_lazily, summarise
-from polars_calib.streaming.passes import Collector, Grouped, Pass, Selection, gather, log, numbered
-from polars_calib.streaming.transforms import CELL_NUMBER, Fitted, FittedTransform, Transform, result_name
+from polars_calib.streaming.passes import ROW, Collector, Grouped, Pass, Selection, gather, log, numbered
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
 
 Result = TypeVar("Result")
 Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
 Step = Callable[[pl.LazyFrame], pl.LazyFrame]
-_ROW = hidden("row")
 
 
 class Source(ABC):
@@ -108,20 +106,18 @@ class Eager(Local):
         return frame_of([*self._frame, *outputs])
 
     def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> pl.DataFrame:
-        if not transform.by or self.height < frames.FEW_ROWS:
+        if not transform.by:
             return self.transform(transform.using(transform.table(fit())))
         # The fit numbers the keys anyway. To remember those numbers costs far less than a join on the keys.
         self._cells = np.empty(self._frame.height, np.uint32)
-        fitted = fit()
-        self.rows = self._frame.hstack([pl.Series(CELL_NUMBER, self._cells)]).lazy()
-        return self.transform(transform.using_cells(fitted))
+        return self.transform(transform.using_cells(fit(), self._cells))
 
     def feed(self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
         cells = self._cells
         if cells is None:
             return super().feed(selection, collector)
-        indexed = replace(selection, columns={**selection.columns, _ROW: pl.col(_ROW)})
-        return gather(indexed, lambda: _Remembering(collector(), cells), self.rows.with_row_index(_ROW), self.height)
+        indexed = replace(selection, columns={**selection.columns, ROW: pl.col(ROW)})
+        return gather(indexed, lambda: _Remembering(collector(), cells), self.rows, self.height)
 
 
 @dataclass(frozen=True)
@@ -132,7 +128,7 @@ class _Remembering(Generic[Result]):
     cells: Array
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
-        self.cells[batch[_ROW].to_numpy()] = groups
+        self.cells[batch[ROW].to_numpy()] = groups
         self.collector.add(batch, groups, count)
 
     def result(self, count: int) -> Result:

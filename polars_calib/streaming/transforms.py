@@ -24,7 +24,7 @@ NOISE_OF_SUMS = 1e-6
 NOISE_OF_ROWS = 1e-4
 FLOAT32_FACTOR = 30
 
-CELL_NUMBER = hidden("cell number")
+_PLACE = hidden("place")
 _MARK, _SCALE, _CHECKSUM, _RUN = hidden("mark"), hidden("scale"), hidden("checksum"), hidden("run")
 
 
@@ -156,14 +156,16 @@ class FittedTransform:
         compute = partial(self._compute, table)
         return Transform(inputs=[*self.by, *self.joined.inputs], outputs=self.joined.outputs, compute=compute)
 
-    def using_cells(self, fitted: Fitted) -> Transform:
-        """The same without a join, for rows that have their `CELL_NUMBER`."""
+    def using_cells(self, fitted: Fitted, cells: Array) -> Transform:
+        """The same without a join, for a frame whose rows are known to be in these cells."""
         values = frame_of(fitted.values).to_struct()
-        own_values = pl.col(CELL_NUMBER).map_batches(values.gather, return_dtype=values.dtype, is_elementwise=True)
+
+        def values_of(places: pl.Series) -> pl.Series:
+            return values.gather(cells.take(places.to_numpy()))
 
         def compute(rows: pl.LazyFrame) -> pl.LazyFrame:
-            rows = rows.with_columns(own_values).unnest(CELL_NUMBER)
-            return self.joined.compute(rows)
+            own_values = pl.col(_PLACE).map_batches(values_of, return_dtype=values.dtype, is_elementwise=True)
+            return self.joined.compute(rows.with_row_index(_PLACE).with_columns(own_values).unnest(_PLACE))
 
         return replace(self.joined, compute=compute)
 

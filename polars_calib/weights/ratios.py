@@ -1,49 +1,91 @@
-"""Finds the ratio of new weight to old weight in each cell."""
+"""Finds the ratio of new weight to old weight in each cell.
+
+The solver's rows have three variables: an old weight, and the least and the most that it may become. A row may stand
+for several alike, as a whole cell does unless its rows have different limits.
+"""
+
+from functools import cached_property, partial
 
 import numpy as np
 
-from polars_calib.arrays import Array, Sums, divide, sum_by
+from polars_calib.arrays import Array, Sums, sum_by, times
 from polars_calib.errors import InfeasibleError
-from polars_calib.solver.balancing import Balancing, Curvature
+from polars_calib.solver.balancing import Balancing, Curvature, OutOfReach
 from polars_calib.solver.design import Design
+from polars_calib.solver.rows import Block, Rows
+from polars_calib.streaming.totals import Totals
 
-_ADVICE = "Merge sparse levels, or widen `bounds` if there are any."
+LARGEST_SHIFT = 600  # whose exponential is still finite
+
+
+def ratio_of(shift: Array) -> Array:
+    return np.exp(np.minimum(shift, LARGEST_SHIFT))
+
+
+def new_weights(ratio: Array, block: Block) -> Array:
+    old, least, most = block.values
+    return np.minimum(np.maximum(old * block.per_row(ratio), least), most)
+
+
+def add_limits(block: Block, totals: Totals, size: int) -> None:
+    """The survey that `Ratios` needs."""
+    _, least, most = block.values
+    totals.add("limits", block.cells, times(block.values, block.weight), size)
+    totals.add("contradictions", block.cells, (least > most) * 1.0, size)
+
+
+def _add_new(ratio: Array, block: Block, totals: Totals, size: int) -> None:
+    _, least, most = block.values
+    new = new_weights(ratio, block)
+    sums = times(new, block.weight)
+    totals.add("sums", block.cells, sums, size)
+    totals.add("slope", block.cells, sums * ((new > least) & (new < most)), size)
+
+
+@np.errstate(all="ignore")
+def _add_rise(ratio: Array, later_shift: Array, block: Block, totals: Totals, size: int) -> None:
+    old, least, most = block.values
+    before, after = new_weights(ratio, block), new_weights(ratio_of(later_shift), block)
+    inside = np.log(after / before)
+    beyond = block.per_row(later_shift) - np.log(after / old)
+    clipped = (after == least) | (after == most)
+    rise = before * (np.expm1(inside) - inside) + np.where(clipped, (after - before) * beyond, 0)
+    totals.add("rise", block.cells, times(np.where(after == before, 0, rise), block.weight), size)
 
 
 class Ratios(Balancing):
-    """Minimises the entropy distance to the old weights. A cell's ratio is exp(its shifts), cut off at the bounds."""
+    """Minimises the entropy distance to the old weights. A new weight is the old times exp(shifts), within limits."""
 
-    def __init__(self, design: Design, totals: Array, weight: Array, bounds: tuple[float, float]) -> None:
-        super().__init__(design, totals)
-        self._weight = weight
-        self._low, self._high = bounds
+    def __init__(self, design: Design, totals: Array, rows: Rows) -> None:
+        super().__init__(design, totals[None])
+        self._rows = rows
+        self._old, self._least, self._most = rows.sums["limits"]
 
     def run(self, tol: float) -> Array:
-        weight, totals = self.design.gather(self._weight), self.totals[0]
-        needed = np.where(totals > 0, divide(totals, weight, np.inf), np.where(weight > 0, 0, self._low))
-        empty = np.flatnonzero(needed == np.inf)
+        """The shifts, by level."""
+        totals = self.totals[0]
+        empty = np.flatnonzero((totals > 0) & (self.design.gather(self._old) == 0))
         if len(empty):
             raise InfeasibleError(
                 f"The rows of {self.design.describe(empty)} have no weight, but their total is above 0."
             )
-        outside = np.flatnonzero((needed < self._low * (1 - tol)) | (needed > self._high * (1 + tol)))
+        least, most = self.design.gather(self._least), self.design.gather(self._most)
+        outside = np.flatnonzero((totals < least * (1 - tol)) | (totals > most * (1 + tol)))
         if len(outside):
-            raise InfeasibleError(
-                f"The weights of {self.design.describe(outside)} must change by a factor of {needed[outside[0]]:.6g} "
-                f"on average, which is outside `bounds` ({self._low:g}, {self._high:g}). {_ADVICE}"
+            first = outside[0]
+            raise OutOfReach(
+                f"The total of {self.design.describe(outside[:1])} is {totals[first]:.6g}, but its weights can sum "
+                f"only to between {least[first]:.6g} and {most[first]:.6g}.",
+                outside,
             )
-        return self._ratio(self.solve(self.start(self._weight[None]), tol).shifts)
+        return self.solve(self.start(self._old[None]), tol).shifts[0]
 
     def advice(self, direction: Array, involved: Array) -> str:
-        return _ADVICE
-
-    def _ratio(self, x: Array) -> Array:
-        return np.clip(np.exp(np.minimum(self.design.spread(x[0]), 600)), self._low, self._high)
+        return "Merge sparse levels."
 
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
-        ratio = self._ratio(x)
-        sums = (self._weight * ratio)[None]
-        return {"sums": sums, "slope": sums * ((ratio > self._low) & (ratio < self._high))}
+        sums = self._rows.sum(partial(_add_new, ratio_of(self.design.spread(x[0]))))
+        return {name: values[None] for name, values in sums.items()}
 
     def curvature(self, x: Array, sums: Sums) -> Curvature:
         diagonal = self.design.gather(sums["slope"])
@@ -52,15 +94,15 @@ class Ratios(Balancing):
         return Curvature.of_contrasts(diagonal, np.eye(1), sums["slope"])
 
     def descends(self, x: Array, step: Array, reach: Array, promised: Array) -> Array:
-        """Bounds put corners in the curvature, so here the function's rise above its tangent is worked out."""
-        before, after = self._ratio(x), self._ratio(x + step)
-        with np.errstate(all="ignore"):
-            inside = np.log(after / before)
-            beyond = self.design.spread(x[0] + step[0]) - np.log(after)
-            clipped = (after == self._low) | (after == self._high)
-            rise = before * (np.expm1(inside) - inside) + np.where(clipped, (after - before) * beyond, 0)
-            rise = np.where(after == before, 0, self._weight * rise)
-        return sum_by(self.cell_owner, rise, self.size) <= 0.9 * promised
+        """Limits put corners in the curvature, so then the function's rise above its tangent is worked out."""
+        if not self._is_limited and (reach <= 1).all():
+            return np.ones(self.size, bool)
+        kernel = partial(_add_rise, ratio_of(self.design.spread(x[0])), self.design.spread(x[0] + step[0]))
+        return sum_by(self.cell_owner, self._rows.sum(kernel)["rise"], self.size) <= 0.9 * promised
+
+    @cached_property
+    def _is_limited(self) -> bool:
+        return bool(self._least.any() or (np.isfinite(self._most) & (self._old > 0)).any())
 
     def reach(self, step: Array) -> Array:
         return self.by_problem(np.abs(self.design.spread(step[0])))
@@ -68,7 +110,5 @@ class Ratios(Balancing):
     def most(self, direction: Array, active: Array) -> Array:
         # No cell can outweigh a level that it is part of.
         ceiling = np.min([self.totals[0, m.span][m.of_cell] for m in self.design.margins], axis=0)
-        if self._high < np.inf:
-            ceiling = np.minimum(ceiling, self._weight * self._high)
-        pull = np.where(np.isfinite(direction[0]) & (self._weight > 0), direction[0], 0)
-        return pull * np.where(pull > 0, ceiling, self._weight * self._low)
+        pull = np.where(np.isfinite(direction[0]) & (self._old > 0), direction[0], 0)
+        return pull * np.where(pull > 0, np.minimum(ceiling, self._most), self._least)

@@ -1,136 +1,120 @@
 """Calibrates row weights: rows collapse to cells, the solver runs on those, and each row takes its cell's ratio."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, divide, sum_by, times
-from polars_calib.errors import InfeasibleError, InputError
-from polars_calib.frames import floats, hidden, select
+from polars_calib.errors import InputError
+from polars_calib.frames import hidden
 from polars_calib.inputs import rules
-from polars_calib.inputs.columns import Column, names_of, require_new
-from polars_calib.inputs.margins import Target, all_keys
-from polars_calib.inputs.options import require_between, require_tolerance
-from polars_calib.keys import describe
-from polars_calib.solver.balancing import agree
-from polars_calib.solver.design import Design, Levels, Overlap, align
-from polars_calib.solver.rows import WEIGHT, require_finite_weight
-from polars_calib.streaming.cell_sums import Summing
-from polars_calib.streaming.passes import GROUP, Selection
+from polars_calib.inputs.columns import find_keys, find_optional_number, names_of, require_room
+from polars_calib.inputs.margins import all_keys
+from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
+from polars_calib.solver.rows import Reading, hold, require_finite_weight
+from polars_calib.storage.fits import FitRecord
+from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
-from polars_calib.weights.ratios import Ratios
-
-Bounds = tuple[float | None, float | None]
-_RATIO = hidden("ratio")
-
-
-def limits(bounds: Bounds | None) -> tuple[float, float]:
-    if bounds is None:
-        return 0, np.inf
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise InputError(f"`bounds` must be a pair (lowest, highest) of new weight / old weight, not {bounds!r}.")
-    low = 0 if bounds[0] is None else bounds[0]
-    high = np.inf if bounds[1] is None else bounds[1]
-    require_between(low, "bounds", 0, 1e300)
-    require_between(high, "bounds", max(low, 1e-300), np.inf)
-    return low, high
+from polars_calib.weights.applying import HIGHEST, LOWEST, RATIO, new_weight, output_name
+from polars_calib.weights.balance import DIAGNOSTICS, LEVEL_COLUMNS, Weighted
+from polars_calib.weights.limiting import Limiting, Sample, add_old_weights
+from polars_calib.weights.options import WeightOptions
+from polars_calib.weights.population import Population
+from polars_calib.weights.ratios import ratio_of
 
 
-@dataclass(frozen=True, kw_only=True)
 class Weighting:
     """A checked request."""
 
-    source: Source
-    targets: list[Target]
-    weight: Column | None
-    alias: str
-    bounds: tuple[float, float] = (0, np.inf)
-    tol: float = 1e-9
+    def __init__(
+        self, source: Source, margins: WeightTargets | Sequence[WeightTargets], options: WeightOptions
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._groups = find_keys(source.schema, options.by)
+        self.targets = weight_targets(source.schema, margins, self._groups, options.kind)
+        self._keys = all_keys(self.targets)
+        self._weight = find_optional_number(source.schema, options.weight, "weight")
+        self._inputs = [] if self._weight is None else [self._weight]
+        keeps_its_size = all(target.kind != "totals" for target in self.targets)
+        if options.bounds.given and self._weight is None and keeps_its_size:
+            raise InputError(
+                "With shares and no design weights, limit a weight over the mean with `trim`, not `bounds`."
+            )
 
-    def __post_init__(self) -> None:
-        require_tolerance(self.tol)
-        if not isinstance(self.alias, str):
-            raise InputError(f"`alias` must be a column name, not {self.alias!r}.")
-        if self.alias not in names_of(self._inputs):
-            require_new(self.source.schema, [self.alias], "alias")
+    def fit(self) -> FitRecord:
+        self._require_room_in_fit()
+        with self._solved() as weighted:
+            return weighted.record()
 
-    @property
-    def _inputs(self) -> list[Column]:
-        return [] if self.weight is None else [self.weight]
-
-    def transform(self) -> Any:
-        old_weight = None if self.weight is None else self.weight.floats
+    def transform(self, on_fit: Callable[[FitRecord], object] | None = None) -> Any:
+        if on_fit is not None:
+            self._require_room_in_fit()
+        trimmed = self._options.trim.given
+        new = new_weight(self._weight, self._options.bounds, trimmed=trimmed)
+        output = output_name(self._source.schema, self._options.alias, self._inputs)
         transform = FittedTransform(
-            by=all_keys(self.targets),
-            values={_RATIO: pl.Float64()},
-            joined=Transform(inputs=self._inputs, outputs=[self.alias], compute=partial(_reweighted, old_weight)),
+            by=self._keys,
+            values=dict.fromkeys([RATIO, LOWEST, HIGHEST] if trimmed else [RATIO], pl.Float64()),
+            joined=Transform(inputs=self._inputs, outputs=[output], compute=partial(_with, new)),
             checksum=pl.col(result_name(0)),
             targets=[target.frame for target in self.targets],
         )
-        return self.source.fit_transform(transform, self._fit)
+        return self._source.fit_transform(transform, partial(self._fitted, on_fit))
 
-    def _fit(self) -> Fitted:
-        frames = [target.collect() for target in self.targets]
-        cells, rows, weight = self._cell_sums()
-        design = Design(cells, [target.keys for target in self.targets])
-        margins = zip(self.targets, frames, design.margins, strict=True)
-        totals = np.concatenate([_level_totals(*margin) for margin in margins], axis=1)
-        ratio = np.zeros(cells.height)
-        if cells.height:
-            align(design, partial(self._require_agreement, totals[0]), partial(_scale_later, totals[0]))
-            ratio = Ratios(design, totals, weight, self.bounds).run(self.tol)
-        return Fitted(keys=cells, values=[pl.Series(_RATIO, ratio)], rows=rows, checksum=weight * ratio)
+    def _require_room_in_fit(self) -> None:
+        require_room(self._groups, DIAGNOSTICS)
+        require_room(self._keys, LEVEL_COLUMNS)
 
-    def _cell_sums(self) -> tuple[pl.DataFrame, Array, Array]:
-        """The cells' keys, rows and old weight."""
-        terms = {"rows": None, "weight": pl.col(WEIGHT)}
-        step = {WEIGHT: pl.lit(1.0) if self.weight is None else self.weight.floats}
-        checks = [rules.weights(column) for column in self._inputs]
-        selection = Selection(
-            by=all_keys(self.targets), inputs=self._inputs, rules=checks, steps=[step], columns={WEIGHT: pl.col(WEIGHT)}
-        )
-        keys, table = self.source.gather(Summing.by_group(terms).as_pass(selection))
-        rows, weight = (sum_by(table[GROUP].to_numpy(), floats(table[name]), keys.height) for name in terms)
-        require_finite_weight(weight)
-        return keys, rows, weight
-
-    def _require_agreement(self, totals: Array, overlap: Overlap) -> None:
-        first, second = overlap.totals(totals)
-        published = np.add(*overlap.totals(np.ones(len(totals))))
-        wrong = np.flatnonzero(~agree(first, second, published))
-        if len(wrong):
-            earlier, later = (self.targets[place].title for place in overlap.places)
-            raise InputError(
-                f"The margins disagree: {overlap.describe(wrong[0])}, {earlier} sums to {first[wrong[0]]:.10g} and "
-                f"{later} to {second[wrong[0]]:.10g}. That is more than rounding. Scale them to the same population."
+    def _fitted(self, on_fit: Callable[[FitRecord], object] | None) -> Fitted:
+        with self._solved() as weighted:
+            if on_fit is not None:
+                on_fit(weighted.record())
+            population = weighted.limiting.population
+            values = [pl.Series(RATIO, ratio_of(population.design.spread(weighted.shifts)))]
+            if self._options.trim.given:
+                lowest, highest = weighted.limiting.trimmed[:, population.groups.of_cell]
+                values += [pl.Series(LOWEST, lowest), pl.Series(HIGHEST, highest)]
+            return Fitted(
+                keys=population.design.cells, values=values, rows=weighted.rows, checksum=weighted.outcome["sums"]
             )
 
+    @contextmanager
+    def _solved(self) -> Iterator[Weighted]:
+        options = self._options
+        margins = [(target, target.collect()) for target in self.targets]
+        row_by_row = options.trim.given and self._weight is not None  # a cell's rows then reach a limit one by one
+        with hold(self._source, self._reading(), again=row_by_row) as rows:
+            sample = Sample.of(rows, row_by_row=row_by_row)
+            require_finite_weight(sample.weight)
+            population = Population.of(
+                rows.keys, sample.weight, margins, by=names_of(self._groups), ignore_nulls=options.missing == "ignore"
+            )
+            limiting = Limiting(
+                sample=sample, population=population, bounds=options.bounds, trim=options.trim, tol=options.tol
+            )
+            if options.bounds.given and self._weight is None:
+                limiting.require_bounds_are_meant()
+            yield Weighted(
+                limiting=limiting,
+                shifts=limiting.solve(),
+                rows=rows.sums["rows"],
+                keys=self._keys,
+                old=self._inputs,
+                alias=options.alias,
+            )
 
-def _reweighted(old_weight: pl.Expr | None, rows: pl.LazyFrame) -> pl.LazyFrame:
-    return rows.with_columns(times(pl.col(_RATIO), old_weight).alias(result_name(0)))
+    def _reading(self) -> Reading:
+        columns = {hidden("old weight"): column.floats for column in self._inputs}
+        if not columns and not self._keys:  # a frame without columns has no rows to count
+            columns = {hidden("old weight"): pl.repeat(1.0, pl.len())}
+        checks = [rules.weights(column) for column in self._inputs]
+        selection = Selection(by=self._keys, inputs=self._inputs, rules=checks, columns=columns)
+        return Reading(selection=selection, survey=add_old_weights)
 
 
-def _scale_later(totals: Array, overlap: Overlap) -> bool:
-    factor = divide(*overlap.totals(totals), 1)
-    totals[overlap.margins[1].span] *= factor[overlap.sets[1]]
-    return bool((np.abs(factor - 1) > 1e-14).any())
-
-
-def _level_totals(target: Target, frame: pl.DataFrame, levels: Levels) -> Array:
-    keys = select(frame, target.keys)
-    given = target.values(frame, keys)[0]
-    rows, totals = levels.match(target, frame)
-    lost = np.flatnonzero(rows < 0)
-    if len(lost):
-        raise InputError(f"There is no total for {describe(levels.keys, lost)}. Add one, or merge or drop those rows.")
-    absent = np.setdiff1d(np.flatnonzero(given), rows)
-    if len(absent):
-        raise InfeasibleError(
-            f"No row is in {describe(keys, absent)}, whose total is above 0. "
-            "Merge it with another level, or set it to 0."
-        )
-    return totals
+def _with(column: pl.Expr, rows: pl.LazyFrame) -> pl.LazyFrame:
+    return rows.with_columns(column)

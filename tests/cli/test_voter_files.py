@@ -39,6 +39,8 @@ def test_messages_show_the_way_out(shell, county_totals, long, extension):
     getattr(county_totals.with_columns(total=1), f"write_{extension}")(f"published.{extension}")
     assert "--columns" in shell(command, 1)
     assert "Did you mean 'white'" in shell(f"{command} --columns white=whit", 1)
+    getattr(county_totals.head(1).rename({"county": "GEOID"}), f"write_{extension}")(f"published.{extension}")
+    assert "--key county=NAME" in shell(f"{command} --columns white --columns black --columns other", 1)
 
 
 @pytest.mark.parametrize("option, keep", [("--keep-order", True), ("--keep-order black", "black")])

@@ -86,3 +86,13 @@ def test_partitions_take_selectors_and_our_own_expressions(forecasters):
     with ThreadPoolExecutor(1) as executor:
         found = calib.Partitions(forecasters.iter_slices(3000), executor=executor).calib.score(shifted, "won")
     assert_frame_equal(found, forecasters.calib.score(shifted, "won"))
+
+
+@pytest.mark.parametrize("weight", [pl.mean_horizontal(pl.exclude("g", "p")), pl.nth(-1) + pl.nth(-2)])
+def test_selectors_within_an_expression_see_no_hidden_column(call, weight, tiny_memory):
+    rows = pl.DataFrame({"g": [1, 1, 2], "p": [0.2, 0.5, 0.4], "u": [1, 2, 3], "v": [3, 0, 1]})
+    plain = rows.with_columns(w=weight)
+    expected = plain.calib.rake({"p": 0.3}, by="g", weight="w").drop("w")
+    assert_frame_equal(call(rows, "rake", {"p": 0.3}, by="g", weight=weight), expected)
+    expected = plain.calib.rake_weights({"g": {1: 5, 2: 3}}, weight="w").drop("w")
+    assert_frame_equal(call(rows, "rake_weights", {"g": {1: 5, 2: 3}}, weight=weight), expected)

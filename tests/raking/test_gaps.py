@@ -60,13 +60,14 @@ def test_a_group_without_any_prediction_needs_no_target(call):
     assert call(rows[1:], "rake", targets, by="g", missing="keep").equals(rows[1:])
 
 
-def test_a_null_target_is_no_target(call, form):
+def test_a_null_target_is_no_target(call, form, caplog):
     rows = pl.DataFrame({"g": [1, 2, 3], "white": 0.2, "black": 0.2, "other": 0.6})
     targets = pl.DataFrame({"g": [1, 2, 3], "white": [0.5, 0.6, None], "black": [0.3, None, None]})
     targets = targets.with_columns(other=pl.Series([0.2, None, None]))
     with pytest.raises(calib.InputError, match=r'g=3.*missing="keep"'):
         call(rows, "rake", targets, by="g", **form)
     found = call(rows, "rake", targets, by="g", missing="keep", **form)
+    assert caplog.messages[0].endswith("for want of a target. Raked without their null targets: 1 group.")
     assert found[CLASSES].to_numpy() == approx(np.array([[0.5, 0.3, 0.2], [0.6, 0.1, 0.3], [0.2, 0.2, 0.6]]))
     assert statuses(rows.calib.fit_rake(targets, by="g", missing="keep", **form)) == ["raked", "raked", "no target"]
 
@@ -100,7 +101,11 @@ def test_more_votes_than_voters(call, caplog):
 
 @pytest.mark.parametrize(
     "targets, kind",
-    [({"a": [40, 0, 60]}, "shares"), ({"a": [40, 1, 0.2], "b": [60, 0, 0.8]}, "shares"), ({"a": 9, "b": 9}, "totals")],
+    [
+        ({"a": [40, 0.5, 60]}, "shares"),
+        ({"a": [40, 1, 0.2], "b": [60, 0, 0.8]}, "shares"),
+        ({"a": 9, "b": 9}, "totals"),
+    ],
 )
 def test_targets_in_the_wrong_unit_never_pass_for_gaps(call, targets, kind):
     rows = pl.DataFrame({"g": [1, 2, 3], "a": 0.5, "b": 0.5})
@@ -183,3 +188,13 @@ def test_a_key_may_be_called_status():
     fit = pl.DataFrame({"status": ["active"], "p": [0.5]}).calib.fit_rake({"p": 0.2}, by="status")
     assert fit.diagnostics["status", "status_"].row(0) == ("active", "raked")
     assert fit.shares()["after"].item() == approx(0.2)
+
+
+def test_messages_about_gaps_give_the_numbers_that_matter(call):
+    rows = {"a": [0.0, 0.5], "b": [1.0, 0.25], "c": [0.0, 0.25]}
+    with pytest.raises(calib.InfeasibleError, match=r"ask for 0\.95 of the weight in 'a', 'c'"):
+        call(rows, "rake", {"b": 0.05, "a": None, "c": None}, missing="keep")
+    with pytest.raises(calib.InputError, match="leaves out 1 row without a prediction"):
+        call({"p": [0.5, None]}, "rake", {"p": 2}, kind="totals", missing="keep")
+    with pytest.raises(calib.InfeasibleError, match="what 'a' leaves"):
+        call({"a": 0.5, "b": [0.5, 0.0], "c": [0.0, 0.5]}, "rake", {"a": 0.4, "b": 0.4, "c": 0.2}, keep_order="a")

@@ -77,8 +77,7 @@ def test_nested_margins_must_agree_in_each_part(call):
         pl.DataFrame({"county": [1, 2, 3, 4], "p": [0.2, 0.4, 0.6, 0.8]}),
         pl.DataFrame({"state": ["x", "y"], "p": [0.4, 0.6]}),
     )
-    either_state = "state='x', 'p' totals 0.6 .* and 0.8|state='y', 'p' totals 1.4 .* and 1.2"
-    with pytest.raises(calib.InputError, match=either_state):
+    with pytest.raises(calib.InputError, match=r"state='x', 'p' totals 0.6 .* and 0.8"):
         call(frame, "rake", [calib.Margin(counties, "county"), calib.Margin(states, "state")])
 
 

@@ -61,3 +61,7 @@ def test_messages_show_the_way_out(call, voters, county_totals, long):
     assert "no key column" in complaint(long, by=None, long=LONG)
     assert "no key column 'fips'" in complaint(county_totals, by={"county": "fips"})
     assert "two columns" in complaint(long, long="race")
+    assert "one name or label" in complaint(county_totals, columns=[["white"]])
+    assert "from one place" in complaint(county_totals, columns={"white": "white", "black": "white"})
+    one_county = county_totals.head(1).rename({"county": "GEOID"})
+    assert "no key 'county', but they have 'GEOID'" in complaint(one_county, columns=CLASSES)

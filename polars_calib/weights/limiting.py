@@ -1,0 +1,175 @@
+"""Solves for weights within `bounds` and `trim`, and says which limits would work if these do not."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from polars_calib.arrays import Array, Sums, divide, times
+from polars_calib.errors import ConvergenceError, InfeasibleError, InputError
+from polars_calib.keys import describe
+from polars_calib.solver.rows import Block, Rows
+from polars_calib.streaming.totals import Totals
+from polars_calib.weights.options import NO_LIMITS, Limits
+from polars_calib.weights.population import Population, is_whole
+from polars_calib.weights.ratios import Ratios, add_limits, new_weights, ratio_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """The old weights, by cell. A row of weight 0 is no part of the sample."""
+
+    weight: Array
+    count: Array
+    extremes: tuple[Array, Array] | None = None  # the least and the largest, if they differ
+    squares: Array | None = None
+    rows: Rows | None = None  # whose one variable is the weight, if each row needs limits of its own
+
+    @classmethod
+    def of(cls, rows: Rows, *, row_by_row: bool) -> "Sample":
+        sums = rows.sums
+        if "old" not in sums:
+            return cls(weight=sums["rows"], count=sums["rows"])
+        weight, count, squares = sums["old"]
+        extremes = divide(np.ones(len(count)), sums["max_inverse"], 0), sums["max_old"]
+        return cls(weight=weight, count=count, squares=squares, extremes=extremes, rows=rows if row_by_row else None)
+
+
+@np.errstate(over="ignore")
+def add_old_weights(block: Block, totals: Totals, size: int) -> None:
+    """The survey for `Sample.of`."""
+    for old in block.values:
+        totals.add("old", block.cells, np.stack([old, old > 0, old * old]), size)
+        totals.raise_to("max_old", block.cells, old, size)
+        totals.raise_to("max_inverse", block.cells, divide(np.ones(len(old)), old, 0), size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limiting:
+    sample: Sample
+    population: Population
+    bounds: Limits = NO_LIMITS
+    trim: Limits = NO_LIMITS
+    tol: float = 1e-9
+
+    @cached_property
+    def mean(self) -> Array:
+        """The mean weight that each group will have."""
+        return divide(self.population.size, self.population.by_group(self.sample.count), 0)
+
+    @cached_property
+    def trimmed(self) -> Array:
+        """The least and the largest weight, by group."""
+        most = np.full(len(self.mean), np.inf) if self.trim.high == np.inf else self.trim.high * self.mean
+        return np.stack([self.trim.low * self.mean, most])
+
+    @cached_property
+    def _rows(self) -> Rows:
+        cells, sample = self.population.design.cells, self.sample
+        with_limits = partial(_with_limits, self.bounds, self.trimmed[:, self.population.groups.of_cell])
+        if sample.rows is not None:
+            return sample.rows.view(with_limits, add_limits)
+        alike = Block(divide(sample.weight, sample.count, 0)[None], sample.count, np.arange(cells.height))
+        return Rows.of(with_limits(alike), cells, add_limits)
+
+    def solve(self) -> Array:
+        """The shifts, by level."""
+        if not self.population.design.cells.height:
+            return np.zeros(0)
+        self._require_both_can_hold()
+        try:
+            return Ratios(self.population.design, self.population.totals, self._rows).run(self.tol)
+        except (InfeasibleError, ConvergenceError) as error:
+            if not (self.bounds.given or self.trim.given):
+                raise
+            kind = ConvergenceError if isinstance(error, ConvergenceError) else InfeasibleError
+            raise kind(f"{error} {self._limits_that_work()}") from None
+
+    def outcome(self, shifts: Array) -> Sums:
+        """By cell: the new weights' `sums`, `squares`, `least` and `largest`."""
+        sample, ratio = self.sample, ratio_of(self.population.design.spread(shifts))
+        sums = self._rows.sum(partial(_add_outcome, ratio))
+        mean = divide(sums["sums"], sample.count, 0)
+        if sample.extremes is None or sample.squares is None:
+            return sums | {"least": mean, "largest": mean}
+        if sample.rows is None:
+            sums["squares"] = sample.squares * divide(sums["sums"], sample.weight, 0) ** 2
+        limits = self.trimmed[:, self.population.groups.of_cell]
+        ends = [_with_limits(self.bounds, limits, Block(old[None], None, None)) for old in sample.extremes]
+        return sums | {"least": new_weights(ratio, ends[0]), "largest": new_weights(ratio, ends[1])}
+
+    def require_bounds_are_meant(self) -> None:
+        """For rows without design weights. With shares as their totals, a cap of 3 could never bind."""
+        size, count = self.population.size, self.population.by_group(self.sample.count)
+        could_be_multiples = self.bounds.low < 1 < self.bounds.high
+        too_high = (size > 2) & (self.bounds.high >= count) & (self.bounds.high < np.inf)
+        in_shares = is_whole(size, self.population.design.margins[0].keys.height // max(len(size), 1))
+        if could_be_multiples and (in_shares & ~too_high & (np.abs(self.mean - 1) > 0.01)).any():
+            raise InputError(
+                "The margins are shares or percentages, so `bounds` would limit the weights themselves, whose mean is "
+                f"{self.mean[0]:.3g}. To limit a weight over the mean weight, use `trim` instead."
+            )
+
+    def _require_both_can_hold(self) -> None:
+        cells = np.flatnonzero(self._rows.sums["contradictions"])
+        if len(cells):
+            where = describe(self.population.design.cells, cells)
+            raise InfeasibleError(f"In {where}, no weight can meet both `bounds` and `trim`. Widen one of them.")
+
+    def _limits_that_work(self) -> str:
+        """Those that the weights have without any. If that fails too, the limits were not the cause."""
+        free = replace(self, bounds=NO_LIMITS, trim=NO_LIMITS)
+        outcome = free.outcome(free.solve())
+        used = self.sample.count > 0
+        design, totals = self.population.design, self.population.totals
+        advice = []
+        if self.bounds.given:
+            ratios = divide(outcome["sums"], self.sample.weight)[used]
+            needed = divide(totals, design.gather(self.sample.weight))
+            advice.append(_advice("bounds", self.bounds, needed, ratios))
+        if self.trim.given:
+            multiples = divide(
+                np.stack([outcome["least"], outcome["largest"]]), self.mean[self.population.groups.of_cell]
+            )
+            needed = divide(totals, design.gather(self.sample.count) * self.mean[self.population.group_of_level])
+            advice.append(_advice("trim", self.trim, needed, multiples[:, used]))
+        return " ".join(advice)
+
+
+def _advice(option: str, limits: Limits, needed: Array, unlimited: Array) -> str:
+    """`needed` is the mean of each level, which no limit can exclude."""
+    low = _rounded(min(limits.low, np.nanmin(unlimited)), math.floor)
+    high = _rounded(max(limits.high, np.nanmax(unlimited)), math.ceil)
+    advice = f"`{option}=({low:g}, {'None' if high == np.inf else format(high, 'g')})` would work."
+    if np.nanmax(needed) > limits.high:
+        advice += f" No upper limit below {np.nanmax(needed):.4g} can."
+    if np.nanmin(needed) < limits.low:
+        advice += f" No lower limit above {np.nanmin(needed):.4g} can."
+    return advice
+
+
+def _rounded(value: float, outward: Callable[[float], int]) -> float:
+    """To three digits."""
+    if value in (0, np.inf):
+        return value
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return outward(round(value / unit, 9)) * unit
+
+
+def _with_limits(bounds: Limits, trimmed: Array, block: Block) -> Block:
+    """From old weights to the solver's rows. `trimmed` has each cell's least and largest weight."""
+    old = block.values[0]
+    least, most = block.per_row(trimmed)
+    if bounds.high < np.inf:
+        most = np.minimum(most, old * bounds.high)
+    limits = np.stack([np.maximum(least, old * bounds.low), most])
+    return block._replace(values=np.vstack([old, np.where(old > 0, limits, 0)]))
+
+
+@np.errstate(over="ignore")
+def _add_outcome(ratio: Array, block: Block, totals: Totals, size: int) -> None:
+    new = new_weights(ratio, block)
+    totals.add("sums", block.cells, times(new, block.weight), size)
+    totals.add("squares", block.cells, times(new * new, block.weight), size)

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+SHARES = {"age": {"18-34": 30, "35-64": 50, "65+": 20}, "sex": {"f": 51, "m": 49}}
+MARGINS = "--margins age.csv --margins sex.csv --columns total=Percent --key sex=gender --kind shares --missing ignore"
+
+
+@pytest.fixture(autouse=True)
+def files(shell, poll):
+    Path("age.csv").write_text("Age,percent,error\n18-34,30%,0.2\n35-64,50%,0.3\n65+,20%,0.1\n")
+    Path("sex.csv").write_text("gender,total\nf,51\nm,49\n")
+    poll.write_csv("poll.csv")
+
+
+@pytest.mark.parametrize("source", ["poll.csv", "poll.parquet"])
+def test_weights_print_their_balance_and_can_be_applied(shell, poll, source):
+    options = "--by wave --weight design_weight --trim 0.3 3 --save-fit fit.parquet"
+    printed = shell(f"weights {source} out.parquet {MARGINS} {options}")
+    assert all(text in printed for text in ["before", "target", "65+", "design_effect", "effective_n"])
+    shell(f"apply {source} applied.parquet --fit fit.parquet")
+    expected = poll.calib.rake_weights(
+        SHARES, by="wave", weight="design_weight", kind="shares", missing="ignore", trim=(0.3, 3)
+    )
+    for path in ("out.parquet", "applied.parquet"):
+        assert_frame_equal(pl.read_parquet(path)[:, -1:], expected[:, -1:])
+
+
+def test_advice_is_in_the_commands_spelling(shell):
+    assert "`--trim 0.1 " in shell(f"weights poll.csv out.csv {MARGINS} --trim 0.1 1.2", 1)
+    assert "`--trim`" in shell(f"weights poll.csv out.csv {MARGINS} --bounds 0 3", 1)
+    assert "--columns" in shell("weights poll.csv out.csv --margins age.csv", 1)
+    assert "--margins" in shell("weights poll.csv out.csv", 2)
+
+
+@pytest.mark.parametrize("source", ["poll.csv", "poll.parquet"])
+def test_estimate(shell, poll, source):
+    design = "--by wave --weight design_weight --strata region --cluster area"
+    shell(f"estimate {source} --value vote --value income {design} {MARGINS} -o out.parquet")
+    options = {"by": "wave", "weight": "design_weight", "strata": "region", "cluster": "area"}
+    expected = poll.calib.estimate(["vote", "income"], margins=SHARES, kind="shares", missing="ignore", **options)
+    assert_frame_equal(pl.read_parquet("out.parquet"), expected)
+    assert "vote = Blue" in shell(f"estimate {source} --value vote")
