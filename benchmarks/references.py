@@ -1,5 +1,7 @@
 """The same work done with other libraries."""
 
+import warnings
+
 import duckdb
 import numpy as np
 import ot
@@ -67,7 +69,8 @@ def leafblower_trimmed(frame, shares, trim):
     options = {"min_weight": least, "max_weight": most, "attach_weights": False, "convergence": {"absolute": TOL}}
     if trim:
         options["bounds_mode"] = "unit"
-    found = leafblower.harvest(frame, shares, **options)
+    with warnings.catch_warnings(action="ignore"):  # it reports each weight that it limits
+        found = leafblower.harvest(frame, shares, **options)
     return np.asarray(found["weights"] if isinstance(found, dict) else found)
 
 
