@@ -5,13 +5,14 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks import interfaces, peers, polls, release, scale, voter_files
+from benchmarks import interfaces, models, peers, polls, release, scale, voter_files
 
 SUITES = {
     "peers": peers.run,
     "interfaces": interfaces.run,
     "scale": scale.run,
     "release": release.run,
+    "models": models.run,
     "polls": polls.run,
     "voter-files": voter_files.run,
 }

@@ -16,14 +16,18 @@ from polars_calib.inputs.columns import (
     find_numbers,
     find_optional_number,
 )
-from polars_calib.inputs.forecasts import Forecast, Forecasts
+from polars_calib.inputs.forecasts import Forecast, Forecasts, Multiclass
 from polars_calib.inputs.margins import Margin, Targets
+from polars_calib.inputs.models import Models
 from polars_calib.inputs.options import Gaps, require_choice
+from polars_calib.inputs.vectors import Vector
 from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
 from polars_calib.raking.applying import applying_rake
 from polars_calib.raking.flips import rank_flips
 from polars_calib.raking.options import RakeOptions
+from polars_calib.raking.posterior import Posterior
 from polars_calib.raking.rake import Rake
+from polars_calib.raking.unknown_shares import UnknownShares
 from polars_calib.recalibration.curves import applying_curves
 from polars_calib.recalibration.learning import fit_recalibration
 from polars_calib.reporting.evidence import Evidence
@@ -37,6 +41,7 @@ from polars_calib.scoring.schemes import Graded, Scheme
 from polars_calib.scoring.scores import Scoring
 from polars_calib.storage.fits import FitRecord
 from polars_calib.storage.sinks import sink_parquet
+from polars_calib.streaming.lengths import with_lengths
 from polars_calib.streaming.partitions import Partitions
 from polars_calib.streaming.skips import count_skips, logging_skips
 from polars_calib.streaming.sources import Eager, Lazy, Source
@@ -96,7 +101,8 @@ class Calib(Generic[FrameT]):
         Parameters
         ----------
         forecast
-            A column, a list of columns (one row each), or a mapping from outcome label to column (multiclass).
+            A column of probabilities or, for several classes, a `Vector` or a mapping from outcome label to column.
+            A list of either kind gives a row each.
         outcome
             Boolean, or 0 and 1. Rows with a null forecast or outcome are left out and counted in `n_missing`.
         by, weight
@@ -126,7 +132,13 @@ class Calib(Generic[FrameT]):
         source = self._source
         scoring = Scoring(
             forecasts=Forecasts.find(
-                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+                source.schema,
+                with_lengths(source, forecast, "forecast"),
+                outcome,
+                weight=weight,
+                trials=trials,
+                positive=positive,
+                top_label=top_label,
             ),
             by=find_keys(source.schema, by),
             scheme=buckets,
@@ -155,7 +167,13 @@ class Calib(Generic[FrameT]):
         source = self._source
         scoring = Scoring(
             forecasts=Forecasts.find(
-                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+                source.schema,
+                with_lengths(source, forecast, "forecast"),
+                outcome,
+                weight=weight,
+                trials=trials,
+                positive=positive,
+                top_label=top_label,
             ),
             by=find_keys(source.schema, by),
             scheme=buckets,
@@ -172,10 +190,10 @@ class Calib(Generic[FrameT]):
 
     def compare(
         self,
-        forecasts: IntoColumns,
+        forecasts: Forecast,
         outcome: IntoColumn,
         *,
-        baseline: IntoColumn,
+        baseline: IntoColumn | Multiclass,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
         cluster: IntoColumns | None = None,
@@ -189,12 +207,16 @@ class Calib(Generic[FrameT]):
         such as the updates of one game.
         """
         source = self._source
-        columns = baseline_first(source.schema, forecasts, baseline)
+        forecasts, baseline = with_lengths(source, forecasts, "forecasts"), with_lengths(source, baseline, "baseline")
+        found = baseline_first(source.schema, forecasts, baseline, outcome)
+        labels, columns = found if isinstance(found, Models) else (None, found)
         comparison = Comparison(
-            forecasts=Forecasts.of_columns(source.schema, columns, outcome, weight=weight, positive=positive),
+            forecasts=Forecasts.of_columns(
+                source.schema, columns, outcome, labels=labels, weight=weight, positive=positive
+            ),
             by=find_keys(source.schema, by),
             cluster=find_keys(source.schema, cluster, role="cluster"),
-            loss=loss_named(rule),
+            loss=loss_named(rule, joint=labels is not None),
             confidence=confidence,
         )
         return comparison.run(source)
@@ -205,7 +227,7 @@ class Calib(Generic[FrameT]):
         *,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
-        classes: IntoColumns | None = None,
+        classes: IntoColumns | Vector | None = None,
         kind: str = "shares",
         suffix: str = "",
         keep_order: bool | str = False,
@@ -230,7 +252,8 @@ class Calib(Generic[FrameT]):
         by, weight
             Group keys, and a column of finite weights of 0 or more. A key that the targets lack reuses them.
         classes
-            Names or a selector of all class columns, if only some have a target.
+            Names or a selector of all class columns, if only some have a target. Or a `Vector`, whose labels then
+            key the targets.
         kind
             "shares" of 1, "totals" of the weight, or "ratios" of which only the proportions matter.
         suffix
@@ -283,7 +306,7 @@ class Calib(Generic[FrameT]):
         *,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
-        classes: IntoColumns | None = None,
+        classes: IntoColumns | Vector | None = None,
         kind: str = "shares",
         suffix: str = "",
         keep_order: bool | str = False,
@@ -337,7 +360,40 @@ class Calib(Generic[FrameT]):
         options = RakeOptions(
             by=by, kind="totals", suffix=suffix, unmatched=unmatched, missing=missing, unreachable=unreachable
         )
-        return Rake(self._source, targets, options, exact=True).transform()
+        return Rake(self._source, targets, options, form=Posterior).transform()
+
+    def fit_shares(
+        self,
+        classes: IntoColumns | Vector,
+        *,
+        prior: Targets,
+        by: IntoColumns | None = None,
+        weight: IntoColumn | None = None,
+        missing: str = "raise",
+    ) -> Fit:
+        """Estimate the classes' shares among these rows, and give a `Fit` that moves the probabilities to them.
+
+        It is a rake whose targets are unknown, as after a change in class balance. The probabilities must have been
+        calibrated for the training data, whose shares `prior` maps each class to. The fit's `shares()` has the
+        maximum-likelihood shares as `after`. The other arguments are those of `rake`.
+
+        Examples
+        --------
+        >>> rows = pl.DataFrame({"p": [0.75] * 7 + [0.25] * 3})
+        >>> Calib(rows).fit_shares("p", prior={"p": 0.5}).shares()["after"].round(6).item()
+        0.9
+        """
+        options = RakeOptions(
+            classes=classes,
+            by=by,
+            weight=weight,
+            kind="shares",
+            suffix="",
+            unmatched="raise",
+            missing=missing,
+            unreachable="raise",
+        )
+        return Fit.of(Rake(self._source, prior, options, form=UnknownShares).fit())
 
     def fit_recalibration(
         self,
@@ -347,12 +403,28 @@ class Calib(Generic[FrameT]):
         method: str,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
         positive: Any = None,
+        floor: float = 0.0,
+        pool: bool = False,
     ) -> Fit:
-        """Learn a curve from outcomes: "isotonic", "logistic", "beta" or, for a multiclass mapping, "temperature"."""
+        """Learn from outcomes a curve that corrects the forecast, for `apply`. Other arguments are as for `score`.
+
+        Parameters
+        ----------
+        method
+            "isotonic", "logistic" or "beta" for one column; "temperature" or "vector" for a multiclass forecast.
+        floor
+            Keep the results this far from 0 and 1.
+        pool
+            Pull each group's curve toward the overall one, as far as its evidence is weak. A group that the fit never
+            saw then gets the overall curve.
+        """
         source = self._source
-        forecasts = Forecasts.find(source.schema, forecast, outcome, weight=weight, positive=positive)
-        return Fit.of(fit_recalibration(source, forecasts, method, find_keys(source.schema, by)))
+        forecast = with_lengths(source, forecast, "forecast")
+        forecasts = Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive)
+        keys = find_keys(source.schema, by)
+        return Fit.of(fit_recalibration(source, forecasts, keys, method=method, floor=floor, pool=pool))
 
     def apply(
         self,
@@ -520,6 +592,7 @@ class Calib(Generic[FrameT]):
         strata: IntoColumns | None = None,
         cluster: IntoColumns | None = None,
         margins: WeightTargets | Sequence[WeightTargets] | None = None,
+        rake_by: IntoColumns | None = None,
         kind: str = "totals",
         missing: str = "raise",
         confidence: float = 0.95,
@@ -537,8 +610,8 @@ class Calib(Generic[FrameT]):
             The weights or, with `margins`, the design weights.
         strata, cluster
             How the sample was drawn. Clusters nest in strata, and a stratum needs two or more.
-        margins, kind, missing
-            As for `rake_weights`. The whole sample is raked first, and the errors allow for that.
+        margins, rake_by, kind, missing
+            As for `rake_weights`, where `rake_by` is `by`. The sample is raked first, and the errors allow for that.
         confidence
             The level of `lower` and `upper`.
 
@@ -549,13 +622,17 @@ class Calib(Generic[FrameT]):
         """
         source = self._source
         require_choice(missing, "missing", ["raise", "ignore"])
+        groups = find_keys(source.schema, rake_by, role="rake_by")
+        if groups and margins is None:
+            raise InputError("`rake_by` names groups to rake on their own, so it needs `margins`.")
         estimation = Estimation(
             values=find_columns(source.schema, values, "values"),
             by=find_keys(source.schema, by),
             weight=find_optional_number(source.schema, weight, "weight"),
             strata=find_keys(source.schema, strata, role="strata"),
             cluster=find_keys(source.schema, cluster, role="cluster"),
-            targets=[] if margins is None else weight_targets(source.schema, margins, [], kind),
+            targets=[] if margins is None else weight_targets(source.schema, margins, groups, kind),
+            rake_by=groups,
             ignore_nulls=missing == "ignore",
             confidence=confidence,
         )
@@ -581,7 +658,13 @@ class Calib(Generic[FrameT]):
         source = self._source
         scoring = Scoring(
             forecasts=Forecasts.find(
-                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+                source.schema,
+                with_lengths(source, forecast, "forecast"),
+                outcome,
+                weight=weight,
+                trials=trials,
+                positive=positive,
+                top_label=top_label,
             ),
             by=find_keys(source.schema, by),
             scheme=Graded() if buckets is None else buckets,
@@ -612,7 +695,13 @@ class Calib(Generic[FrameT]):
         source = self._source
         scoring = Scoring(
             forecasts=Forecasts.find(
-                source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
+                source.schema,
+                with_lengths(source, forecast, "forecast"),
+                outcome,
+                weight=weight,
+                trials=trials,
+                positive=positive,
+                top_label=top_label,
             ),
             by=find_keys(source.schema, by),
             scheme=Graded() if buckets is None else buckets,

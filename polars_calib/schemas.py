@@ -13,7 +13,7 @@ from polars_calib.errors import InputError
 from polars_calib.inputs import rules
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, as_list, find_numbers, names_of
-from polars_calib.inputs.forecasts import Forecasts, split_labels
+from polars_calib.inputs.forecasts import Forecasts
 
 if TYPE_CHECKING:
     from pandera.polars import DataFrameSchema
@@ -34,7 +34,7 @@ def forecasts(
     """The rules for the input of `score`, `buckets`, `compare` and `fit_recalibration`."""
     if not isinstance(forecast, Mapping):
         forecast = as_list(forecast)
-    columns, labels = split_labels(forecast)
+    columns, labels = (forecast.values(), list(forecast)) if isinstance(forecast, Mapping) else (forecast, None)
     described = Forecasts(
         columns=_columns(columns),
         outcome=_column(outcome),

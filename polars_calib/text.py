@@ -4,13 +4,22 @@ import difflib
 from collections.abc import Collection, Iterable
 from typing import Any
 
+LONGEST_VALUE = 200
+
 
 def listing(values: Iterable[Any], most: int = 5) -> str:
-    shown = [repr(value) for value in values]
-    text = ", ".join(shown[:most])
+    shown = list(values)
+    text = ", ".join(_short(repr(value)) for value in shown[:most])
     if len(shown) > most:
         text += f" and {len(shown) - most:,} more"
     return text
+
+
+def _short(text: str) -> str:
+    """A row of a thousand classes would drown the message."""
+    if len(text) <= LONGEST_VALUE or text[0] not in "[{":
+        return text
+    return f"{text[:LONGEST_VALUE]}...{text[-1]}"
 
 
 def printable(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 import polars as pl
 
+from polars_calib import Vector
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.reading import Data, Input, schema_of
 
@@ -21,6 +22,10 @@ def load_forecasts(
     classes = arguments.pop("labels", {})
     if bool(forecasters) == bool(classes):
         raise click.UsageError("Name the probabilities with --forecast or, for a multiclass forecast, --class.")
+    if classes and (arguments["vector_labels"] or arguments["logits"]):
+        raise click.UsageError(
+            "--label and --logits describe the column of --forecast, so they do not go with --class."
+        )
     probabilities = [*forecasters, *classes.values()]
 
     numbers = probabilities + [arguments[name] for name in _NUMBER_OPTIONS if name in arguments]
@@ -51,9 +56,19 @@ def load_forecasts(
         arguments["forecast"] = {_label(text, outcome_type): column for text, column in classes.items()}
         if len(arguments["forecast"]) < len(classes):
             raise click.UsageError("--class names one label twice, in different spellings.")
+    _describe_vectors(arguments, outcome_type)
     if "positive" in arguments:
         arguments["positive"] = _label(arguments["positive"], outcome_type)
     return data, arguments
+
+
+def _describe_vectors(arguments: dict[str, Any], outcome_type: pl.DataType) -> None:
+    labels = [_label(text, outcome_type) for text in arguments.pop("vector_labels")]
+    logits = arguments.pop("logits")
+    if labels or logits:
+        arguments["forecast"] = [Vector(name, labels or None, logits=logits) for name in arguments["forecast"]]
+        if "baseline" in arguments:
+            arguments["baseline"] = Vector(arguments["baseline"], labels or None, logits=logits)
 
 
 def _is_number(text: str) -> bool:

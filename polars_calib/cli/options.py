@@ -144,9 +144,10 @@ def _gap(name: str, what: str) -> Callable[[Any], Any]:
     return click.option(name, type=choices, default="raise", show_default=True, help=f"What to do with {what}.")
 
 
+missing = _gap("--missing", "rows without a prediction, and empty targets")
 gaps = together(
     _gap("--unmatched", "groups that have no target or fit"),
-    _gap("--missing", "rows without a prediction, and empty targets"),
+    missing,
     _gap("--unreachable", "targets that cannot be met"),
 )
 key = click.option(
@@ -220,13 +221,24 @@ forecasts = together(
         "--forecasts",
         multiple=True,
         metavar="COLUMN",
-        help="Probabilities. Repeat for several forecasters.",
+        help="Probabilities, or an Array, List or Struct of them. Repeat for several forecasters.",
     ),
     click.option("--outcome", required=True, metavar="COLUMN", help="What happened: 0 or 1, or TRUE or FALSE."),
     click.option("--positive", metavar="LABEL", help="The outcome label that is the event."),
     by,
     weight,
 )
+vector = together(
+    click.option(
+        "--label",
+        "vector_labels",
+        multiple=True,
+        metavar="LABEL",
+        help="For an Array, List or Struct column: each class's label, in order. By default its fields, or 0, 1, 2...",
+    ),
+    click.option("--logits", is_flag=True, help="That column holds logits, not probabilities."),
+)
+trials = click.option("--trials", metavar="COLUMN", help="Counts, of which the outcome is the number of events.")
 classes = click.option(
     "--class",
     "labels",
@@ -238,9 +250,10 @@ classes = click.option(
 scoring = together(
     forecasts,
     classes,
+    vector,
     click.option("--per-class", is_flag=True, help="Score each class against the rest."),
     click.option("--top-label", is_flag=True, help="Score the likeliest class against whether it happened."),
-    click.option("--trials", metavar="COLUMN", help="Counts, of which the outcome is the number of events."),
+    trials,
     click.option("--buckets", metavar="SCHEME", callback=_scheme, help=f"One of {_SCHEME_FORMS}."),
     rule,
     click.option("--confidence", type=LEVEL, help="The level of the intervals, such as 0.95."),

@@ -49,6 +49,10 @@ class Input:
             return self._data.columns
         return list(schema_of(self._data))
 
+    def dtype_of(self, name: str) -> pl.DataType | None:
+        """None in a CSV file, or if there is no such column."""
+        return None if isinstance(self._data, Sheet) else schema_of(self._data).get(name)
+
     def holds_text(self, name: str) -> bool:
         """Whether this is a CSV column with no number in its first rows."""
         if not isinstance(self._data, Sheet):

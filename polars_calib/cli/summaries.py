@@ -110,6 +110,7 @@ def rollup(
 @click.command(cls=Command)
 @options.forecasts
 @click.option("--baseline", required=True, metavar="COLUMN", help="The forecaster to beat.")
+@options.vector
 @click.option(
     "--cluster", multiple=True, metavar="COLUMN", help="Ties dependent rows together, such as a game's updates."
 )
@@ -146,6 +147,7 @@ def compare(output: str | None, **given: Any) -> None:
 @click.option("--strata", multiple=True, metavar="COLUMN", help="The strata in which the sample was drawn.")
 @click.option("--cluster", multiple=True, metavar="COLUMN", help="The clusters that were drawn within each stratum.")
 @options.margins
+@click.option("--rake-by", multiple=True, metavar="COLUMN", help="Groups, such as waves, to rake on their own.")
 @click.option("--confidence", type=options.LEVEL, default=0.95, show_default=True)
 @options.output
 def estimate(source: str, scheduler: str | None, where: Condition | None, output: str | None, **given: Any) -> None:
@@ -159,7 +161,7 @@ def estimate(source: str, scheduler: str | None, where: Condition | None, output
     files = take_weight_margins(given, rows.columns)
     answers = [name for name in given["values"] if rows.holds_text(name)]
     numbers = [name for name in [*given["values"], given["weight"]] if name is not None and name not in answers]
-    keys = key_types(files, [*given["by"], *given["strata"], *given["cluster"], *answers])
+    keys = key_types(files, [*given["by"], *given["strata"], *given["cluster"], *given["rake_by"], *answers])
     data = rows.scan(numbers=numbers, keys=keys)
     margins = [file.margin(schema_of(data)) for file in files]
     with terminal.progress():

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import click
 import polars as pl
 
 from polars_calib import InputError, Margin
@@ -177,6 +178,8 @@ def take_weight_margins(given: dict[str, Any], in_data: Sequence[str]) -> list[M
     """Remove the options that say where the margins are, and open those files."""
     paths, renamed = given.pop("margins"), given.pop("key")
     totals = [name.removeprefix("total=") for name in given.pop("columns")]
+    if (totals or renamed) and not paths:
+        raise click.UsageError("--columns and --key say how to read --margins, so they need that option.")
     files = [TargetFile(path, typed=["total", *totals, *renamed.values()], in_data=in_data) for path in paths]
     for name in [*totals, *renamed.values()]:
         require_column([name for file in files for name in file.columns], name, "such", "the margins")

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+import polars as pl
 
-from polars_calib import Calib, Fit, read_fit
+from polars_calib import Calib, Fit, Vector, read_fit
 from polars_calib.cli import options, paths, terminal
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.forecasts import load_forecasts
@@ -17,7 +18,8 @@ from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import RowsOutput, saving_fit
 
 ALL_CLASSES = "*"
-METHODS = ["isotonic", "logistic", "beta", "temperature"]
+MOST_LISTED = 20_000
+METHODS = ["isotonic", "logistic", "beta", "temperature", "vector"]
 
 rows_to_rows = options.together(
     options.source, click.argument("output", type=paths.ROWS_WRITTEN), options.partition_by, options.overwrite
@@ -63,6 +65,23 @@ def _keeping_fit(save_fit: str | None) -> Iterator[_KeptFit]:
         yield _KeptFit(fit_path)
 
 
+def _take_classes(given: dict[str, Any], rows: Input) -> list[str]:
+    """Make `classes` an argument. If it is one nested column, give the labels that it may have."""
+    names, labels, logits = given["classes"], given.pop("vector_labels"), given.pop("logits")
+    shape = rows.dtype_of(names[0]) if len(names) == 1 else None
+    if shape is None or not shape.is_nested():
+        if labels or logits:
+            raise click.UsageError("--label and --logits need --classes to name one Array, List or Struct column.")
+        given["classes"] = names or None
+        return []
+    given["classes"] = Vector(names[0], labels or None, logits=logits)
+    if labels:
+        return list(labels)
+    if isinstance(shape, pl.Struct):
+        return [field.name for field in shape.fields]
+    return [str(place) for place in range(shape.size if isinstance(shape, pl.Array) else MOST_LISTED)]
+
+
 def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[str, Any]]:
     """Remove the options that say what to read, and give the rows and the arguments `targets` and `by`."""
     target, files, by, renamed = (given.pop(name) for name in ("target", "targets", "by", "key"))
@@ -73,8 +92,12 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
         raise click.UsageError("--key, --columns and --long say how to read --targets, so they need that option.")
     rows = _take_input(given)
     keys = {name: name for name in by} | renamed
-    margins = Layout(keys=keys, columns=columns, long=long, in_data=rows.columns).open(files)
-    class_columns = [*target, *given.get("classes", []), *(name for margin in margins for name in margin.columns)]
+    classes = given.get("classes", ())
+    labels = _take_classes(given, rows) if "classes" in given else []
+    margins = Layout(keys=keys, columns=columns, long=long, in_data=[*labels, *rows.columns]).open(files)
+    class_columns = list(classes)
+    if not labels:
+        class_columns += [*target, *(name for margin in margins for name in margin.columns)]
     data = rows.scan_to_rewrite(
         numbers=[*class_columns, *_weight_column(given)],
         keys=key_types(margins, keys),
@@ -92,7 +115,13 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
 @rows_to_rows
 @options.class_targets
 @options.weight
-@click.option("--classes", multiple=True, metavar="COLUMN", help="Each class column, if only some have a target.")
+@click.option(
+    "--classes",
+    multiple=True,
+    metavar="COLUMN",
+    help="Each class column, if only some have a target. Or one Array, List or Struct column.",
+)
+@options.vector
 @click.option("--kind", type=click.Choice(options.KINDS), default="shares", show_default=True)
 @options.suffix
 @click.option(
@@ -117,7 +146,6 @@ def rake(save_fit: str | None, keep_order: str | None, **given: Any) -> None:
     """
     output = _take_output(given)
     data, arguments = _take_rake(given, output)
-    given["classes"] = given["classes"] or None
     given["keep_order"] = keep_order == ALL_CLASSES or keep_order or False
     with terminal.progress() as warnings, _keeping_fit(save_fit) as kept:
         output.write(Calib(data).rake(**arguments, **given, on_fit=kept))
@@ -146,10 +174,65 @@ def exact_posterior(**given: Any) -> None:
 
 
 @click.command(cls=Command)
+@options.source
+@click.argument("output", type=paths.ROWS_WRITTEN, required=False)
+@click.option(
+    "--prior",
+    multiple=True,
+    required=True,
+    metavar="CLASS=SHARE",
+    callback=options.named_numbers,
+    help="A class's share in the training data. Repeat for each.",
+)
+@click.option(
+    "--classes", multiple=True, metavar="COLUMN", help="An Array, List or Struct column that holds the classes."
+)
+@options.vector
+@options.by
+@options.weight
+@options.missing
+@options.save_fit
+@options.suffix
+@options.partition_by
+@options.overwrite
+def shares(prior: dict[str, float], save_fit: str | None, suffix: str, **given: Any) -> None:
+    """Estimate the classes' shares after a change in their balance.
+
+    With an OUTPUT, the probabilities are also moved to those shares.
+
+    \b
+    Example:
+      polars-calib shares today.parquet --prior cat=0.5 --prior dog=0.5
+    """
+    path = given["output"]
+    output = _take_output(given) if path else None
+    rows = _take_input(given)
+    named = list(given["classes"]) or list(prior)
+    _take_classes(given, rows)
+    numbers, keys = [*named, *_weight_column(given)], dict.fromkeys(given["by"])
+    if path:
+        data = rows.scan_to_rewrite(numbers=numbers, keys=keys, changed=[] if suffix else named, output=path)
+    else:
+        data = rows.scan(numbers=numbers, keys=keys)
+    fitting = {name: given[name] for name in ("by", "weight", "missing")}
+    with terminal.progress() as warnings, _keeping_fit(save_fit) as kept:
+        kept(Calib(data).fit_shares(given["classes"] or named, prior=prior, **fitting))
+        skipped = list(warnings)
+        if output:
+            output.write(Calib(data).apply(kept.fit, suffix=suffix, missing=given["missing"]))
+    terminal.show(kept.fit.shares().drop("target").rename({"before": "mean", "after": "share"}), ["group", "class"])
+    terminal.show_lines(skipped)
+
+
+@click.command(cls=Command)
 @options.forecasts
 @click.argument("output", type=paths.ROWS_WRITTEN, required=False)
 @options.classes
+@options.vector
+@options.trials
 @click.option("--method", type=click.Choice(METHODS), required=True)
+@click.option("--floor", type=click.FloatRange(0, 0.5), default=0.0, help="Keep the results this far from 0 and 1.")
+@click.option("--pool", is_flag=True, help="Pull small groups toward the overall curve, which new groups then get.")
 @options.save_fit
 @options.suffix
 @options.partition_by
@@ -196,7 +279,7 @@ def apply(fit_path: str, suffix: str, **given: Any) -> None:
     output = _take_output(given)
     fit = read_fit(fit_path)
     data = _take_input(given).scan_to_rewrite(
-        numbers=fit.columns,
+        numbers=[fit.options["vector"]["column"]] if "vector" in fit.options else fit.columns,
         keys={name: fit.table[name].dtype for name in fit.by},
         changed=[] if suffix or fit.method == "weights" else fit.columns,
         output=output.path,
@@ -238,4 +321,4 @@ def weights(save_fit: str | None, **given: Any) -> None:
     terminal.show_weights(kept.fit)
 
 
-COMMANDS = [rake, exact_posterior, recalibrate, apply, weights]
+COMMANDS = [rake, exact_posterior, shares, recalibrate, apply, weights]

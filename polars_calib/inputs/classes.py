@@ -34,9 +34,8 @@ class Classes:
 
     @property
     def rules(self) -> list[Rule]:
-        found = [rules.probabilities(self.columns, nullable=self.nullable, advice_for_nulls=KEEP_NULLS)]
-        if not self.binary:
-            found.append(rules.sum_to_one(self.columns, hint=" (`classes=` lists those without a target)"))
+        hint = " (`classes=` lists those without a target)"
+        found = rules.distributions(self.columns, nullable=self.nullable, advice_for_nulls=KEEP_NULLS, hint=hint)
         if self.weight is not None:
             found.append(self.unless_missing(rules.weights(self.weight)))
         return found

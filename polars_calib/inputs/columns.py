@@ -1,17 +1,21 @@
 """From the names, expressions and selectors that users pass to columns, without reading a row."""
 
+import math
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, each, hidden, literal
 from polars_calib.text import listing, no_such_column
+
+if TYPE_CHECKING:
+    from polars_calib.inputs.vectors import Packed
 
 IntoColumn = str | pl.Expr
 IntoColumns = IntoColumn | Iterable[IntoColumn]
@@ -34,6 +38,8 @@ class Column:
     source: str  # what the plan calls it
     computed: pl.Expr | None = None  # adds it to the plan, perhaps with others
     formula: "Formula | None" = None
+    origin: "Origin | None" = None
+    log_source: str | None = None  # a more exact logarithm than that of its values
 
     @property
     def values(self) -> pl.Expr:
@@ -45,10 +51,32 @@ class Column:
             return self.values
         return self.values.cast(pl.Float64)
 
+    @property
+    def log(self) -> pl.Expr:
+        """Of a probability."""
+        if self.log_source is None:
+            return pl.when(self.floats < 0).then(-math.inf).otherwise(self.floats.log())
+        return pl.col(self.log_source)
+
     def same_as(self, other: "Column") -> bool:
         if self.computed is None or other.computed is None:
             return self.source == other.source
         return self.name == other.name and self.computed.meta.undo_aliases().meta.eq(other.computed.meta.undo_aliases())
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Origin:
+    """The Vector from which some columns are unpacked."""
+
+    vector: "Packed"
+    unpacked: pl.Expr  # a struct of those columns
+    sound: str  # the column that says whether a row has a number for each class
+    sources: list[str]  # of its classes, in its own order
+    summary: Mapping[str, Column] = field(default_factory=dict)  # what stands for the classes if they are not unpacked
+
+
+def origins_of(columns: Iterable[Column]) -> list[Origin]:
+    return list(dict.fromkeys(column.origin for column in columns if column.origin is not None))
 
 
 def each_as_floats(columns: Sequence[Column]) -> pl.Expr:
@@ -58,11 +86,15 @@ def each_as_floats(columns: Sequence[Column]) -> pl.Expr:
     return values.cast(pl.Float64)
 
 
-def with_computed(rows: pl.LazyFrame, columns: Iterable[Column]) -> pl.LazyFrame:
-    computed = {id(column.computed): column.computed for column in columns if column.computed is not None}
-    if not computed:
-        return rows
-    return rows.with_columns(computed.values())
+def with_computed(rows: pl.LazyFrame, columns: Sequence[Column]) -> pl.LazyFrame:
+    origins = origins_of(columns)
+    given = [*columns, *(origin.vector.column for origin in origins)]
+    computed = {id(column.computed): column.computed for column in given if column.computed is not None}
+    if computed:
+        rows = rows.with_columns(computed.values())
+    for origin in origins:
+        rows = rows.with_columns(origin.unpacked.alias(hidden("unpacked"))).unnest(hidden("unpacked"))
+    return rows
 
 
 def row_by_row(expression: pl.Expr, complaint: str, schema: Schema | None = None) -> pl.Expr:
@@ -134,7 +166,8 @@ def _expand(schema: Schema, argument: Any, role: str) -> list[Column]:
 
 
 def formulas_of(columns: Iterable[Column]) -> dict[str, Formula]:
-    return {column.name: column.formula for column in columns if column.formula is not None}
+    given = [column if column.origin is None else column.origin.vector.column for column in columns]
+    return {column.name: column.formula for column in given if column.formula is not None}
 
 
 def find_again(schema: Schema, names: Iterable[str], formulas: Mapping[str, Formula], role: str) -> list[Column]:
@@ -197,13 +230,3 @@ def require_new(schema: Schema, outputs: Iterable[str], option: str) -> None:
     taken = [name for name in outputs if name in schema]
     if taken:
         raise InputError(f"The data already has {listing(taken)}. Choose another `{option}`, or drop the column.")
-
-
-def output_names(schema: Schema, columns: Sequence[Column], suffix: str) -> list[str]:
-    """Where a transform writes: over its inputs or, with a suffix, beside them."""
-    if not isinstance(suffix, str):
-        raise InputError(f"`suffix` must be text, not {suffix!r}.")
-    outputs = [column.name + suffix for column in columns]
-    if suffix:
-        require_new(schema, outputs, "suffix")
-    return outputs

@@ -72,7 +72,7 @@ def _describe(rows: pl.LazyFrame, rule: Rule, count: int) -> Fault:
         advice = rule.advice_for_nulls
     elif rule.percentages and _look_like_percentages(values):
         advice = "They look like percentages: divide by 100."
-    examples = {repr(value): value for value in values}
+    examples = {repr(value): value for value in values.to_list()}
     return Fault(rule, count, list(examples.values())[:EXAMPLES], advice, select(sample, judged).head(EXAMPLES))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import TEXT, Schema
+from polars_calib.frames import TEXT, Schema, each
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import (
     Column,
@@ -22,28 +23,29 @@ from polars_calib.inputs.columns import (
     names_of,
     require_numbers,
 )
+from polars_calib.inputs.models import arguments_of, find_models, summed_name
+from polars_calib.inputs.vectors import Vector
 from polars_calib.text import listing
 
-Forecast = IntoColumns | Mapping[Any, IntoColumn]
+Multiclass = Mapping[Any, IntoColumn] | Vector
+Forecast = IntoColumns | Multiclass | Iterable[IntoColumn | Multiclass]
 LABELS_SHOWN = 5
 TOP_LABEL = "top_label"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecasts:
-    columns: list[Column]
+    columns: list[Column]  # several multiclass forecasts follow each other
     outcome: Column
-    labels: list[Any] | None = None  # of a multiclass forecast: the outcome label of each column
+    labels: list[Any] | None = None  # of a multiclass forecast: the outcome label of each of its columns
     weight: Column | None = None
     trials: Column | None = None
     positive: Any = None
     top_label: bool = False  # whether a multiclass forecast is scored by its largest probability alone
 
     def __post_init__(self) -> None:
-        if len(self.columns) < (1 if self.labels is None else 2):
+        if not self.columns or (self.labels is not None and len(self.labels) < 2):
             raise InputError("`forecast` needs a column, or a mapping of two or more outcome labels to columns.")
-        if self.labels is not None and len(self.labels) != len(self.columns):
-            raise InputError("A multiclass mapping needs exactly one column for each outcome label.")
         if sum(option is not None for option in (self.labels, self.trials, self.positive)) > 1:
             raise InputError("A multiclass mapping, `trials=` and `positive=` each say what the outcome is. Use one.")
         if self.top_label and self.labels is None:
@@ -61,8 +63,9 @@ class Forecasts:
         positive: Any = None,
         top_label: bool = False,
     ) -> "Forecasts":
-        columns, labels = split_labels(forecast)
-        found = find_columns(schema, columns, "forecast")
+        forecast = arguments_of(forecast)
+        models = find_models(schema, forecast, find_column(schema, outcome, "outcome"), top_only=top_label)
+        labels, found = models or (None, find_columns(schema, forecast, "forecast"))
         plain = cls.of_columns(schema, found, outcome, labels=labels, weight=weight, trials=trials, positive=positive)
         return replace(plain, top_label=top_label)
 
@@ -117,13 +120,28 @@ class Forecasts:
     @property
     def names(self) -> list[str]:
         """Of the forecasters or classes that are scored."""
-        if self.top_label:
+        if not self.top_label:
+            return names_of(self.columns)
+        if len(self.models) == 1 and self.columns[0].origin is None:
             return [TOP_LABEL]
-        return names_of(self.columns)
+        return self.model_names
+
+    @cached_property
+    def models(self) -> list[list[Column]]:
+        """The columns of each forecast."""
+        origin = self.columns[0].origin
+        width = 1 if self.labels is None or (origin and origin.summary) else len(self.labels)
+        return [self.columns[start : start + width] for start in range(0, len(self.columns), width)]
+
+    @property
+    def model_names(self) -> list[str]:
+        return [model[0].name if len(model) == 1 else summed_name(names_of(model)) for model in self.models]
 
     def dtype_of(self, forecaster: int) -> pl.DataType:
-        """The top label, which comes first or after all classes, has the type of the first."""
-        return self.columns[forecaster % len(self.columns)].dtype
+        """A top label, which comes first or after all classes, has the type of its forecast's first."""
+        if self.top_label or forecaster >= len(self.columns):
+            return self.models[forecaster % len(self.columns)][0].dtype
+        return self.columns[forecaster].dtype
 
     @property
     def inputs(self) -> list[Column]:
@@ -134,7 +152,7 @@ class Forecasts:
     def rules(self) -> list[rules.Rule]:
         found = [rules.probabilities(self.columns, nullable=True)]
         if self.labels is not None:
-            found.append(rules.sum_to_one(self.columns))
+            found = [rule for model in self.models for rule in rules.distributions(model, nullable=True)]
             found.append(rules.known_label(self.outcome, self.labels, self.occurred))
         elif self.trials is not None:
             found.append(rules.counts(self.outcome))
@@ -153,10 +171,11 @@ class Forecasts:
     def probabilities(self) -> list[pl.Expr]:
         return [rules.clipped(column.floats) for column in self.columns]
 
-    @property
-    def complete(self) -> pl.Expr:
-        """Whether a row has all its forecasts and its outcome."""
-        return pl.all_horizontal(column.values.is_not_null() for column in [*self.columns, self.outcome])
+    def complete(self, model: list[Column]) -> pl.Expr:
+        """Whether a row has all of that forecast, and its outcome."""
+        return (
+            pl.all_horizontal(each(column.source for column in model).is_not_null()) & self.outcome.values.is_not_null()
+        )
 
     @property
     def event(self) -> pl.Expr:
@@ -196,13 +215,6 @@ class Forecasts:
             f"`positive={self.positive!r}` never occurs in {self.outcome.name!r}, which holds "
             f"{listing(sorted(labels))}. Check its spelling. If there really are no events, pass a Boolean outcome."
         )
-
-
-def split_labels(forecast: Forecast) -> tuple[IntoColumns, list[Any] | None]:
-    """The columns and, for a multiclass mapping, their outcome labels."""
-    if isinstance(forecast, Mapping):
-        return list(forecast.values()), list(forecast)
-    return forecast, None
 
 
 def _comparable(label: Any) -> str | float:

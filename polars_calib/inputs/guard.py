@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -16,24 +17,24 @@ if TYPE_CHECKING:
     from polars_calib.inputs.validation import Schema
 
 VALID = hidden("valid")
+_watched = ContextVar("watched", default=False)
 Watcher = Callable[[pl.DataFrame], pl.DataFrame]  # gives back each batch, after a look at its `VALID` column
 
 
-def guard(rows: pl.LazyFrame, schema: "Schema", *, derived: Sequence[str] = (), watched: bool = False) -> pl.LazyFrame:
+def guard(rows: pl.LazyFrame, schema: "Schema", *, derived: Sequence[str] = ()) -> pl.LazyFrame:
     """The same rows, in a plan that raises if one fails a check. Later filters, selections and slices pass through.
 
     Polars prunes the checks unless something uses a checked column, so every output must depend on one, or on one of
-    the `derived` columns that were computed from them. A `watched` plan must be run within `explaining_faults`.
+    the `derived` columns that were computed from them.
     """
     rules = schema.rules
     judged = [column.source for rule in rules for column in rule.columns]
-    return behind_guard(_shown(rows, _all_hold(rules), _Alarm(rows, rules, watched)), [*judged, *derived])
+    return behind_guard(_shown(rows, _all_hold(rules), _Alarm(rows, rules, _watched.get())), [*judged, *derived])
 
 
-def watching(rows: pl.LazyFrame, holds: pl.Expr, watcher: Watcher, kept_by: Sequence[str]) -> pl.LazyFrame:
+def watching(rows: pl.LazyFrame, holds: pl.Expr, watcher: Watcher, kept_by: pl.Expr) -> pl.LazyFrame:
     """A guard that refuses no row. It shows the watcher where `holds` is false, if any column of `kept_by` is used."""
-    kept = each(kept_by)
-    return _shown(rows, holds, watcher).with_columns(pl.when(pl.col(VALID).is_not_null()).then(kept)).drop(VALID)
+    return _shown(rows, holds, watcher).with_columns(pl.when(pl.col(VALID).is_not_null()).then(kept_by)).drop(VALID)
 
 
 def _shown(rows: pl.LazyFrame, holds: pl.Expr, watcher: Watcher) -> pl.LazyFrame:
@@ -63,12 +64,25 @@ class _Unexplained(Exception):
 
 @contextmanager
 def explaining_faults() -> Iterator[None]:
-    """Count the bad rows once the query has stopped. A query within a query within a query can run out of threads."""
+    """For plans that are built and run within this, count the bad rows once the query has stopped.
+
+    Queries within queries can use up Polars' threads, and then wait for each other.
+    """
+    outside = _watched.set(True)
     try:
         yield
     except _Unexplained as stop:
-        error = stop.alarm.error()
+        error = _explained(stop.alarm)
         raise error from error.__cause__
+    finally:
+        _watched.reset(outside)
+
+
+def _explained(alarm: "_Alarm") -> CalibError:
+    try:
+        return alarm.error()
+    except _Unexplained as stop:  # the count got as far as a row that an earlier guard refuses
+        return _explained(stop.alarm)
 
 
 class _Alarm:

@@ -28,14 +28,14 @@ from polars_calib.inputs.faults import find_fault
 from polars_calib.inputs.guard import valid_rows
 from polars_calib.inputs.options import require_choice
 from polars_calib.inputs.published import TargetColumns, tidied, way_out
+from polars_calib.inputs.vectors import MOST_CLASSES, Packed, find_packed
 from polars_calib.keys import describe, distinct, require_matching_types
 from polars_calib.text import listing
 
-Targets = Mapping[str, float] | Frame
+Targets = Mapping[Any, float] | Frame
 KINDS = ["shares", "totals", "ratios"]
-MOST_CLASSES = 20_000
 _KEEP_NULLS = ' If they are not known, pass `missing="keep"`.'
-_IF_LONG = "If the table has a row for each class, pass `long=` in a `Margin`."
+_IF_LONG = " If the table has a row for each class, pass `long=` in a `Margin`."
 _ABSENT_ROWS = " In a long table, a count of 0 needs a row too."
 
 
@@ -77,6 +77,7 @@ class Target:
     checked: bool = False  # whether its values are known to be valid, and its keys unique
     nullable: bool = False  # whether a null is no target, rather than an error
     advice_for_nulls: str = ""
+    advice_for_repeats: str = ""
 
     def __post_init__(self) -> None:
         if isinstance(self.frame, pl.DataFrame) and not self.checked:
@@ -100,14 +101,15 @@ class Target:
             return
         if not self.keys:
             raise InputError(
-                f"The targets have {frame.height:,} rows but no key column. Name their keys with `by`. {_IF_LONG}"
+                f"The targets have {frame.height:,} rows but no key column. Name their keys with `by`."
+                f"{self.advice_for_repeats}"
             )
         keys, groups = distinct(select(frame, self.keys))
         if keys.height < frame.height:
             repeated = describe(keys, np.flatnonzero(np.bincount(groups) > 1))
             raise InputError(
-                f"The targets have duplicate rows for {repeated}. Keep one for each, or name the other keys in `by`. "
-                f"{_IF_LONG}"
+                f"The targets have duplicate rows for {repeated}. Keep one for each, or name the other keys in `by`."
+                f"{self.advice_for_repeats}"
             )
 
     def values(self, rows: pl.DataFrame, keys: pl.DataFrame) -> Array:
@@ -176,6 +178,7 @@ def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: st
         kind=kind,
         checked=isinstance(margin.targets, Mapping),
         nullable=gaps,
+        advice_for_repeats="" if margin.long else _IF_LONG,
         advice_for_nulls=_KEEP_NULLS + (_ABSENT_ROWS if margin.long else ""),
     )
 
@@ -211,13 +214,20 @@ def _require_class_columns(columns: Schema, data: Schema) -> None:
         raise InputError(f"The targets' {listing(text)} must hold numbers. {way_out(columns, data)}")
 
 
-def class_columns(schema: Schema, classes: IntoColumns | None, targeted: list[str]) -> list[Column]:
-    """All class columns, those with targets first."""
+def class_columns(schema: Schema, classes: Any, targeted: list[str]) -> list[Column]:
+    """All class columns, those with targets first. Those of a Vector are named by their labels."""
+    classes = as_list(classes) if classes is not None else None
+    vectors = [vector for argument in classes or [] for vector in find_packed(schema, argument, "class")]
+    if vectors:
+        return _vector_classes(vectors, classes or [], targeted)
     listed = {column.name: column for column in find_numbers(schema, classes, "class")}
     try:
         unlisted = find_numbers(schema, [name for name in targeted if name not in listed], "class")
     except InputError as error:
-        raise InputError(f"{error} Whatever the targets name must be a class. {way_out({}, schema)}") from None
+        raise InputError(
+            f"{error} Whatever the targets name must be a class, or a label of a Vector in `classes=`. "
+            f"{way_out({}, schema)}"
+        ) from None
     if unlisted and classes is not None:
         raise InputError(f"There are targets for {listing(sorted(names_of(unlisted)))}, which `classes` does not list.")
     listed |= {column.name: column for column in unlisted}
@@ -226,9 +236,25 @@ def class_columns(schema: Schema, classes: IntoColumns | None, targeted: list[st
     return [listed[name] for name in dict.fromkeys([*targeted, *listed])]
 
 
+def _vector_classes(vectors: list[Packed], classes: list[Any], targeted: list[str]) -> list[Column]:
+    if len(vectors) > 1 or len(classes) > 1:
+        raise InputError("`classes` takes one Vector, or a column for each class.")
+    labels = [str(label) for label in vectors[0].labels]
+    unknown = sorted(set(targeted) - set(labels))
+    if unknown:
+        raise InputError(
+            f"There are targets for {listing(unknown)}, but the labels of {vectors[0].column.name!r} are "
+            f"{listing(labels, 12)}. Name its classes with `Vector(column, labels)`."
+        )
+    by_label = dict(zip(labels, vectors[0].classes(labels), strict=True))
+    return [by_label[label] for label in dict.fromkeys([*targeted, *labels])]
+
+
 def _class_frame(targets: Mapping[str, float], *, gaps: bool) -> pl.DataFrame:
-    if not all(isinstance(name, str) for name in targets):
-        raise InputError(f"`targets` takes column names, not {listing(targets)}.")
+    named = {str(name): value for name, value in targets.items() if isinstance(name, str | Real | np.bool_)}
+    if len(named) < len(targets):
+        raise InputError(f"`targets` takes column names or a Vector's labels, not {listing(targets)}.")
+    targets = named
     unknown = [name for name, value in targets.items() if value is None]
     if unknown and not gaps:
         raise InputError(f"The targets must be numbers, but there is None for {listing(unknown)}.{_KEEP_NULLS}")

@@ -11,6 +11,7 @@ import polars as pl
 
 from polars_calib.errors import CalibError, InputError
 from polars_calib.inputs.columns import Column, each_as_floats, names_of
+from polars_calib.inputs.unpacking import LEAST, TOTAL
 from polars_calib.text import listing
 
 if TYPE_CHECKING:
@@ -90,8 +91,39 @@ def probabilities(columns: Sequence[Column], *, nullable: bool, advice_for_nulls
     return replace(rule, holds=pl.all_horizontal(holds), columns=columns, of_one=of_one)
 
 
-def sum_to_one(columns: Sequence[Column], *, hint: str = "") -> Rule:
-    slack = float(rounding(len(columns)))
+def distributions(
+    columns: Sequence[Column], *, nullable: bool, advice_for_nulls: str | None = None, hint: str = ""
+) -> list[Rule]:
+    """The rules for one forecast's classes, or for a single probability."""
+    in_range = probabilities(columns, nullable=nullable, advice_for_nulls=advice_for_nulls)
+    origin = columns[0].origin
+    if origin is None:
+        return [in_range, sum_to_one(columns, hint=hint)] if len(columns) > 1 else [in_range]
+    vector = origin.vector
+    whole = _about(
+        vector.column,
+        f"hold {len(vector.labels):,} numbers in each row, none of them null or NaN",
+        pl.col(origin.sound),
+        "Fix or drop those rows; a missing prediction must be null as a whole.",
+    )
+    logits = f"If they are logits, pass `logits=True` in a `Vector`. {FIX_OR_DROP}"
+    if not origin.summary:
+        return [whole, _advising(in_range, logits), sum_to_one(columns)]
+    least, total = origin.summary[LEAST], origin.summary[TOTAL]
+    extremes = probabilities([least, *columns], nullable=nullable)
+    return [whole, _advising(extremes, logits), sum_to_one([total], classes=len(vector.labels))]
+
+
+def _advising(rule: Rule, advice: str) -> Rule:
+    return replace(rule, of_one=partial(_with_advice, rule.of_one, advice))
+
+
+def _with_advice(of_one: Any, advice: str, columns: list[Column]) -> Rule:
+    return replace(of_one(columns), advice=advice, percentages=False)
+
+
+def sum_to_one(columns: Sequence[Column], *, hint: str = "", classes: int | None = None) -> Rule:
+    slack = float(rounding(classes or len(columns)))
     total = pl.sum_horizontal(each_as_floats(columns), ignore_nulls=False)
     return Rule(
         claim=f"Columns {listing(names_of(columns))} must sum to 1 in each row, within {slack:.3g}",
@@ -145,6 +177,10 @@ def events_within_trials(outcome: Column, trials: Column) -> Rule:
         example=outcome.values,
         columns=[trials, outcome],
     )
+
+
+def known(column: Column) -> Rule:
+    return _about(column, "have a value in each row", column.values.is_not_null(), FIX_OR_DROP)
 
 
 def finite(column: Column) -> Rule:

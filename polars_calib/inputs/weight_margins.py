@@ -112,7 +112,7 @@ def _own_keys(table: Schema, data: Schema, margin: Margin, total: str, groups: l
     if margin.columns is None:
         return others
     shared = [name for name in others if name in data]
-    if others and not shared:
+    if others and not shared and not set(groups) & set(table):
         raise InputError(f"The data has none of the margin's columns {listing(others)}. Name its keys with `by`.")
     return shared
 

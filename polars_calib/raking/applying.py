@@ -9,7 +9,7 @@ from polars_calib.arrays import Array
 from polars_calib.errors import InfeasibleError
 from polars_calib.frames import Schema, each, floats, frame_of, hidden, select
 from polars_calib.inputs.classes import Classes
-from polars_calib.inputs.columns import Column, names_of, output_names
+from polars_calib.inputs.columns import Column, names_of
 from polars_calib.inputs.guard import guard
 from polars_calib.inputs.options import Gaps
 from polars_calib.inputs.rules import Rule, as_schema
@@ -17,7 +17,7 @@ from polars_calib.raking.choosing import form_of
 from polars_calib.raking.forms import MOVED, Form, series_of
 from polars_calib.raking.shifting import FAR, LogitShift, factor_of, is_far
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, stored_table
+from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, outputs_for, stored_table
 from polars_calib.text import listing
 
 _FOUND = hidden("found")
@@ -83,7 +83,7 @@ def applying_rake(fit: FitRecord, schema: Schema, *, suffix: str, gaps: Gaps) ->
     margins = [_stored_margin(fit, form, place, schema) for place in range(len(fit.margins))]
     return Transform(
         inputs=[*classes.columns, *(key for margin in margins for key in margin.by)],
-        outputs=output_names(schema, classes.columns, suffix),
+        outputs=outputs_for(schema, classes.columns, suffix),
         compute=_Applying(form, margins, gaps),
         skips=_skips(fit, classes, gaps),
     )

@@ -1,6 +1,7 @@
 """What the ways of meeting the targets have in common. Each has a half for the solver, and a half for the plan."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +12,7 @@ from polars_calib.arrays import Array, Sums
 from polars_calib.frames import Schema, each, hidden
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, names_of
+from polars_calib.inputs.margins import Target
 from polars_calib.solver import kernels
 from polars_calib.solver.design import Design
 from polars_calib.solver.rows import Block, Rows
@@ -45,6 +47,9 @@ class Form(ABC):
 
     one_pass: ClassVar[bool] = False  # whether the survey's sums are all that it needs
     counts_events: ClassVar[bool] = False  # whether its targets are numbers of rows
+
+    def check(self, targets: Sequence[Target]) -> None:  # noqa: B027
+        """Raise if it cannot serve these targets."""
 
     # For the solver:
 

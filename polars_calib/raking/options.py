@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from polars_calib.errors import InputError
 from polars_calib.inputs.columns import IntoColumn, IntoColumns
 from polars_calib.inputs.options import Gaps, require_between, require_tolerance
+from polars_calib.inputs.vectors import Vector
 
 MOST_STEPS = 100_000
 KEEP_UNREACHABLE = 'Or pass `unreachable="keep"` to leave such groups unchanged.'
@@ -18,7 +19,7 @@ class RakeOptions(Gaps):
     kind: str
     suffix: str
     weight: IntoColumn | None = None
-    classes: IntoColumns | None = None
+    classes: IntoColumns | Vector | None = None
     keep_order: bool | str = False
     floor: float = 0.0
     steps: int | None = None
@@ -31,8 +32,10 @@ class RakeOptions(Gaps):
         require_tolerance(self.tol)
         if self.steps is not None:
             require_between(self.steps, "steps", 1, MOST_STEPS, whole=True)
-        if not isinstance(self.keep_order, bool | str | None):
+        if not isinstance(self.keep_order, bool | str | int | None):
             raise InputError(f"`keep_order` must be True or the name of one class column, not {self.keep_order!r}.")
+        if type(self.keep_order) is int:  # the label of a Vector's class
+            object.__setattr__(self, "keep_order", str(self.keep_order))
         if self.keeps_order and self.steps is not None:
             raise InputError("`keep_order` cannot be combined with `steps`, which counts steps of the plain rake.")
         if self.keep_order is True and self.floor:

@@ -10,6 +10,7 @@ its factor, so that row's posterior is
 G is negligible except near z = 1, so two dozen roots serve for a group of any size.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,7 +18,9 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, divide
+from polars_calib.errors import InputError
 from polars_calib.frames import Schema, hidden
+from polars_calib.inputs.margins import Target
 from polars_calib.keys import describe
 from polars_calib.raking.forms import Solved, Task
 from polars_calib.raking.shifting import LogitShift
@@ -27,6 +30,7 @@ from polars_calib.solver.kernels import Factors
 from polars_calib.solver.rows import Block
 from polars_calib.streaming.totals import Totals
 from polars_calib.streaming.transforms import result_name
+from polars_calib.text import listing
 
 NEGLIGIBLE = 32  # what is left out has a probability below exp(-32), which is 1e-14
 MOST_ROOTS = 24  # which that needs, at a variance near 16
@@ -41,6 +45,12 @@ class Posterior(LogitShift):
     """
 
     counts_events = True
+
+    def check(self, targets: Sequence[Target]) -> None:
+        if len(targets) > 1 or targets[0].kind != "totals":
+            raise InputError('The exact posterior takes one margin, whose kind is "totals".')
+        if not self.classes.binary:
+            raise InputError(f"The exact posterior takes one probability column, not {listing(targets[0].columns)}.")
 
     def survey(self, block: Block, totals: Totals, size: int) -> None:
         super().survey(block, totals, size)

@@ -9,7 +9,7 @@ import polars as pl
 from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import floats, hidden
 from polars_calib.inputs.classes import Classes
-from polars_calib.inputs.columns import Column, find_optional_number, names_of, output_names, require_room
+from polars_calib.inputs.columns import Column, find_optional_number, names_of, require_room
 from polars_calib.inputs.margins import Margin, Target, Targets, all_keys, class_columns, class_targets
 from polars_calib.raking.all_orders import SLOPE
 from polars_calib.raking.choosing import form_of
@@ -17,23 +17,28 @@ from polars_calib.raking.class_totals import Agreement, Sum
 from polars_calib.raking.forms import Form, Solved, Task
 from polars_calib.raking.goals import Goals, Matching, Status
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
-from polars_calib.raking.posterior import Posterior
 from polars_calib.raking.raked import Raked, row_checksum, share_columns
 from polars_calib.solver.balancing import OutOfReach
 from polars_calib.solver.design import Design, align
 from polars_calib.solver.rows import MISSING, WEIGHT, Reading, Rows, hold
 from polars_calib.storage.fits import FitRecord
+from polars_calib.streaming.lengths import with_lengths
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, outputs_for
 from polars_calib.text import listing
 
 
 class Rake:
-    """A checked request. With `exact`, it is for the posterior that the logit shift approximates."""
+    """A checked request. Its options choose the form, unless it is one of those that are no plain rake."""
 
     def __init__(
-        self, source: Source, targets: Targets | Margin | Sequence[Margin], options: RakeOptions, *, exact: bool = False
+        self,
+        source: Source,
+        targets: Targets | Margin | Sequence[Margin],
+        options: RakeOptions,
+        *,
+        form: type[Form] | None = None,
     ) -> None:
         self._source = source
         self._options = options
@@ -41,11 +46,12 @@ class Rake:
         self._targets = class_targets(source.schema, targets, options.by, options.kind, gaps=options.missing == "keep")
         self._targeted = list(dict.fromkeys(name for target in self._targets for name in target.columns))
         self._by = all_keys(self._targets)
-        columns = class_columns(source.schema, options.classes, self._targeted)
+        columns = class_columns(source.schema, with_lengths(source, options.classes, "class"), self._targeted)
         _require_apart(columns, self._by if weight is None else [*self._by, weight])
         self._classes = Classes(columns, weight, options.floor, nullable=options.missing == "keep")
-        self._outputs = output_names(source.schema, columns, options.suffix)
-        self._form = self._posterior() if exact else self._chosen_form()
+        self._outputs = outputs_for(source.schema, columns, options.suffix)
+        self._form = self._chosen_form() if form is None else form(self._classes)
+        self._form.check(self._targets)
         for target in self._targets:
             self._check_target(target)
 
@@ -57,13 +63,6 @@ class Rake:
             )
         pooled = len(self._classes.columns) - len(self._targeted)
         return form_of(self._classes, self._options.keep_order, pooled=pooled)
-
-    def _posterior(self) -> Form:
-        if len(self._targets) > 1 or self._targets[0].kind != "totals":
-            raise InputError('The exact posterior takes one margin, whose kind is "totals".')
-        if not self._classes.binary:
-            raise InputError(f"The exact posterior takes one probability column, not {listing(self._targeted)}.")
-        return Posterior(self._classes)
 
     def _check_target(self, target: Target) -> None:
         """As far as that is possible without the rows."""

@@ -12,7 +12,7 @@ from polars_calib.inputs.columns import Column, formulas_of, names_of
 from polars_calib.raking.forms import Form, Solved
 from polars_calib.raking.goals import Goals, Status
 from polars_calib.solver.design import Design
-from polars_calib.storage.fits import FitRecord, status_name
+from polars_calib.storage.fits import FitRecord, status_name, vector_option
 from polars_calib.streaming.passes import log
 from polars_calib.streaming.transforms import Fitted, result_name
 from polars_calib.text import counted
@@ -107,7 +107,8 @@ class Raked:
             table=self.design.table(dict(zip(self.form.parameters, parameters, strict=True)), self.goals.listed),
             diagnostics=self.design.table(self._diagnostics()),
             floor=classes.floor,
-            options={} if self.keep_order is False else {"keep_order": self.keep_order},
+            options=vector_option(classes.columns)
+            | ({} if self.keep_order is False else {"keep_order": self.keep_order}),
             formulas=formulas_of([*classes.columns, *self.by]),
         )
 

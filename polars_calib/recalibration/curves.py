@@ -8,13 +8,20 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, run_starts
-from polars_calib.frames import Schema, floats, frame_of, hidden, select
+from polars_calib.frames import Schema, each, floats, frame_of, hidden, hidden_names, select
 from polars_calib.inputs import rules
-from polars_calib.inputs.columns import Column, output_names
+from polars_calib.inputs.columns import Column, each_as_floats
 from polars_calib.inputs.guard import guard
 from polars_calib.keys import distinct
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, result_name, stored_table
+from polars_calib.streaming.transforms import (
+    Transform,
+    join_table,
+    must_be_in_fit,
+    outputs_for,
+    result_name,
+    stored_table,
+)
 
 EDGE = 1e-15  # how far inside (0, 1) a certain forecast is taken to be, so that its logarithm is finite
 PARAMETERS = {
@@ -22,10 +29,12 @@ PARAMETERS = {
     "logistic": ["intercept", "slope"],
     "beta": ["intercept", "a", "b"],
     "temperature": ["temperature"],
+    "vector": ["temperature", "bias"],  # for each class
 }
+MULTICLASS = ["temperature", "vector"]
 _GROUP, _PIECE, _TOP, _TOTAL = hidden("group"), hidden("piece"), hidden("top"), hidden("total")
 
-Curve = Callable[[Sequence[pl.Expr], pl.LazyFrame], pl.LazyFrame]  # adds the results for these probabilities
+Curve = Callable[[Sequence[Column], pl.LazyFrame], pl.LazyFrame]  # adds the results for these columns
 
 
 def features(method: str, p: pl.Expr) -> list[pl.Expr]:
@@ -40,30 +49,48 @@ def _at_least(values: pl.Expr, least: float) -> pl.Expr:
     return pl.when(values < least).then(least).otherwise(values)  # faster than `clip` where no row needs it
 
 
-def class_features(probabilities: Sequence[pl.Expr], top: pl.Expr) -> list[pl.Expr]:
-    """What a temperature divides. `top` is the largest of the probabilities."""
-    return [(p / top).log() for p in probabilities]
+def parameter_names(method: str, columns: Sequence[str]) -> list[str]:
+    if method == "vector":
+        return [f"{name}_{parameter}" for parameter in PARAMETERS[method] for name in columns]
+    return PARAMETERS[method]
 
 
-def _logistic(method: str, probabilities: Sequence[pl.Expr], rows: pl.LazyFrame) -> pl.LazyFrame:
-    intercept, *slopes = (pl.col(hidden(name)) for name in PARAMETERS[method])
-    log_odds = intercept
-    for slope, feature in zip(slopes, features(method, probabilities[0]), strict=True):
+def _parameters(count: int) -> list[pl.Expr]:
+    return [pl.col(name) for name in hidden_names("parameter", count)]
+
+
+def _logistic(method: str, columns: Sequence[Column], rows: pl.LazyFrame) -> pl.LazyFrame:
+    log_odds, *slopes = _parameters(len(PARAMETERS[method]))
+    for slope, feature in zip(slopes, features(method, rules.clipped(columns[0].floats)), strict=True):
         log_odds = log_odds + slope * feature
     against = (-_at_least(log_odds, -700)).exp()  # so that the result is never exactly 0
     return rows.with_columns((1 / (1 + against)).alias(result_name(0)))
 
 
-def _temperature(probabilities: Sequence[pl.Expr], rows: pl.LazyFrame) -> pl.LazyFrame:
-    power = 1 / pl.col(hidden("temperature"))
-    logs = class_features(probabilities, pl.col(_TOP))
-    raised = {
-        result_name(place): pl.when(p == 0).then(0.0).otherwise((power * logs[place]).exp())  # a 0 stays 0
-        for place, p in enumerate(probabilities)
-    }
-    rows = rows.with_columns(pl.max_horizontal(probabilities).alias(_TOP)).with_columns(**raised)
-    rows = rows.with_columns(pl.sum_horizontal(list(raised), ignore_nulls=False).alias(_TOTAL))
-    return rows.with_columns(pl.col(list(raised)) / pl.col(_TOTAL))
+def _scaled(method: str, columns: Sequence[Column], rows: pl.LazyFrame) -> pl.LazyFrame:
+    """The softmax of log p / temperature + bias. A 0 stays 0."""
+    names = hidden_names("result", len(columns))
+    results = each(names)
+    if method == "vector":
+        parameters = hidden_names("parameter", 2 * len(columns))
+        line = results / each(parameters[: len(columns)]) + each(parameters[len(columns) :])
+    else:
+        line = results / _parameters(1)[0]
+    rows = rows.with_columns(column.log.alias(name) for column, name in zip(columns, names, strict=True))
+    rows = rows.with_columns(pl.when(results == -np.inf).then(results).otherwise(line))
+    rows = rows.with_columns(pl.max_horizontal(results).alias(_TOP)).with_columns((results - pl.col(_TOP)).exp())
+    rows = rows.with_columns(pl.sum_horizontal(results, ignore_nulls=False).alias(_TOTAL))
+    return rows.with_columns(results / pl.col(_TOTAL))
+
+
+def _floored(rows: pl.LazyFrame, classes: int, floor: float) -> pl.LazyFrame:
+    """Several classes pay for the lift in proportion to what they have above the floor."""
+    results = each(hidden_names("result", classes))
+    if classes == 1:
+        return rows.with_columns(results.clip(floor, 1 - floor))
+    above = (results - floor).clip(lower_bound=0)
+    kept = ((1 - classes * floor) / pl.sum_horizontal(above)).fill_nan(0)
+    return rows.with_columns(kept.alias(_TOTAL)).with_columns(above * pl.col(_TOTAL) + floor)
 
 
 class _Lines:
@@ -90,8 +117,8 @@ class _Lines:
         rank[first] = 0
         self._starts = (group * self._ranks + rank)[1:] if len(first) > 1 else None
 
-    def __call__(self, probabilities: Sequence[pl.Expr], rows: pl.LazyFrame) -> pl.LazyFrame:
-        p = probabilities[0]
+    def __call__(self, columns: Sequence[Column], rows: pl.LazyFrame) -> pl.LazyFrame:
+        p = rules.clipped(columns[0].floats)
         if self._starts is None:
             piece = p.bin_intervals(pl.Series(self._all_knots[1:]), labels=False)
         else:
@@ -109,23 +136,27 @@ class _Applying:
     columns: list[Column]
     by: list[Column]
     table: pl.DataFrame  # a row for each group
+    overall: list[float] | None  # the parameters for any other group
     curve: Curve
+    floor: float
     unmatched: str
 
     def __call__(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         found = pl.col(_GROUP).is_not_null()
-        checks = [rules.probabilities(self.columns, nullable=True)]
-        if len(self.columns) > 1:
-            checks.append(rules.sum_to_one(self.columns))
-        if self.unmatched == "raise":
+        checks = rules.distributions(self.columns, nullable=True)
+        rows = join_table(rows, self.by, self.table)
+        if self.overall is not None:
+            rows = rows.with_columns(map(pl.Expr.fill_null, _parameters(len(self.overall)), self.overall))
+        elif self.unmatched == "raise":
             checks.append(must_be_in_fit(self.by, found))
-        probabilities = [rules.clipped(column.floats) for column in self.columns]
-        rows = self.curve(probabilities, guard(join_table(rows, self.by, self.table), rules.as_schema(checks)))
-        if self.unmatched == "raise":
+        logs = [column.log_source for column in self.columns if column.log_source is not None]
+        rows = self.curve(self.columns, guard(rows, rules.as_schema(checks), derived=logs))
+        if self.floor:
+            rows = _floored(rows, len(self.columns), self.floor)
+        if self.overall is not None or self.unmatched == "raise":
             return rows
-        return rows.with_columns(
-            pl.when(found).then(pl.col(result_name(place))).otherwise(p) for place, p in enumerate(probabilities)
-        )
+        results = each(hidden_names("result", len(self.columns)))
+        return rows.with_columns(pl.when(found).then(results).otherwise(rules.clipped(each_as_floats(self.columns))))
 
 
 def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
@@ -133,17 +164,28 @@ def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: s
     by = fit.find_keys(schema)
     keys, group = distinct(select(fit.table, fit.by))
     values = [pl.Series(_GROUP, np.arange(keys.height))]
+    names = parameter_names(fit.method, fit.columns)
     curve: Curve
     if fit.method == "isotonic":
         curve = _Lines(fit.table, group)
     else:
-        values += [fit.table[name].gather(run_starts(group)).alias(hidden(name)) for name in PARAMETERS[fit.method]]
-        curve = _temperature if fit.method == "temperature" else partial(_logistic, fit.method)
-    table = stored_table(keys, by, frame_of(values))
-    compute = _Applying(columns=columns, by=by, table=table, curve=curve, unmatched=unmatched)
-    skips = {}
-    if unmatched == "keep":
-        skips["in groups that the fit lacks"] = pl.col(_GROUP).is_null()
+        parameters = zip(names, hidden_names("parameter", len(names)), strict=True)
+        values += [fit.table.get_column(name).alias(alias) for name, alias in parameters]
+        curve = partial(_scaled if fit.method in MULTICLASS else _logistic, fit.method)
+    overall = fit.options.get("overall")
+    compute = _Applying(
+        columns=columns,
+        by=by,
+        table=stored_table(keys, by, frame_of(values)),
+        overall=overall and [overall[name] for name in names],
+        curve=curve,
+        floor=fit.floor,
+        unmatched=unmatched,
+    )
+    may_skip = unmatched == "keep" and overall is None
     return Transform(
-        inputs=[*columns, *by], outputs=output_names(schema, columns, suffix), compute=compute, skips=skips
+        inputs=[*columns, *by],
+        outputs=outputs_for(schema, columns, suffix),
+        compute=compute,
+        skips={"in groups that the fit lacks": pl.col(_GROUP).is_null()} if may_skip else {},
     )

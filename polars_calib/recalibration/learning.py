@@ -1,44 +1,65 @@
 """Learns recalibration curves from outcomes."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import divide
+from polars_calib.arrays import Array, times
 from polars_calib.errors import InputError
-from polars_calib.frames import collect, hidden, indicator
+from polars_calib.frames import collect, hidden, hidden_names, indicator
 from polars_calib.inputs.columns import Column, formulas_of, names_of, require_room
 from polars_calib.inputs.forecasts import Forecasts
-from polars_calib.inputs.options import require_choice
-from polars_calib.recalibration.curves import PARAMETERS, class_features, features
-from polars_calib.recalibration.likelihoods import Logistic, Temperature
+from polars_calib.inputs.options import require_between, require_choice
+from polars_calib.recalibration.curves import MULTICLASS, PARAMETERS, features, parameter_names
+from polars_calib.recalibration.likelihoods import Likelihood, Logistic, Temperature
+from polars_calib.recalibration.pooling import fit_pooled
+from polars_calib.recalibration.vector_scaling import VectorScaling
 from polars_calib.scoring.counting import Counting, check_positive
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.schemes import Isotonic
 from polars_calib.scoring.terms import Terms
-from polars_calib.solver.rows import WEIGHT, Reading, hold
-from polars_calib.storage.fits import FitRecord
+from polars_calib.solver.rows import WEIGHT, Block, Kernel, Reading, hold
+from polars_calib.storage.fits import FitRecord, vector_option
 from polars_calib.streaming.passes import GROUP, Selection, with_keys
 from polars_calib.streaming.sources import Source
+from polars_calib.streaming.totals import Totals
 
 _NOTHING_TO_FIT = "There is nothing to fit: no row has a forecast, an outcome and a weight above 0."
-_OCCURRED, _TOP, _CHANCE = hidden("occurred"), hidden("top"), hidden("chance")
+_OCCURRED, _TOP, _OF_OCCURRED = hidden("occurred"), hidden("top"), hidden("log of occurred")
+_LIKELIHOODS: dict[str, type[Likelihood]] = {
+    "logistic": Logistic,
+    "beta": Logistic,
+    "temperature": Temperature,
+    "vector": VectorScaling,
+}
 
 
-def fit_recalibration(source: Source, forecasts: Forecasts, method: str, by: list[Column]) -> FitRecord:
+def fit_recalibration(
+    source: Source, forecasts: Forecasts, by: list[Column], *, method: str, floor: float, pool: bool
+) -> FitRecord:
     require_choice(method, "method", PARAMETERS)
     multiclass = forecasts.labels is not None
-    if (method == "temperature") != multiclass or (not multiclass and len(forecasts.columns) > 1):
+    if (method in MULTICLASS) != multiclass or len(forecasts.models) > 1:
         raise InputError(
-            '"temperature" takes a mapping from outcome label to column; the other methods take one column.'
+            '"temperature" and "vector" take one multiclass forecast, which is a Vector or a mapping from outcome '
+            "label to column; the other methods take one column."
         )
-    require_room(by, [*PARAMETERS[method], *forecasts.names, "rows", "weight", "smoothed"])
+    require_between(floor, "floor", 0, 1 / max(len(forecasts.columns), 2))
+    if pool and method == "isotonic":
+        raise InputError('`pool=True` needs a curve with parameters, which "isotonic" is not. Try "beta".')
+    names = parameter_names(method, forecasts.names)
+    require_room(by, [*names, *forecasts.names, "rows", "weight", "smoothed"])
+    options = vector_option(forecasts.columns)
     if method == "isotonic":
         table, diagnostics = _isotonic(source, forecasts, by)
     else:
-        table, diagnostics = _parametric(source, forecasts, by, method)
+        table, diagnostics, overall = _parametric(source, forecasts, by, method, pool=pool)
+        if overall is not None:
+            options["overall"] = dict(zip(names, overall.tolist(), strict=True))
     formulas = formulas_of([*forecasts.columns, *by])
-    return FitRecord(method, forecasts.names, [names_of(by)], table, diagnostics, formulas=formulas)
+    return FitRecord(method, forecasts.names, [names_of(by)], table, diagnostics, floor, options, formulas)
 
 
 def _has_weight(forecasts: Forecasts) -> pl.Expr | None:
@@ -64,38 +85,73 @@ def _isotonic(source: Source, forecasts: Forecasts, by: list[Column]) -> tuple[p
 
 
 def _parametric(
-    source: Source, forecasts: Forecasts, by: list[Column], method: str
-) -> tuple[pl.DataFrame, pl.DataFrame]:
-    likelihood = Temperature if method == "temperature" else Logistic
-    with hold(source, Reading(selection=_selection(forecasts, by, method), survey=likelihood.survey)) as rows:
-        if method != "temperature" and not rows.sums["events"].any():
+    source: Source, forecasts: Forecasts, by: list[Column], method: str, *, pool: bool
+) -> tuple[pl.DataFrame, pl.DataFrame, Array | None]:
+    """The table, the diagnostics and, if the groups are pooled, the overall curve."""
+    kind = _LIKELIHOODS[method]
+    counted = forecasts.trials is not None
+    reading = Reading(selection=_selection(forecasts, by, method), survey=partial(_survey, kind.survey, counted))
+    with hold(source, reading) as rows:
+        if not rows.sums["events" if kind is Logistic else "rows"].any():
             check_positive(source, forecasts)
         if not rows.sums["rows"].any():
             raise InputError(_NOTHING_TO_FIT)
-        values, smoothed = likelihood(rows).fit()
-    if method == "temperature":
-        values = divide(np.ones_like(values), values, np.inf)
+        if counted:
+            rows = rows.part(slice(1, None))
+        rows = rows.with_sums({"trials": rows.sums["rows"], "squared_weight": rows.sums["rows"]} | rows.sums)
+        overall = None
+        if pool:
+            values, smoothed, overall = fit_pooled(kind, rows)
+        else:
+            likelihood = kind(rows)
+            values, smoothed = likelihood.parameters(likelihood.solve()), likelihood.smoothed
     groups = {GROUP: np.arange(rows.keys.height)}
-    table = pl.DataFrame(groups | dict(zip(PARAMETERS[method], values, strict=True)))
-    sizes = {"rows": rows.sums["rows"].astype(np.int64), "weight": rows.sums["weight"], "smoothed": smoothed}
-    return with_keys(rows.keys, table), with_keys(rows.keys, pl.DataFrame(groups | sizes))
+    table = pl.DataFrame(groups | dict(zip(parameter_names(method, forecasts.names), values, strict=True)))
+    sizes = {"rows": rows.sums["trials"].astype(np.int64), "weight": rows.sums["weight"], "smoothed": smoothed}
+    return with_keys(rows.keys, table), with_keys(rows.keys, pl.DataFrame(groups | sizes)), overall
+
+
+def _survey(of_likelihood: Kernel, counted: bool, block: Block, totals: Totals, size: int) -> None:
+    """Adds `trials` and the `squared_weight` of each trial, where they differ from the number of rows."""
+    trials = 1
+    if counted:
+        trials, block = block.values[0], block._replace(values=block.values[1:])
+        totals.add("trials", block.cells, trials, size)
+    if block.weight is not None:
+        with np.errstate(over="ignore"):
+            totals.add("squared_weight", block.cells, block.weight**2 / trials, size)
+    of_likelihood(block, totals, size)
 
 
 def _selection(forecasts: Forecasts, by: list[Column], method: str) -> Selection:
-    """The features, and after them the outcome or, for several classes, the feature of the class that occurred."""
-    probabilities = forecasts.probabilities
-    usable = forecasts.complete
-    steps = []
-    if method == "temperature":
-        of_occurred = [p * (pl.col(_OCCURRED) == place) for place, p in enumerate(probabilities)]
-        steps.append({_OCCURRED: forecasts.occurred, _TOP: pl.max_horizontal(probabilities)})
-        steps.append({_CHANCE: pl.sum_horizontal(of_occurred)})
-        variables = class_features([*probabilities, pl.col(_CHANCE)], pl.col(_TOP))
-        usable &= pl.col(_CHANCE) > 0  # no temperature lifts a 0, so such a row says nothing about it
+    """The number of trials if there is one, the features, and then what happened."""
+    usable = forecasts.complete(forecasts.columns)
+    weight = None if forecasts.weight is None else forecasts.weight.floats
+    steps: list[dict[str, pl.Expr]] = []
+    if method in MULTICLASS:
+        steps, variables = _class_variables(forecasts, method)
+        usable &= pl.col(_OF_OCCURRED) > -np.inf  # no curve lifts a 0, so such a row says nothing about it
+    elif forecasts.trials is None:
+        variables = [*features(method, forecasts.probabilities[0]), indicator(forecasts.event)]
     else:
-        variables = [*features(method, probabilities[0]), indicator(forecasts.event)]
+        trials = forecasts.trials.floats
+        variables = [trials, *features(method, forecasts.probabilities[0]), forecasts.outcome.floats / trials]
+        weight = times(trials, weight)
     columns = {hidden(f"variable {place}"): values for place, values in enumerate(variables)}
-    if forecasts.weight is not None:
-        usable &= forecasts.weight.floats > 0
-        columns[WEIGHT] = forecasts.weight.floats
+    if weight is not None:
+        usable &= weight > 0
+        columns[WEIGHT] = weight
     return Selection(by=by, inputs=forecasts.inputs, rules=forecasts.rules, steps=steps, where=usable, columns=columns)
+
+
+def _class_variables(forecasts: Forecasts, method: str) -> tuple[list[dict[str, pl.Expr]], list[pl.Expr]]:
+    logs = hidden_names("log", len(forecasts.columns))
+    of_occurred = [pl.when(pl.col(_OCCURRED) == place).then(name) for place, name in enumerate(logs)]
+    steps = [
+        {_OCCURRED: forecasts.occurred}
+        | {name: column.log for name, column in zip(logs, forecasts.columns, strict=True)},
+        {_OF_OCCURRED: pl.coalesce(of_occurred), _TOP: pl.max_horizontal(logs)},
+    ]
+    if method == "vector":
+        return steps, [*map(pl.col, logs), pl.col(_OCCURRED).cast(pl.Float64)]
+    return steps, [pl.col(name) - pl.col(_TOP) for name in [*logs, _OF_OCCURRED]]

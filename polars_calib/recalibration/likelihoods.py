@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,20 @@ FIRST_PASSES = 100  # enough to see a slope run off below 0
 OFFSET = 1000  # makes any feature positive, for running maxima that start at 0
 
 
+class Prior(NamedTuple):
+    mean: Array  # unknowns by levels
+    precision: Array  # unknowns by unknowns by levels
+
+    def pull(self, departure: Array) -> Array:
+        return np.asarray(np.einsum("ijl,jl->il", self.precision, departure))
+
+
 class Likelihood(newton.Problem):
     """The log loss of a curve in each group. Groups where it has no minimum get smoothed outcomes."""
 
     slopes: slice  # the unknowns that may not be negative
     start: Array
+    prior: Prior | None = None
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
@@ -31,8 +41,32 @@ class Likelihood(newton.Problem):
         self.owner = self.cell_owner = np.arange(self.size)
         self.smoothed = np.zeros(self.size, bool)
 
+    @staticmethod
+    @abstractmethod
+    def survey(block: Block, totals: Totals, size: int) -> None: ...
+
     @abstractmethod
     def kernel(self, x: Array, curvature: bool) -> Kernel: ...
+
+    @abstractmethod
+    def plain_model(self, x: Array, sums: Sums) -> newton.Model:
+        """Without the prior. Its curvature is unknowns by unknowns by levels."""
+
+    @abstractmethod
+    def parameters(self, x: Array) -> Array:
+        """The unknowns as the fit's table has them, by group."""
+
+    def model(self, x: Array, sums: Sums) -> newton.Model:
+        plain, prior = self.plain_model(x, sums), self.prior
+        if prior is None:
+            return plain
+        product = plain.product
+        return plain._replace(
+            residual=plain.residual - prior.pull(x - prior.mean),
+            scale=plain.scale + 1e-3 * np.einsum("iil->il", prior.precision),  # whose rounding shows in the residual
+            curvature=plain.curvature + prior.precision,
+            product=product and (lambda direction, active: product(direction, active) + prior.pull(direction)),
+        )
 
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
         return self.rows.sum(self.kernel(x, curvature), active)
@@ -40,18 +74,17 @@ class Likelihood(newton.Problem):
     @property
     def as_counts(self) -> Array:
         """Smoothing reads weights as counts. This lifts those that average under 1, which would smooth too much."""
-        return np.maximum(divide(self.sums["rows"], self.sums["weight"], 1), 1)
+        return np.maximum(divide(self.sums["trials"], self.sums["weight"], 1), 1)
 
-    def fit(self) -> tuple[Array, Array]:
-        """The unknowns, and which groups were smoothed."""
-        solution = self._constrained(self._first_guess(), FIRST_PASSES)
+    def solve(self, guess: Array | None = None) -> Array:
+        solution = self._constrained(self._first_guess() if guess is None else guess, FIRST_PASSES)
         if not (solution.gap <= TOL).all():
             solution = self._constrained(solution.x, newton.MOST_PASSES)
         failed = np.flatnonzero(~(solution.gap <= TOL))
         if len(failed):
             where = describe(self.rows.keys, failed)
             raise ConvergenceError(f'The recalibration of {where} did not converge. Try method="isotonic".')
-        return solution.x, self.smoothed
+        return solution.x
 
     def _first_guess(self) -> Array:
         return self.start.copy()
@@ -107,7 +140,7 @@ class Logistic(Likelihood):
         extents = np.concatenate([OFFSET - x, OFFSET + x])
         for name, happened in (("events", y), ("others", 1 - y)):
             totals.add(name, block.cells, times(happened, block.weight), size)
-            totals.raise_to(f"max_{name}", block.cells, extents * happened, size)
+            totals.raise_to(f"max_{name}", block.cells, extents * (happened > 0), size)
 
     def _range(self, outcome: str) -> tuple[Array, Array]:
         """The lowest and highest features of the rows with this outcome."""
@@ -125,11 +158,9 @@ class Logistic(Likelihood):
         self.free = free
         return guess
 
-    def fit(self) -> tuple[Array, Array]:
-        x, smoothed = super().fit()
-        x[1:] /= self.unit
-        x[0] -= (x[1:] * self.centre).sum(axis=0)
-        return x, smoothed
+    def parameters(self, x: Array) -> Array:
+        slopes = x[1:] / self.unit
+        return np.vstack([x[0] - (slopes * self.centre).sum(axis=0), slopes])
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         moved = self.centre.any() or (self.unit < 1).any()
@@ -144,7 +175,7 @@ class Logistic(Likelihood):
         high = 1 - 1 / (self.sums["events"] * self.as_counts + 2)
         return np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]])
 
-    def model(self, x: Array, sums: Sums) -> newton.Model:
+    def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         count = len(x)
         curvature = np.array([[sums[f"{min(i, j)},{max(i, j)}"] for j in range(count)] for i in range(count)])
         rarer = np.minimum(self.sums["events"], self.sums["others"]) + 1e-4 * self.sums["weight"]
@@ -214,13 +245,12 @@ class Temperature(Likelihood):
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_temperature_sums, x / self.unit, self.smoothed / (self.sums["weight"] * self.as_counts + 2))
 
-    def model(self, x: Array, sums: Sums) -> newton.Model:
+    def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         error, variance = sums["error"] / self.unit, sums["variance"] / self.unit**2
-        return newton.Model(error[None], self.sums["weight"][None], variance[None])
+        return newton.Model(error[None], self.sums["weight"][None], variance[None, None])
 
-    def fit(self) -> tuple[Array, Array]:
-        x, smoothed = super().fit()
-        return x / self.unit, smoothed
+    def parameters(self, x: Array) -> Array:
+        return divide(self.unit[None], x, np.inf)
 
     def reach(self, step: Array) -> Array:
         return np.abs(step[0]) * self.sums["max_range"] / self.unit

@@ -104,7 +104,8 @@ def _curves(fit: FitRecord) -> Spec:
     group, p = np.repeat(np.arange(keys.height), len(grid)), np.tile(grid, keys.height)
     first, *others = fit.columns
     rows = frame_of([*keys[group], pl.Series(first, p), *(pl.Series(name, (1 - p) / len(others)) for name in others)])
-    as_named = replace(fit, formulas={})  # these rows hold the computed columns already
+    options = {name: value for name, value in fit.options.items() if name != "vector"}
+    as_named = replace(fit, formulas={}, options=options)  # these rows hold the computed and unpacked columns already
     recalibrated = Eager(rows).transform(applying_curves(as_named, rows.schema, suffix="", unmatched="raise"))
     names = labels(keys)
     points = pl.DataFrame({"group": pl.Series(names).gather(group), "forecast": p, "recalibrated": recalibrated[first]})

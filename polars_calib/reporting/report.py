@@ -74,7 +74,7 @@ def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
     scoring = evidence.scoring
     keys, cells = counted
     scores = scoring.scores(cells.lazy(), groups=keys.height, rows=cells.height)
-    forecasters = 1 if scoring.joint else len(scoring.forecasts.names)
+    forecasters = len(scoring.forecasts.models) if scoring.joint else len(scoring.forecasts.names)
     faults: Any = "miscalibrated"
     if not scoring.joint:
         sums = sampled_sums(cells, keys.height, forecasters)
@@ -139,7 +139,8 @@ def _segments(evidence: Evidence, alpha: float) -> dict[str, Any]:
 
 def _segment_diagram(evidence: Evidence, group: int, forecaster: int) -> str:
     names = evidence.scoring.forecasts.names
-    places = range(len(names))[:MOST_DIAGRAMS] if evidence.scoring.joint else [forecaster]
+    classes = evidence.scoring.decomposition.classes
+    places = range(forecaster * classes, (forecaster + 1) * classes)[:MOST_DIAGRAMS] if classes else [forecaster]
     panels = {("", names[place]): buckets_of(evidence.groups, group, place) for place in places}
     return style.svg(diagram(evidence, panels, evidence.rare, legend=len(panels) > 1))
 

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from polars_calib.frames import collect, floats
+from polars_calib.inputs.columns import Column, names_of
 from polars_calib.scoring.decomposition import INDICES
 from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes import OrderedScheme
@@ -34,12 +35,12 @@ class Layout:
     format: int = FORMAT
 
     @classmethod
-    def of(cls, scoring: Scoring) -> "Layout":
+    def of(cls, scoring: Scoring, model: Sequence[Column]) -> "Layout":
         return cls(
             buckets=repr(scoring.scheme),
             rule=scoring.rule,
             weighted=scoring.forecasts.weight is not None,
-            classes=scoring.forecasts.names if scoring.joint else None,
+            classes=names_of(model) if scoring.joint else None,
         )
 
 
@@ -63,7 +64,7 @@ def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) ->
         pl.col(COUNTS).cast(pl.Int64),
         pl.when(pl.col("weight") > 0).then(pl.col("mean_forecast", "observed")),
         pl.col("loss_sum").alias(LOSS_SUMS[scoring.rule]),
-        layout=pl.lit(json.dumps(asdict(Layout.of(scoring)))),
+        layout=_layout(scoring),
     )
     if isinstance(scoring.scheme, OrderedScheme):
         shown = _with_bounds_as_written(scoring, shown)
@@ -71,6 +72,12 @@ def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) ->
     if scoring.confidence is not None:
         table = with_intervals(table, scoring.confidence, groups=counted.keys.height, forecasters=forecasters)
     return with_keys(counted.keys, table.select(GROUP, *_columns(scoring)))
+
+
+def _layout(scoring: Scoring) -> pl.Expr:
+    models = scoring.forecasts.models if scoring.joint else [scoring.forecasts.columns]
+    layouts = [json.dumps(asdict(Layout.of(scoring, model))) for model in models]
+    return (pl.col("forecaster") // len(models[0])).replace_strict(range(len(models)), layouts, return_dtype=pl.String)
 
 
 def _listed(buckets: pl.LazyFrame, forecasters: int) -> pl.LazyFrame:

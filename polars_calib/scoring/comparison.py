@@ -1,6 +1,5 @@
 """Paired differences between forecasters and a baseline."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,14 +10,16 @@ import polars as pl
 from polars_calib.arrays import times
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, collect, floats, hidden, indicator, select
-from polars_calib.inputs.columns import Column, IntoColumn, IntoColumns, find_column, find_columns, names_of
-from polars_calib.inputs.forecasts import Forecasts
+from polars_calib.inputs.columns import Column, IntoColumn, find_column, find_columns, names_of
+from polars_calib.inputs.forecasts import Forecast, Forecasts
+from polars_calib.inputs.models import Models, find_models
 from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import distinct
 from polars_calib.scoring.counting import check_positive
 from polars_calib.scoring.losses import Loss, zero_unless
 from polars_calib.scoring.observing import Observing
 from polars_calib.scoring.scores import forecaster_name, result_schema
+from polars_calib.scoring.terms import Observations
 from polars_calib.streaming.cell_sums import CELL, Summing, Tally
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
 from polars_calib.streaming.sources import Source
@@ -26,19 +27,38 @@ from polars_calib.streaming.sources import Source
 NO_VARIANCE = 1e-7  # a standard deviation this small, relative to the difference, is the rounding of the sums
 
 
-def baseline_first(schema: Schema, forecasts: IntoColumns, baseline: IntoColumn) -> list[Column]:
+def baseline_first(
+    schema: Schema, forecasts: Forecast, baseline: Forecast, outcome: IntoColumn
+) -> Models | list[Column]:
     """The baseline and then its challengers. The list may name the baseline too, as a selector would."""
-    first = find_column(schema, baseline, "baseline")
-    listed = [] if isinstance(forecasts, Mapping) else find_columns(schema, forecasts, "forecasts")
-    challengers = [column for column in listed if not column.same_as(first)]
+    outcomes = find_column(schema, outcome, "outcome")
+    first = find_models(schema, [baseline], outcomes)
+    listed = find_models(schema, forecasts, outcomes)
+    if first is None and listed is None:
+        single = find_column(schema, baseline, "baseline")  # type: ignore[arg-type]
+        named = find_columns(schema, forecasts, "forecasts")  # type: ignore[arg-type]
+        return [single, *_require_some([column for column in named if not column.same_as(single)])]
+    if first is None or listed is None or set(first.labels) != set(listed.labels):
+        raise InputError(
+            "`compare` needs a list of forecast columns, or multiclass forecasts with the baseline's labels."
+        )
+    own = dict(zip(first.labels, first.columns, strict=True))
+    columns = [own[label] for label in listed.labels]
+    challengers = [column for column in listed.columns if column.name not in names_of(columns)]
+    if len(challengers) % len(columns):
+        raise InputError("Two multiclass forecasts that are compared must share no column.")
+    return Models(listed.labels, [*columns, *_require_some(challengers)])
+
+
+def _require_some(challengers: list[Column]) -> list[Column]:
     if not challengers:
         raise InputError("`compare` needs a list of forecast columns, with one or more besides the baseline.")
-    return [first, *challengers]
+    return challengers
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    forecasts: Forecasts  # the baseline is the first column
+    forecasts: Forecasts  # the baseline is the first
     by: list[Column]
     cluster: list[Column]
     loss: Loss
@@ -55,8 +75,8 @@ class Comparison:
     def run(self, source: Source) -> Any:
         # Clusters are known by their place, so that their names can be any.
         clusters = [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(self.cluster)]
-        observing = Observing.of(self.forecasts, [*self.by, *clusters])
-        tallies = [self._tally(observing, place) for place in range(1, len(observing.streams))]
+        observing = Observing.of(self.forecasts, [*self.by, *clusters], joint_loss=self.loss)
+        tallies = [self._tally(observing, place) for place in range(1, len(self.forecasts.models))]
         summing = Summing(tallies=tallies, cells=2 * len(tallies), event_parts={"n": "events"})
         schema = result_schema(self.by, self._columns)
         return source.summary(summing.as_pass(observing.selection), partial(self._finish, source), schema)
@@ -64,10 +84,10 @@ class Comparison:
     def _tally(self, observing: Observing, place: int) -> Tally:
         """Each challenger has a cell for the rows that it shares with the baseline, and one for the others."""
         baseline = observing.expressions(observing.streams[0])
-        challenger = observing.expressions(observing.streams[place])
+        challenger = observing.expressions(observing.streams[place * len(self.forecasts.models[0])])
         weight = baseline.weight
-        ours = self._loss(challenger.forecast, baseline.outcome, weight)
-        theirs = self._loss(baseline.forecast, baseline.outcome, weight)
+        ours = self._loss(challenger)
+        theirs = self._loss(baseline)
         difference = times(ours - theirs, weight)
         terms = {
             "n": None,
@@ -83,15 +103,15 @@ class Comparison:
                 terms["units"] = indicator(weight > 0)
                 terms["weight_squared"] = weight**2
                 terms["weight_difference"] = weight * difference
-        shared = challenger.forecast.is_not_null() & baseline.forecast.is_not_null()
+        shared = challenger.forecast.is_not_null() & challenger.outcome.is_not_null() & baseline.forecast.is_not_null()
         event = pl.when(shared).then(pl.col(observing.streams[0].event).cast(pl.Int32))
         return Tally(event.fill_null(2) + 4 * (place - 1), terms)
 
-    def _loss(self, forecast: pl.Expr, outcome: pl.Expr, weight: pl.Expr | None) -> pl.Expr:
-        loss = self.loss.of(forecast, outcome)
-        if weight is None or self.loss.bounded:
+    def _loss(self, rows: Observations) -> pl.Expr:
+        loss = self.loss.of(rows.forecast, rows.outcome) if rows.joint_loss is None else rows.joint_loss
+        if rows.weight is None or self.loss.bounded:
             return loss
-        return zero_unless(weight > 0, loss)
+        return zero_unless(rows.weight > 0, loss)
 
     def _finish(self, source: Source, summed: Grouped[pl.DataFrame]) -> pl.DataFrame:
         if not summed.result["events"].sum():
@@ -103,7 +123,7 @@ class Comparison:
 
     def _differences(self, sums: pl.LazyFrame, groups: int) -> pl.LazyFrame:
         """Each challenger's mean difference and its standard error. A cluster counts as one observation."""
-        challengers = self.forecasts.names[1:]
+        challengers = self.forecasts.model_names[1:]
         group, place = np.divmod(np.arange(groups * len(challengers)), len(challengers))
         everyone = pl.LazyFrame({GROUP: group, CELL: 2 * place + 1})
         shared = pl.col(CELL) % 2 == 0

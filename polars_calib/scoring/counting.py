@@ -29,12 +29,12 @@ class Counting:
     scheme: Scheme
     terms: Terms
     joint: bool = False  # whether the columns are the classes of one forecast
-    also_top_label: bool = False  # as one more forecaster, after the classes
+    also_top_label: bool = False  # as one more forecaster for each forecast, after all classes
     where: pl.Expr | None = None
 
     @property
     def _forecasters(self) -> int:
-        return len(self.forecasts.names) + self.also_top_label
+        return len(self.forecasts.names) + self.also_top_label * len(self.forecasts.models)
 
     @cached_property
     def _observing(self) -> Observing:

@@ -49,6 +49,10 @@ class Loss(ABC):
     def of(self, p: Values, y: Values) -> Values:
         """The loss of each row, given outcomes of 0 and 1."""
 
+    def exactly(self, p: Values, y: Values, log_p: Values | None) -> Values:
+        """The same, where the logarithm of p may be known more exactly than p itself."""
+        return self.of(p, y)
+
     @abstractmethod
     def entropy(self, y: Values) -> Values: ...
 
@@ -109,6 +113,11 @@ class ClassLog(Log):
 
     def of(self, p: Values, y: Values) -> Values:
         return 0.0 - x_log_y(y, p)
+
+    def exactly(self, p: Values, y: Values, log_p: Values | None) -> Values:
+        if log_p is None:
+            return self.of(p, y)
+        return 0.0 - y * zero_unless(y > 0, log_p)
 
     def entropy(self, y: Values) -> Values:
         return 0.0 - x_log_y(y, y)

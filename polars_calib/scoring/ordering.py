@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_calib.arrays import Array, Sums, run_starts, times
 from polars_calib.frames import floats, hidden
-from polars_calib.scoring.observing import JOINT_LOSS, MATES, WEIGHT, Observing, Stream
+from polars_calib.scoring.observing import MATES, WEIGHT, Observing, Stream
 from polars_calib.scoring.schemes import OrderedScheme, Ties
 from polars_calib.scoring.terms import Observations, Terms
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, numbered
@@ -82,7 +82,7 @@ def _observations(batch: pl.DataFrame, stream: Stream) -> tuple[Observations, Ar
         outcome=event.to_numpy(),
         weight=optional(WEIGHT),
         copies=copies,
-        joint_loss=optional(JOINT_LOSS),
+        joint_loss=optional(stream.joint_loss),
         mates=optional(MATES),
     )
     return rows, missing

@@ -34,7 +34,7 @@ def rollup(source: Source, by: list[Column]) -> Any:
     def finish(stored: Grouped[pl.DataFrame]) -> pl.DataFrame:
         if stored.result.is_empty():
             return pl.DataFrame(schema=dict(schema))
-        return with_keys(stored.keys, _scores(stored, rule))
+        return with_keys(stored.keys, pl.concat(_scores(part, rule) for part in _by_model(stored)))
 
     return source.summary_of_rows(Selection(by=by, inputs=[], rules=[], columns=columns), finish, schema)
 
@@ -46,6 +46,18 @@ def _rule_of(schema: Schema) -> str:
     if not rules or not {"layout", "forecast"} <= set(schema):
         raise InputError("`rollup` takes tables made by `buckets`, with all their columns.")
     return rules[0]
+
+
+def _by_model(stored: Grouped[pl.DataFrame]) -> list[Grouped[pl.DataFrame]]:
+    """Multiclass forecasts that share no column are scored apart. Any other mix of layouts must line up."""
+    layouts = _read_layouts(stored.result["layout"].unique(maintain_order=True).to_list())
+    models: dict[tuple[str, ...], list[str]] = {}
+    for text, layout in layouts.items():
+        models.setdefault(tuple(layout.classes or []), []).append(text)
+    names = [name for model in models for name in model]
+    if len(models) == 1 or () in models or len(set(names)) < len(names):
+        return [stored]
+    return [stored._replace(result=stored.result.filter(pl.col("layout").is_in(texts))) for texts in models.values()]
 
 
 def _scores(stored: Grouped[pl.DataFrame], rule: str) -> pl.DataFrame:

@@ -12,6 +12,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import Schema, collect, floats
 from polars_calib.inputs.columns import Column, require_room, schema_of
 from polars_calib.inputs.forecasts import Forecasts
+from polars_calib.inputs.models import summed_name
 from polars_calib.inputs.options import require_confidence
 from polars_calib.scoring.counting import Counting
 from polars_calib.scoring.decomposition import Decomposition, score_columns
@@ -45,7 +46,7 @@ def forecaster_name(names: Sequence[str]) -> pl.Expr:
 def named_scores(decomposition: Decomposition, buckets: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
     """`group`, `forecast` and the score columns."""
     if decomposition.joint:
-        names = ["+".join(names)]
+        names = [summed_name(names)]
     return decomposition.scores(buckets).select(GROUP, forecaster_name(names), *score_columns(decomposition.loss))
 
 
@@ -89,7 +90,7 @@ class Scoring:
 
     @cached_property
     def decomposition(self) -> Decomposition:
-        classes = len(self.forecasts.names) if self.joint else 0
+        classes = len(self.forecasts.labels or []) if self.joint else 0
         return Decomposition(loss=self.loss, recalibrates=self.scheme.recalibrates, classes=classes)
 
     @property
@@ -100,7 +101,7 @@ class Scoring:
         return result_schema(self.by, columns)
 
     def run(self, source: Source) -> Any:
-        only_expressions = self.confidence is None and self.forecasts.positive is None
+        only_expressions = self.confidence is None and self.forecasts.positive is None and not self._several_joint
         return source.summary(
             self._counting_for_ece.as_pass(source),
             partial(self._finish, source),
@@ -118,12 +119,31 @@ class Scoring:
 
     def scores(self, cells: pl.LazyFrame, *, groups: int, rows: int) -> pl.DataFrame:
         """The scores, with group numbers for keys, of about this many rows of cells."""
+        if not self._several_joint:
+            return self._scores(cells, self.forecasts.names, groups=groups, rows=rows)
+        # Each multiclass forecast in each group is scored as a group of its own.
+        names, classes = self.forecasts.model_names, self.decomposition.classes
+        forecaster, all_classes = pl.col("forecaster"), len(self.forecasts.columns)
+        is_class = forecaster < all_classes
+        model = pl.when(is_class).then(forecaster // classes).otherwise(forecaster - all_classes)
+        apart = cells.with_columns(
+            pl.col(GROUP) * len(names) + model, pl.when(is_class).then(forecaster % classes).otherwise(classes)
+        )
+        scores = self._scores(apart, self.forecasts.names[:classes], groups=groups * len(names), rows=rows)
+        numbered = scores.with_columns(pl.col(GROUP) // len(names), forecaster=pl.col(GROUP) % len(names))
+        return numbered.with_columns(forecaster_name(names)).drop("forecaster")
+
+    @property
+    def _several_joint(self) -> bool:
+        return self.joint and len(self.forecasts.models) > 1
+
+    def _scores(self, cells: pl.LazyFrame, names: Sequence[str], *, groups: int, rows: int) -> pl.DataFrame:
         buckets = self.decomposition.buckets(cells)
         if self.confidence is None:
-            return collect(named_scores(self.decomposition, buckets, self.forecasts.names), rows)
+            return collect(named_scores(self.decomposition, buckets, names), rows)
         collected = collect(buckets, rows)
-        scores = collect(named_scores(self.decomposition, collected.lazy(), self.forecasts.names), rows)
-        sums = sampled_sums(collected, groups, len(self.forecasts.names))
+        scores = collect(named_scores(self.decomposition, collected.lazy(), names), rows)
+        sums = sampled_sums(collected, groups, len(names))
         estimates = {name: floats(scores.get_column(name)) for name in score_columns(self.loss)}
         found = intervals(sums, estimates, self.decomposition, self.confidence)
         if isinstance(self.scheme, Exact):  # more rows would not fill its buckets, so the lower end would stay at 0

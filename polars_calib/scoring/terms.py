@@ -35,6 +35,8 @@ class Observations(NamedTuple):
     joint_loss: Values | None = None  # a multiclass row's loss over all its classes
     mates: Values | None = None  # how many other trials share a trial's row, or -1 if they differ in their outcome
 
+    log_forecast: Values | None = None
+
     @property
     def mass(self) -> Values | None:
         if self.weight is None:
@@ -52,7 +54,7 @@ class Terms:
     def of(self, rows: Observations) -> dict[str, Values | None]:
         """Each term's value in each row, or None for a plain count."""
         mass = rows.mass
-        loss = self._finite_without_mass(self.loss.of(rows.forecast, rows.outcome), mass)
+        loss = self._finite_without_mass(self.loss.exactly(rows.forecast, rows.outcome, rows.log_forecast), mass)
         terms = {"n": rows.copies}
         if self.weighted:
             terms["weight"] = mass

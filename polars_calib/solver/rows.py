@@ -216,10 +216,26 @@ class Rows:
         )
 
     def part(self, variables: slice) -> "Rows":
-        """A view of some of the variables, whose `sums` are known already."""
+        """A view of some of the variables, whose sums are known already."""
         change = partial(_part_of, variables)
-        sums = self.sums | {"sums": self.sums["sums"][variables]}
+        sums = {name: values[variables] if name == "sums" else values for name, values in self.sums.items()}
         return Rows(Grouped(self.keys, sums), partial(_run_changed, self._run, change), self._kept, change)
+
+    def with_sums(self, sums: Sums) -> "Rows":
+        return Rows(Grouped(self.keys, self.sums | sums), self._run)
+
+    def as_one(self) -> "Rows":
+        """All the rows as a single cell."""
+
+        def run(kernel: Kernel, _: Array | None) -> Sums:
+            sums = _run_changed(self._run, _without_cells, kernel, None)
+            return {name: values[..., :1] for name, values in sums.items()}
+
+        sums = {
+            name: (np.max if name.startswith("max_") else np.sum)(values, axis=-1, keepdims=True)
+            for name, values in self.sums.items()
+        }
+        return Rows(Grouped(frame_of([], 1), sums), run)
 
     def sum(self, kernel: Kernel, active: Array | None = None) -> Sums:
         """One pass. The sums of cells that are not `active` may be left at 0."""
@@ -246,6 +262,10 @@ class Rows:
         assert values is not None
         block = Block(values, weight, cells)
         return Rows.of(block if self._change is None else self._change(block), self.keys, survey)
+
+
+def _without_cells(block: Block) -> Block:
+    return block._replace(cells=None)
 
 
 def _part_of(variables: slice, block: Block) -> Block:

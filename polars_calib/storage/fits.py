@@ -4,7 +4,7 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.frames import TEXT, Schema, nameless, select
 from polars_calib.inputs.columns import Column, Formula, find_again, require_numbers, schema_of
+from polars_calib.inputs.vectors import Packed
 from polars_calib.keys import require_matching_types
 from polars_calib.storage.publishing import publishing, read_bytes
 from polars_calib.text import listing
@@ -23,6 +24,15 @@ _SETTINGS = "polars_calib"
 _DIAGNOSTICS = "polars_calib.diagnostics"  # format 1 kept them in the footer, which readers limit in size
 _DIAGNOSTICS_BYTES = "polars_calib.diagnostics_bytes"  # format 2 keeps them just before the footer
 _TRAILER_BYTES = 8  # a Parquet file ends with its footer's length and "PAR1"
+
+
+def vector_option(columns: Sequence[Column]) -> dict[str, Any]:
+    """For a fit's options, if these are the classes of a Vector. `names` are what the fit calls them, in its order."""
+    origin = columns[0].origin
+    if origin is None:
+        return {}
+    names = {column.source: column.name for column in columns}
+    return {"vector": origin.vector.stored | {"names": [names[source] for source in origin.sources]}}
 
 
 def status_name(keys: Collection[str]) -> str:
@@ -48,6 +58,12 @@ class FitRecord:
 
     def find_numbers(self, schema: Schema, role: str) -> list[Column]:
         """The columns that it transforms, in this data."""
+        vector = self.options.get("vector")
+        if vector is not None:
+            (column,) = find_again(schema, [vector["column"]], self.formulas, role)
+            packed = Packed.restored(column, vector)
+            by_name = dict(zip(vector["names"], packed.classes(vector["names"]), strict=True))
+            return [by_name[name] for name in self.columns]
         columns = find_again(schema, self.columns, self.formulas, role)
         require_numbers(schema_of(columns), role)
         return columns

@@ -269,8 +269,8 @@ class _SparseSums:
                 return
             parts, self.parts = self.parts, []
             self._waiting = 0
-        # Not under the lock: the threads that would wait for it are the ones that must run this query.
-        sums = pl.concat(parts).lazy().group_by(_SLOT).sum().collect(engine="streaming")
+        # Neither under the lock nor streaming: the threads that would then wait are the ones that must run this query.
+        sums = pl.concat(parts).lazy().group_by(_SLOT).sum().collect(engine="in-memory")
         with self._lock:
             self.parts.append(sums)
             self._summed = sums.height

@@ -16,6 +16,7 @@ import polars as pl
 from polars_calib.errors import CalibError, InputError
 from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import Column, IntoColumns, formulas_of, row_by_row
+from polars_calib.inputs.guard import explaining_faults
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_remote
 from polars_calib.storage.datasets import Dataset, naming_damage, require_same_schema
 from polars_calib.storage.plan_paths import require_same_files, working_directory
@@ -49,6 +50,16 @@ class _Part:
     def run(self, job: Callable[[pl.LazyFrame], Result], client_directory: str | None) -> _Reply[Result]:
         require_same_files(self.plan, client_directory)
         written: dict[int, list[Written]] = {}
+        with naming_damage({self.file: self.plan} if self.file else {}):
+            try:
+                with explaining_faults():
+                    return _Reply(job(self._transformed(written)), written)
+            except CalibError as error:
+                if error.fault is not None:  # Pandera's account does not pickle whole, and the client makes its own
+                    error.__cause__ = None
+                raise
+
+    def _transformed(self, written: dict[int, list[Written]]) -> pl.LazyFrame:
         plan = self.plan
         for place, step in enumerate(self.steps):
             if isinstance(step, Transform):
@@ -56,13 +67,7 @@ class _Part:
             else:
                 table = step.transform.table(step.fitted)
                 plan = step.transform.watched(plan, table, partial(written.__setitem__, place))
-        with naming_damage({self.file: self.plan} if self.file else {}):
-            try:
-                return _Reply(job(plan), written)
-            except CalibError as error:
-                if error.fault is not None:  # Pandera's account does not pickle whole, and the client makes its own
-                    error.__cause__ = None
-                raise
+        return plan
 
 
 class Partitions(Source):

@@ -43,7 +43,7 @@ class Selection:
     def keys(self) -> Schema:
         return schema_of(self.by)
 
-    def plan(self, rows: pl.LazyFrame, *, coded: bool = True, watched: bool = False) -> pl.LazyFrame:
+    def plan(self, rows: pl.LazyFrame, *, coded: bool = True) -> pl.LazyFrame:
         """The keys under their `key_names`, their `key_codes` if asked for, and the columns."""
         rows = with_computed(rows, [*self.by, *self.inputs])  # first, so that their selectors see no hidden column
         if ROW in self.columns:
@@ -55,7 +55,7 @@ class Selection:
             # Before the guard, since Polars codes texts much faster straight from a Parquet dictionary.
             rows = rows.with_columns(**codes)
         if self.rules:
-            rows = guard(rows, as_schema(self.rules), watched=watched)
+            rows = guard(rows, as_schema(self.rules))
         for step in self.steps:
             rows = rows.with_columns(**step)
         if self.where is not None:
@@ -125,7 +125,7 @@ def gather(
     """Run a pass now."""
     gathering = Gathering(selection.keys, collector())
     with explaining_faults():
-        for_each_batch(selection.plan(rows, watched=True), gathering.add, height)
+        for_each_batch(selection.plan(rows), gathering.add, height)
     return gathering.finish()
 
 

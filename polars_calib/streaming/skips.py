@@ -6,10 +6,11 @@ from functools import partial
 
 import polars as pl
 
+from polars_calib.frames import hidden
 from polars_calib.inputs.guard import VALID, watching
 from polars_calib.streaming.passes import log
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import Transform, result_name
+from polars_calib.streaming.transforms import Transform
 
 
 def logging_skips(transform: Transform) -> Transform:
@@ -30,8 +31,7 @@ def _logged(transform: Transform, rows: pl.LazyFrame) -> pl.LazyFrame:
         return batch
 
     changed = ~pl.any_horizontal(transform.skips.values())
-    results = [result_name(place) for place in range(len(transform.outputs))]
-    return watching(transform.compute(rows), changed, notice, results)
+    return watching(transform.compute(rows), changed, notice, pl.selectors.starts_with(hidden("result ")))
 
 
 def count_skips(source: Source, transform: Transform) -> dict[str, int]:

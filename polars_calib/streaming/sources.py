@@ -100,9 +100,9 @@ class Eager(Local):
         return math.inf
 
     def transform(self, transform: Transform) -> pl.DataFrame:
-        names = [result_name(place) for place in range(len(transform.outputs))]
-        results = collect(transform.computed(self.rows).select(names), self.height)
-        outputs = [result.alias(name) for result, name in zip(results, transform.outputs, strict=True)]
+        values = [output.values.alias(result_name(place)) for place, output in enumerate(transform.outputs)]
+        results = collect(transform.computed(self.rows).select(values), self.height)
+        outputs = [result.alias(output.name) for result, output in zip(results, transform.outputs, strict=True)]
         return frame_of([*self._frame, *outputs])
 
     def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> pl.DataFrame:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,7 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
 from polars_calib.frames import HIDDEN, Frame, Schema, frame_of, hidden
-from polars_calib.inputs.columns import Column, names_of, schema_of, with_computed
+from polars_calib.inputs.columns import Column, names_of, require_new, schema_of, with_computed
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import by_position, conform, key_names
 from polars_calib.text import listing
@@ -33,11 +33,33 @@ def result_name(place: int) -> str:
     return hidden(f"result {place}")
 
 
+class Output(NamedTuple):
+    name: str
+    values: pl.Expr  # of the `result_name` columns
+    dtype: pl.DataType = pl.Float64()
+
+
+def outputs_for(schema: Schema, columns: Sequence[Column], suffix: str) -> list[Output]:
+    """Where these columns' results go: over them or, with a suffix, beside them. A Vector's go back into one column."""
+    if not isinstance(suffix, str):
+        raise InputError(f"`suffix` must be text, not {suffix!r}.")
+    results = {column.source: result_name(place) for place, column in enumerate(columns)}
+    origin = columns[0].origin
+    if origin is None:
+        outputs = [Output(column.name + suffix, pl.col(results[column.source])) for column in columns]
+    else:
+        packed = origin.vector.repacked([results[source] for source in origin.sources])
+        outputs = [Output(origin.vector.column.name + suffix, *packed)]
+    if suffix:
+        require_new(schema, [output.name for output in outputs], "suffix")
+    return outputs
+
+
 @dataclass(frozen=True, kw_only=True)
 class Transform:
     inputs: Sequence[Column]
-    outputs: Sequence[str]
-    compute: Callable[[pl.LazyFrame], pl.LazyFrame]  # adds a `result_name` column for each output
+    outputs: Sequence[Output]
+    compute: Callable[[pl.LazyFrame], pl.LazyFrame]  # adds the `result_name` columns
     skips: Mapping[str, pl.Expr] = field(default_factory=dict)  # why a computed row may have stayed as it was
 
     def computed(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -45,11 +67,11 @@ class Transform:
 
     def tidied(self, computed: pl.LazyFrame) -> pl.LazyFrame:
         """The user's columns and the outputs."""
-        outputs = [pl.col(result_name(place)).alias(name) for place, name in enumerate(self.outputs)]
+        outputs = [output.values.alias(output.name) for output in self.outputs]
         return computed.with_columns(outputs).drop(pl.selectors.starts_with(HIDDEN))
 
     def schema(self, before: Schema) -> Schema:
-        return {**before, **dict.fromkeys(self.outputs, pl.Float64())}
+        return {**before, **{output.name: output.dtype for output in self.outputs}}
 
 
 def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:

@@ -11,7 +11,7 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, names_of, require_new
 from polars_calib.inputs.guard import guard
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, result_name, stored_table
+from polars_calib.streaming.transforms import Output, Transform, join_table, must_be_in_fit, result_name, stored_table
 from polars_calib.weights.options import Limits
 from polars_calib.weights.ratios import LARGEST_SHIFT
 
@@ -23,16 +23,14 @@ def new_weight(old: Column | None, bounds: Limits, *, trimmed: bool) -> pl.Expr:
     ratio = pl.col(RATIO).clip(*bounds) if bounds.given else pl.col(RATIO)
     new = times(ratio, None if old is None else old.floats)
     if trimmed:
-        new = new.clip(pl.col(LOWEST), pl.col(HIGHEST))
-        if old is not None:
-            new = pl.when(old.floats > 0).then(new).otherwise(old.floats)
+        new = pl.when(new > 0).then(new.clip(pl.col(LOWEST), pl.col(HIGHEST))).otherwise(new)
     return new.alias(result_name(0))
 
 
-def output_name(schema: Schema, alias: str, old: list[Column]) -> str:
+def weight_output(schema: Schema, alias: str, old: list[Column]) -> Output:
     if alias not in names_of(old):
         require_new(schema, [alias], "alias")
-    return alias
+    return Output(alias, pl.col(result_name(0)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +78,7 @@ def applying_weights(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: 
     )
     return Transform(
         inputs=[*old, *(key for by, _ in margins for key in by)],
-        outputs=[output_name(schema, fit.options["alias"] + suffix, old)],
+        outputs=[weight_output(schema, fit.options["alias"] + suffix, old)],
         compute=compute,
         skips={"in groups that the fit lacks": pl.col(RATIO).is_null()} if unmatched == "keep" else {},
     )

@@ -63,7 +63,7 @@ class Weighted:
         }
 
     def _by_group(self) -> tuple[Array, dict[str, Array]]:
-        population, count = self.limiting.population, self.limiting.sample.count
+        population, count = self.limiting.population, self.limiting.count
         groups, used = population.groups, count > 0
         n = population.by_group(count)
         effective_n = divide(
@@ -85,7 +85,7 @@ def balance(fit: FitRecord, margin: int, *, pooled: bool) -> pl.DataFrame:
     shares = pl.DataFrame(
         {
             "group": labels(select(table, groups)),
-            "margin": [printable(", ".join(own))] * table.height,
+            "margin": [printable(", ".join(own or groups))] * table.height,
             "level": [printable(", ".join("null" if key is None else str(key) for key in row)) for row in values],
             **{stage: table[stage] for stage in STAGES},
         },

@@ -15,8 +15,7 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, holds_numbers, names_of, require_room, schema_of
 from polars_calib.inputs.margins import Target, all_keys
 from polars_calib.inputs.options import require_confidence
-from polars_calib.keys import describe, numbered_rows
-from polars_calib.solver.rows import require_finite_weight
+from polars_calib.keys import labels, numbered_rows
 from polars_calib.streaming.cell_sums import Summing
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, with_keys
 from polars_calib.streaming.sources import Source
@@ -50,6 +49,7 @@ class Estimation:
     strata: list[Column]
     cluster: list[Column]
     targets: list[Target]
+    rake_by: list[Column]
     ignore_nulls: bool
     confidence: float
     origins: Mapping[str, float] = field(default_factory=dict)  # what is taken from each value before it is summed
@@ -90,6 +90,7 @@ class Estimation:
             terms |= {f"{name} of {column.name}": term for name, term in self._terms(column, d).items()}
         inputs = [*self._numbers, *([] if self.weight is None else [self.weight])]
         checks = [rules.finite(column) for column in self._numbers if column.dtype.is_float()]
+        checks += [rules.known(key) for key in [*self.strata, *self.cluster]]
         if self.weight is not None:
             checks.append(rules.weights(self.weight))
         columns = {column.source: column.values for column in inputs}
@@ -111,6 +112,9 @@ class Estimation:
         records = _Records(summed)
         if not records.height:
             return pl.DataFrame(schema=schema_of(self.by) | RESULTS)
+        squares = records.sums("dd")
+        if not np.isfinite(squares).all() or ((squares == 0) & (records.sums("d") > 0)).any():
+            raise InputError("The weights are too large or too small to be squared. Rescale them.")
         origins = self._far_origins(records)
         if origins and not self.origins:
             centred = replace(self, origins=origins)
@@ -165,11 +169,10 @@ class Estimation:
             yield column.name, _Moments(rows, count, [d, d], [dd, dd, dd])
 
     def _design(self, records: "_Records", domains: Numbering) -> SampleDesign:
-        require_finite_weight(records.sums("dd"))
         strata, stratum_of_record = numbered_rows(records.keys(self.strata))
         clusters = None
         if self.cluster:
-            nested = [*self.strata, *(key for key in self.cluster if key.name not in names_of(self.strata))]
+            nested = [replace(key, name=key.source) for key in [*self.strata, *self.cluster]]
             keys, cluster_of_record = numbered_rows(records.keys(nested))
             clusters = Numbering(cluster_of_record, keys.height)
         ratio, levels = self._raked(records)
@@ -186,8 +189,8 @@ class Estimation:
         lonely = np.flatnonzero(design.units < 2)
         if len(lonely):
             unit = "cluster" if self.cluster else "row"
-            where = f"The stratum of {describe(strata, lonely)}" if self.strata else "The sample"
-            advice = " Merge it with a similar stratum." if self.strata else ""
+            where = f"The stratum {labels(strata[lonely[:1]])[0]}" if self.strata else "The sample"
+            advice = f" Merge each such stratum ({len(lonely):,} in all) with a similar one." if self.strata else ""
             raise InputError(f"{where} has only one {unit}, which shows no variance.{advice}")
         return design
 
@@ -198,7 +201,7 @@ class Estimation:
         cells, cell_of_record = numbered_rows(records.keys(all_keys(self.targets)))
         weight, count = (Numbering(cell_of_record, cells.height).sum(records.sums(name)) for name in ("d", "count"))
         margins = [(target, target.collect()) for target in self.targets]
-        population = Population.of(cells, weight, margins, by=[], ignore_nulls=self.ignore_nulls)
+        population = Population.of(cells, weight, margins, by=names_of(self.rake_by), ignore_nulls=self.ignore_nulls)
         shifts = Limiting(sample=Sample(weight=weight, count=count), population=population).solve()
         design = population.design
         levels = [margin.span.start + margin.of_cell[cell_of_record] for margin in design.margins]

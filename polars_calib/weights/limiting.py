@@ -16,6 +16,11 @@ from polars_calib.weights.options import NO_LIMITS, Limits
 from polars_calib.weights.population import Population, is_whole
 from polars_calib.weights.ratios import Ratios, add_limits, new_weights, ratio_of
 
+USE_TRIM = (
+    "With margins that are shares or percentages, and no design weights, limit a weight over the mean weight with "
+    "`trim`, not `bounds`. If you do mean to limit the weights themselves, pass a `weight` of 1."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
@@ -55,9 +60,14 @@ class Limiting:
     tol: float = 1e-9
 
     @cached_property
+    def count(self) -> Array:
+        """By cell, the rows that get a weight above 0."""
+        return np.where(self.population.design.spread(self.population.totals == 0), 0, self.sample.count)
+
+    @cached_property
     def mean(self) -> Array:
         """The mean weight that each group will have."""
-        return divide(self.population.size, self.population.by_group(self.sample.count), 0)
+        return divide(self.population.size, self.population.by_group(self.count), 0)
 
     @cached_property
     def trimmed(self) -> Array:
@@ -65,10 +75,15 @@ class Limiting:
         most = np.full(len(self.mean), np.inf) if self.trim.high == np.inf else self.trim.high * self.mean
         return np.stack([self.trim.low * self.mean, most])
 
+    @property
+    def _trimmed_by_cell(self) -> Array:
+        least, most = self.trimmed[:, self.population.groups.of_cell]
+        return np.stack([np.where(self.count > 0, least, 0), most])
+
     @cached_property
     def _rows(self) -> Rows:
         cells, sample = self.population.design.cells, self.sample
-        with_limits = partial(_with_limits, self.bounds, self.trimmed[:, self.population.groups.of_cell])
+        with_limits = partial(_with_limits, self.bounds, self._trimmed_by_cell)
         if sample.rows is not None:
             return sample.rows.view(with_limits, add_limits)
         alike = Block(divide(sample.weight, sample.count, 0)[None], sample.count, np.arange(cells.height))
@@ -96,21 +111,20 @@ class Limiting:
             return sums | {"least": mean, "largest": mean}
         if sample.rows is None:
             sums["squares"] = sample.squares * divide(sums["sums"], sample.weight, 0) ** 2
-        limits = self.trimmed[:, self.population.groups.of_cell]
+        limits = self._trimmed_by_cell
         ends = [_with_limits(self.bounds, limits, Block(old[None], None, None)) for old in sample.extremes]
         return sums | {"least": new_weights(ratio, ends[0]), "largest": new_weights(ratio, ends[1])}
 
     def require_bounds_are_meant(self) -> None:
-        """For rows without design weights. With shares as their totals, a cap of 3 could never bind."""
+        """For rows without design weights, whose margins may be shares or percentages in all but name."""
         size, count = self.population.size, self.population.by_group(self.sample.count)
-        could_be_multiples = self.bounds.low < 1 < self.bounds.high
-        too_high = (size > 2) & (self.bounds.high >= count) & (self.bounds.high < np.inf)
-        in_shares = is_whole(size, self.population.design.margins[0].keys.height // max(len(size), 1))
-        if could_be_multiples and (in_shares & ~too_high & (np.abs(self.mean - 1) > 0.01)).any():
-            raise InputError(
-                "The margins are shares or percentages, so `bounds` would limit the weights themselves, whose mean is "
-                f"{self.mean[0]:.3g}. To limit a weight over the mean weight, use `trim` instead."
-            )
+        levels = self.population.design.margins[0].keys.height // max(len(size), 1)
+        are_shares = is_whole(size, levels) & (np.abs(self.mean - 1) > 0.01)  # with a mean of 1, both meanings agree
+        are_multiples = self.bounds.low < 1 < self.bounds.high
+        # No weight can be as many times the mean as there are rows, so among percentages such a cap is a weight.
+        caps_a_weight = (size > 2) & (count <= self.bounds.high) & (self.bounds.high < np.inf)
+        if are_multiples and (are_shares & ~caps_a_weight).any():
+            raise InputError(USE_TRIM)
 
     def _require_both_can_hold(self) -> None:
         cells = np.flatnonzero(self._rows.sums["contradictions"])
@@ -122,7 +136,7 @@ class Limiting:
         """Those that the weights have without any. If that fails too, the limits were not the cause."""
         free = replace(self, bounds=NO_LIMITS, trim=NO_LIMITS)
         outcome = free.outcome(free.solve())
-        used = self.sample.count > 0
+        used = self.count > 0
         design, totals = self.population.design, self.population.totals
         advice = []
         if self.bounds.given:
@@ -133,7 +147,7 @@ class Limiting:
             multiples = divide(
                 np.stack([outcome["least"], outcome["largest"]]), self.mean[self.population.groups.of_cell]
             )
-            needed = divide(totals, design.gather(self.sample.count) * self.mean[self.population.group_of_level])
+            needed = divide(totals, design.gather(self.count) * self.mean[self.population.group_of_level])
             advice.append(_advice("trim", self.trim, needed, multiples[:, used]))
         return " ".join(advice)
 

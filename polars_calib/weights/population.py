@@ -155,7 +155,8 @@ class _Margin:
         absent = describe(select(self._keys, self._own_keys), np.setdiff1d(wanted, self._row[self.group == group]))
         where = f" of {describe(self._groups.keys, [group])}" if self._groups.keys.width else ""
         raise InfeasibleError(
-            f"No row{where} is in {absent}, whose total is above 0. Merge it with another level, or set it to 0."
+            f"No row{where} is in {absent}, whose total is above 0. Merge such a level with another, set it to 0, or "
+            "remove it if it is the sum of the others."
         )
 
     def _require_proportions(self) -> None:

@@ -18,9 +18,9 @@ from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
-from polars_calib.weights.applying import HIGHEST, LOWEST, RATIO, new_weight, output_name
+from polars_calib.weights.applying import HIGHEST, LOWEST, RATIO, new_weight, weight_output
 from polars_calib.weights.balance import DIAGNOSTICS, LEVEL_COLUMNS, Weighted
-from polars_calib.weights.limiting import Limiting, Sample, add_old_weights
+from polars_calib.weights.limiting import USE_TRIM, Limiting, Sample, add_old_weights
 from polars_calib.weights.options import WeightOptions
 from polars_calib.weights.population import Population
 from polars_calib.weights.ratios import ratio_of
@@ -41,9 +41,7 @@ class Weighting:
         self._inputs = [] if self._weight is None else [self._weight]
         keeps_its_size = all(target.kind != "totals" for target in self.targets)
         if options.bounds.given and self._weight is None and keeps_its_size:
-            raise InputError(
-                "With shares and no design weights, limit a weight over the mean with `trim`, not `bounds`."
-            )
+            raise InputError(USE_TRIM)
 
     def fit(self) -> FitRecord:
         self._require_room_in_fit()
@@ -55,7 +53,7 @@ class Weighting:
             self._require_room_in_fit()
         trimmed = self._options.trim.given
         new = new_weight(self._weight, self._options.bounds, trimmed=trimmed)
-        output = output_name(self._source.schema, self._options.alias, self._inputs)
+        output = weight_output(self._source.schema, self._options.alias, self._inputs)
         transform = FittedTransform(
             by=self._keys,
             values=dict.fromkeys([RATIO, LOWEST, HIGHEST] if trimmed else [RATIO], pl.Float64()),

@@ -67,6 +67,20 @@ def test_values_far_from_zero_keep_their_error(call, poll, design):
     assert (far["mean"] - 1e12, far["se"]) == (approx(near["mean"], abs=1e-3), approx(near["se"], rel=1e-9))
 
 
+def test_waves_are_raked_on_their_own(call, poll):
+    options = {"margins": {"sex": {"f": 51, "m": 49}}, "kind": "shares", "missing": "ignore", **WEIGHTED}
+    found = call(poll, "estimate", "income", by="wave", rake_by="wave", strata="wave", **options)
+    alone = [wave.calib.estimate("income", by="wave", **options) for wave in poll.partition_by("wave")]
+    assert_frame_equal(found, pl.concat(alone))
+
+
+def test_a_stratum_may_be_named_like_a_cluster(call, poll):
+    def estimate(stratum):
+        return call(poll, "estimate", "income", strata=stratum, cluster=["area", "wave"])
+
+    assert_frame_equal(estimate(pl.col("area") > 4), estimate((pl.col("area") > 4).alias("large")))
+
+
 def test_a_margin_itself_has_no_error(call, poll):
     found = call(poll, "estimate", "age", margins=MARGINS["two"], **DESIGNS["both"])
     assert found["mean"].to_list() == approx([0.3, 0.5, 0.2])
@@ -84,9 +98,11 @@ def test_domains_that_show_no_variance_get_no_error(call):
 @pytest.mark.parametrize(
     "values, options, cause",
     [
-        ("y", {"strata": "s", "cluster": "c"}, "s='b' has only one cluster"),
-        ("y", {"strata": "c"}, "c=1 has only one row"),
+        ("y", {"strata": "s", "cluster": "c"}, "s = b has only one cluster"),
+        ("y", {"strata": "c"}, "c = 1 has only one row"),
         ("y", {"cluster": pl.lit(1)}, "The sample has only one cluster"),
+        ("y", {"cluster": pl.when(pl.col("y") > 1).then("c")}, "a value in each row"),
+        ("y", {"weight": pl.lit(1e-170)}, "too small"),
         (pl.col("y") / 0, {}, "finite"),
         (pl.col("y") * 1e200, {}, "Rescale"),
         (pl.col("y").cast(pl.Date), {}, "numbers, Booleans or text"),

@@ -88,6 +88,14 @@ def test_bounds_and_trim_together(call, poll):
         call(poll, "rake_weights", SHARES, bounds=(0.95, None), **options | {"trim": (None, 1.5)})
 
 
+def test_a_total_of_zero_is_exempt_from_trimming(call, poll):
+    margins, options = SHARES | {"age": {"18-34": 0, "35-64": 70, "65+": 30}}, {"kind": "shares", "trim": (0.5, 1.8)}
+    found = call(poll, "rake_weights", margins, **options)
+    assert found.filter(age="18-34")["calibrated_weight"].max() == 0
+    assert found.filter(W > 0).select(W.min() / W.mean()).item() == approx(0.5)
+    assert_frame_equal(call(poll, "apply", poll.calib.fit_weights(margins, **options)), found)
+
+
 def test_the_least_limit_that_works_is_named(call):
     with pytest.raises(calib.InfeasibleError, match=r"`trim=\(0, 6\)` would work. No upper limit below 6 can"):
         call({"g": ["a"] + ["b"] * 9}, "poststratify", {"g": {"a": 60, "b": 40}}, trim=(None, 3))

@@ -1,0 +1,121 @@
+"""From a batch of one Array, List or Struct column to a column for each class.
+
+Polars would gather each class from the rows on its own. One transposed copy in NumPy is several times as fast.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array
+from polars_calib.frames import frame_of, nameless, select
+
+SOUND, TOP, LEAST, TOTAL, PREDICTED = "sound", "top", "least", "total", "predicted"
+CACHED_VALUES = 1 << 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpacker:
+    """A row that is null, or not sound, is null in every class."""
+
+    prefix: str  # of the columns that it makes
+    width: int
+    dtype: pl.DataType  # of the classes
+    logits: bool
+    fields: list[str] | None  # of a Struct, in the order of the classes
+
+    def class_name(self, place: int) -> str:
+        return f"{self.prefix}class {place}"
+
+    def log_name(self, place: int) -> str:
+        """The logarithm of a probability that came from logits, which stays finite where that becomes 0."""
+        return f"{self.prefix}log {place}"
+
+    def classes(self, vectors: pl.Expr) -> pl.Expr:
+        types = {self.class_name(place): self.dtype for place in range(self.width)}
+        if self.logits:
+            types |= {self.log_name(place): pl.Float64() for place in range(self.width)}
+        struct = pl.Struct(types | {self.prefix + SOUND: pl.Boolean()})
+        return vectors.map_batches(self._classes, return_dtype=struct, is_elementwise=True)
+
+    def summary(self, vectors: pl.Expr) -> pl.Expr:
+        """All that the top label and the rules need, which for many classes is far less."""
+        types = {TOP: self.dtype, LEAST: pl.Float64(), TOTAL: pl.Float64(), PREDICTED: pl.Int64(), SOUND: pl.Boolean()}
+        struct = pl.Struct({self.prefix + name: dtype for name, dtype in types.items()})
+        return vectors.map_batches(self._summary, return_dtype=struct, is_elementwise=True)
+
+    @np.errstate(all="ignore")
+    def _classes(self, vectors: pl.Series) -> pl.Series:
+        rows, present = self._matrix(vectors)
+        values = np.empty(rows.shape[::-1], np.float64 if self.logits else rows.dtype)
+        for part in self._parts(len(rows)):
+            values[:, part] = rows[part].T
+        places = range(self.width)
+        named = {}
+        if self.logits:
+            logs = _below_top(values, values.max(axis=0))
+            values = np.exp(logs)
+            total = values.sum(axis=0)
+            values /= total
+            logs -= np.log(total)
+            named = dict(zip(map(self.log_name, places), logs, strict=True))
+        is_number = ~np.isnan(values.max(axis=0))
+        named = dict(zip(map(self.class_name, places), values, strict=True)) | named
+        return self._struct(named, is_number=is_number, present=present)
+
+    @np.errstate(all="ignore")
+    def _summary(self, vectors: pl.Series) -> pl.Series:
+        rows, present = self._matrix(vectors)
+        predicted, least, total = np.empty(len(rows), np.int64), np.zeros(len(rows)), np.empty(len(rows))
+        ones = np.ones(self.width, np.float64 if self.logits else rows.dtype)
+        for part in self._parts(len(rows)):
+            values = rows[part]
+            predicted[part] = values.argmax(axis=1)
+            if self.logits:
+                top = np.take_along_axis(values, predicted[part, None], axis=1)
+                values = np.exp(_below_top(values.astype(np.float64), top))
+            elif not values.min() >= 0:
+                least[part] = values.min(axis=1)
+            total[part] = np.dot(values, ones)
+        top = rows[np.arange(len(rows)), predicted]
+        if self.logits:
+            top, total = 1 / total, total / total
+        named = {TOP: top, LEAST: least, TOTAL: total, PREDICTED: predicted}
+        return self._struct(
+            {self.prefix + name: named[name] for name in named}, is_number=~np.isnan(total), present=present
+        )
+
+    def _parts(self, height: int) -> list[slice]:
+        """Runs of rows that fit the processor's cache."""
+        step = max(CACHED_VALUES // self.width, 64)
+        return [slice(start, start + step) for start in range(0, height, step)]
+
+    def _matrix(self, vectors: pl.Series) -> tuple[Array, Array]:
+        """Rows by classes, with NaN for a null and for a list of the wrong length, and which rows are not null."""
+        vectors = nameless(vectors)
+        inner = pl.Float32 if self.dtype == pl.Float32 else pl.Float64
+        if self.fields is not None:
+            columns = select(vectors.struct.unnest(), self.fields)
+            present = np.any([column.is_not_null().to_numpy() for column in map(nameless, columns)], axis=0)
+            return columns.cast(inner).to_numpy(), present
+        present = vectors.is_not_null().to_numpy()
+        if isinstance(vectors.dtype, pl.List):
+            fits = (vectors.list.len() == self.width).fill_null(False)
+            if not fits.all():
+                vectors = vectors.gather(pl.Series(np.arange(len(fits))).set(~fits, None))
+        return vectors.cast(pl.Array(inner, self.width)).to_numpy(), present
+
+    def _struct(self, named: dict[str, Array], *, is_number: Array, present: Array) -> pl.Series:
+        columns = frame_of(pl.Series(name, values) for name, values in named.items())
+        usable = is_number & present
+        if not usable.all():
+            columns = columns[pl.Series(np.arange(len(usable))).scatter(np.flatnonzero(~usable), None)]
+        return columns.hstack([pl.Series(self.prefix + SOUND, is_number | ~present)]).to_struct()
+
+
+def _below_top(logits: Array, top: Array) -> Array:
+    """The logits less the largest of their row. Infinite ones share all; a row of minus infinity alone is NaN."""
+    if (top == np.inf).any():
+        return np.where((logits == np.inf) & (top == np.inf), 0, logits - top)
+    return np.subtract(logits, top, out=logits)

@@ -1,0 +1,66 @@
+"""Pulls each group's curve toward the overall one, as far as its own evidence is weak (empirical Bayes).
+
+The groups' departures from the overall curve are taken to follow Student's t, whose spread is estimated from them.
+Under a normal law, many groups that agree would force that spread to 0, and pull in a large group that truly differs.
+"""
+
+import numpy as np
+
+from polars_calib.arrays import Array, Sums, divide
+from polars_calib.recalibration.likelihoods import Likelihood, Prior
+from polars_calib.solver.rows import Rows
+
+TAIL = 4  # the degrees of freedom of the t
+ROUNDS = 2  # each estimates the spread around the groups' latest curves, and then fits them again
+STEPS = 100  # of EM in each round
+MOST_STEPS_TIMES_LEVELS = 1_000_000
+LEAST_STEPS = 30
+
+
+def fit_pooled(kind: type[Likelihood], rows: Rows) -> tuple[Array, Array, Array]:
+    """The parameters by group, which groups were smoothed, and the parameters of the overall curve."""
+    overall = kind(rows.as_one())
+    centre = overall.solve()
+    size = rows.keys.height
+    groups = kind(rows.with_sums(_extremes_of_all(overall.sums, size)))
+    groups.free = np.repeat(overall.free, size, axis=1)
+    groups.smoothed = np.repeat(overall.smoothed, size)
+    mean = x = np.repeat(centre, size, axis=1)
+    if size > 1 and not overall.smoothed.any():  # a smoothed curve is no estimate, so nothing can depart from it
+        # Weights say how much each row counts, but not how many rows there are.
+        evidence = divide(rows.sums["weight"], rows.sums["squared_weight"], 1)[groups.owner]
+        for _ in range(ROUNDS):
+            precision = _precision(*_evidence_at(groups, x, mean, evidence))
+            groups.prior = Prior(mean, np.moveaxis(precision, 0, -1) / evidence)
+            x = groups.solve(x)
+    return groups.parameters(x), groups.smoothed, overall.parameters(centre)[:, 0]
+
+
+def _extremes_of_all(sums: Sums, size: int) -> Sums:
+    """With these, all groups measure their curves in the same units."""
+    return {name: np.repeat(values, size, axis=-1) for name, values in sums.items() if name.startswith("max_")}
+
+
+def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:
+    """Each level's log likelihood near `x` as a parabola: its curvature, its slope at the mean; and a level's size."""
+    model = groups.plain_model(x, groups.measure(x, np.ones(groups.size, bool), curvature=True))
+    free = groups.free
+    information = np.moveaxis(model.curvature * (free[:, None] & free) * evidence, -1, 0)
+    score = (model.residual * free * evidence).T + np.einsum("lij,jl->li", information, x - mean)
+    rows = (groups.sums["weight"][groups.owner] * evidence).mean()
+    return information, score, float(rows)
+
+
+def _precision(information: Array, score: Array, rows: float) -> Array:
+    """Each level's prior precision, by EM. It starts from a spread so wide that a few rows would outweigh it."""
+    levels, unknowns = score.shape
+    typical = information.mean(axis=0)
+    typical += np.diag(np.where(np.diag(typical) > 0, 1e-10 * np.diag(typical), 1))
+    inverse_spread, tightness = typical * min(4 / rows, 1), np.ones(levels)
+    for _ in range(int(np.clip(MOST_STEPS_TIMES_LEVELS // levels, LEAST_STEPS, STEPS))):
+        covariance = np.linalg.inv(information + tightness[:, None, None] * inverse_spread)
+        departure = np.einsum("lij,lj->li", covariance, score)
+        squares = covariance + departure[:, :, None] * departure[:, None, :]
+        tightness = (TAIL + unknowns) / (TAIL + np.einsum("ij,lij->l", inverse_spread, squares))
+        inverse_spread = np.linalg.inv(np.einsum("l,lij->ij", tightness, squares) / tightness.sum())
+    return np.asarray(tightness[:, None, None] * inverse_spread)
