@@ -1,6 +1,6 @@
 """From a batch of one Array, List or Struct column to a column for each class.
 
-Polars would gather each class from the rows on its own. One transposed copy in NumPy is several times as fast.
+One transposed copy in NumPy is half again as fast as `arr.get` for each class, and far faster to plan for many.
 """
 
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Unpacker:
 
     @np.errstate(all="ignore")
     def _classes(self, vectors: pl.Series) -> pl.Series:
-        rows, present = self._matrix(vectors)
+        rows, present, has_gaps = self._matrix(vectors)
         values = np.empty(rows.shape[::-1], np.float64 if self.logits else rows.dtype)
         for part in self._parts(len(rows)):
             values[:, part] = rows[part].T
@@ -60,13 +60,15 @@ class Unpacker:
             values /= total
             logs -= np.log(total)
             named = dict(zip(map(self.log_name, places), logs, strict=True))
-        is_number = ~np.isnan(values.max(axis=0))
+        is_number = np.ones(len(rows), bool)
+        if self.logits or has_gaps:  # a NaN probability breaks a rule of its own
+            is_number = ~np.isnan(values.max(axis=0))
         named = dict(zip(map(self.class_name, places), values, strict=True)) | named
         return self._struct(named, is_number=is_number, present=present)
 
     @np.errstate(all="ignore")
     def _summary(self, vectors: pl.Series) -> pl.Series:
-        rows, present = self._matrix(vectors)
+        rows, present, _ = self._matrix(vectors)
         predicted, least, total = np.empty(len(rows), np.int64), np.zeros(len(rows)), np.empty(len(rows))
         ones = np.ones(self.width, np.float64 if self.logits else rows.dtype)
         for part in self._parts(len(rows)):
@@ -91,20 +93,21 @@ class Unpacker:
         step = max(CACHED_VALUES // self.width, 64)
         return [slice(start, start + step) for start in range(0, height, step)]
 
-    def _matrix(self, vectors: pl.Series) -> tuple[Array, Array]:
-        """Rows by classes, with NaN for a null and for a list of the wrong length, and which rows are not null."""
+    def _matrix(self, vectors: pl.Series) -> tuple[Array, Array, bool]:
+        """Rows by classes, which rows are not null, and whether a null or a wrong length left NaN in any."""
         vectors = nameless(vectors)
         inner = pl.Float32 if self.dtype == pl.Float32 else pl.Float64
         if self.fields is not None:
             columns = select(vectors.struct.unnest(), self.fields)
             present = np.any([column.is_not_null().to_numpy() for column in map(nameless, columns)], axis=0)
-            return columns.cast(inner).to_numpy(), present
-        present = vectors.is_not_null().to_numpy()
+            return columns.cast(inner).to_numpy(), present, any(column.has_nulls() for column in columns)
+        present = vectors.is_not_null().to_numpy() if vectors.has_nulls() else np.ones(len(vectors), bool)
         if isinstance(vectors.dtype, pl.List):
             fits = (vectors.list.len() == self.width).fill_null(False)
             if not fits.all():
                 vectors = vectors.gather(pl.Series(np.arange(len(fits))).set(~fits, None))
-        return vectors.cast(pl.Array(inner, self.width)).to_numpy(), present
+        arrays = vectors.cast(pl.Array(inner, self.width))
+        return arrays.to_numpy(), present, arrays.has_nulls() or arrays.arr.explode().has_nulls()
 
     def _struct(self, named: dict[str, Array], *, is_number: Array, present: Array) -> pl.Series:
         columns = frame_of(pl.Series(name, values) for name, values in named.items())
