@@ -105,7 +105,7 @@ class Unpacker:
         if isinstance(vectors.dtype, pl.List):
             fits = (vectors.list.len() == self.width).fill_null(False)
             if not fits.all():
-                vectors = vectors.gather(pl.Series(np.arange(len(fits))).set(~fits, None))
+                vectors = _null_unless(fits.to_numpy(), vectors)
         arrays = vectors.cast(pl.Array(inner, self.width))
         return arrays.to_numpy(), present, arrays.has_nulls() or arrays.arr.explode().has_nulls()
 
@@ -113,8 +113,12 @@ class Unpacker:
         columns = frame_of(pl.Series(name, values) for name, values in named.items())
         usable = is_number & present
         if not usable.all():
-            columns = columns[pl.Series(np.arange(len(usable))).scatter(np.flatnonzero(~usable), None)]
+            columns = frame_of(_null_unless(usable, column) for column in columns)
         return columns.hstack([pl.Series(self.prefix + SOUND, is_number | ~present)]).to_struct()
+
+
+def _null_unless(kept: Array, column: pl.Series) -> pl.Series:
+    return column.zip_with(pl.Series(kept), column.clear(1))
 
 
 def _below_top(logits: Array, top: Array) -> Array:
