@@ -39,6 +39,7 @@ from polars_calib.scoring.losses import loss_named
 from polars_calib.scoring.rollup import rollup
 from polars_calib.scoring.schemes import Graded, Scheme
 from polars_calib.scoring.scores import Scoring
+from polars_calib.scoring.segments import Search
 from polars_calib.storage.fits import FitRecord
 from polars_calib.storage.sinks import sink_parquet
 from polars_calib.streaming.lengths import with_lengths
@@ -220,6 +221,56 @@ class Calib(Generic[FrameT]):
             confidence=confidence,
         )
         return comparison.run(source)
+
+    def segments(
+        self,
+        forecast: Forecast,
+        outcome: IntoColumn,
+        features: IntoColumns,
+        *,
+        weight: IntoColumn | None = None,
+        trials: IntoColumn | None = None,
+        positive: Any = None,
+        cluster: IntoColumns | None = None,
+        depth: int = 2,
+        confidence: float = 0.95,
+        limit: int = 30,
+    ) -> FrameT:
+        """Search the features' values, and their pairs, for forecasts that are too high or too low, in one scan.
+
+        Each finding is a row, worst first within each forecaster, and its `ratio` is observed over expected. A bias
+        that all rows share is one finding, and a segment that another explains is left out.
+
+        Parameters
+        ----------
+        features
+            The columns to search. Numbers and dates with many values are cut into ranges.
+        cluster
+            The columns that tie dependent rows together, as for `compare`.
+        depth
+            1 for single features alone, or 2 for their pairs too.
+        confidence
+            The chance that a calibrated forecaster has no finding in the whole search, and the intervals' level.
+        limit
+            The most findings for each forecaster.
+
+        Examples
+        --------
+        >>> log = pl.DataFrame({"device": ["ios", "web"] * 200, "p": 0.5, "y": [1, 0, 1, 1] * 100})
+        >>> Calib(log).segments("p", "y", "device")["device", "ratio"].rows()
+        [('ios', 2.0)]
+        """
+        source = self._source
+        forecast = with_lengths(source, forecast, "forecast")
+        search = Search(
+            forecasts=Forecasts.find(source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive),
+            features=find_keys(source.schema, features, role="features"),
+            cluster=find_keys(source.schema, cluster, role="cluster"),
+            depth=depth,
+            confidence=confidence,
+            limit=limit,
+        )
+        return search.run(source)
 
     def rake(
         self,

@@ -47,7 +47,7 @@ def calibration_test(sums: BucketSums, sampling: Sampling) -> CalibrationTest:
     # The level's heavy tail is an excess of the rarer outcome. The slope hangs on the few outermost forecasts, so
     # both its tails are heavy; the factor comes from simulating rare events.
     slope_tails = moments.tails * (0.5 + 3 * moments.tails)
-    statistic = _tempered(level, moments.level_skew) + _tempered(np.abs(slope), slope_tails)
+    statistic = tempered(level, moments.level_skew) + tempered(np.abs(slope), slope_tails)
 
     # Certain forecasts have no variance: they pass if all came true, and fail outright if one did not.
     p_value = np.where(variance > 0, chdtrc(1 + varied, statistic), sums.total("loss_sum") == 0)
@@ -117,7 +117,7 @@ def _by_outcome(sums: BucketSums, names: Sequence[str]) -> tuple[Array, Array]:
     return of_events, of_others
 
 
-def _tempered(z: Array, tails: Array) -> Array:
+def tempered(z: Array, tails: Array) -> Array:
     """z^2, but growing like a Poisson deviance where few events are expected and the normal tail is too thin."""
     excess = z * tails
     deviance = 2 * ((1 + excess) * np.log1p(excess) - excess) / tails**2

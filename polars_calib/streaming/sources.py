@@ -1,10 +1,11 @@
 """Where rows come from. A job asks its `Source` for passes and transforms, and never learns how they run."""
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -48,6 +49,21 @@ class Source(ABC):
         """A small result that needs all the selected rows at once, in order."""
         parts = self.each(partial(_selected, selection), [*selection.by, *selection.inputs])
         return finish(numbered(selection.keys, pl.concat(parts)))
+
+    def add_up(self, selection: Selection, collector: Callable[[], Collector[Any]]) -> Any:
+        """Run a pass without groups now, whose collector's results add up with `+`."""
+        parts = self.each(partial(gather, selection, collector), selection.inputs)
+        return reduce(operator.add, (part.result for part in parts))
+
+    def summary_of_parts(
+        self,
+        selection: Selection,
+        collector: Callable[[], Collector[Result]],
+        finish: Callable[[Result], pl.DataFrame],
+        schema: Schema,
+    ) -> Any:
+        """A small result of such a pass."""
+        return finish(self.add_up(selection, collector))
 
     @abstractmethod
     def transform(self, transform: Transform) -> Any:
@@ -152,6 +168,15 @@ class Lazy(Local):
     def summary_of_rows(self, selection: Selection, finish: Finish, schema: Schema) -> pl.LazyFrame:
         selected = selection.plan(self.rows, coded=False)
         return summarise(selection, selected, lambda rows: finish(numbered(selection.keys, rows)), schema)
+
+    def summary_of_parts(
+        self,
+        selection: Selection,
+        collector: Callable[[], Collector[Result]],
+        finish: Callable[[Result], pl.DataFrame],
+        schema: Schema,
+    ) -> pl.LazyFrame:
+        return gather_lazily(selection, collector, self.rows, lambda whole: finish(whole.result), schema)
 
     def transform(self, transform: Transform) -> pl.LazyFrame:
         return transform.tidied(transform.computed(self.rows))

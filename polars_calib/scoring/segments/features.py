@@ -1,0 +1,158 @@
+"""A feature's values as codes for the scan, and then as levels and the ranges of them that are tried.
+
+A number's code is its bits, which sort as it does. Dropping low bits merges neighbours, on any scale. So the scan
+needs no cut points in advance: it drops bits until few codes are left, and those are then joined into ranges.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array
+from polars_calib.errors import InputError
+from polars_calib.inputs.columns import Column
+
+MOST_CODES = 256
+MOST_VALUES = 1000  # of a text
+MOST_UNCUT = 32  # numbers, such as hours or days of a month
+RANGES = 10
+NULL = "(null)"
+
+
+def is_ordered(feature: Column) -> bool:
+    return feature.dtype.is_numeric() or feature.dtype.is_temporal()
+
+
+def coded(feature: Column) -> pl.Expr:
+    if not is_ordered(feature):
+        text = feature.values.bin.encode("hex") if feature.dtype == pl.Binary else feature.values.cast(pl.String)
+        return text.cast(pl.Categorical(pl.Categories.random()))
+    number = (feature.values.to_physical() if feature.dtype.is_temporal() else feature.values).cast(pl.Float64)
+    size = number.abs().reinterpret(dtype=pl.Int64)
+    return pl.when(number < 0).then(-size).when(number.is_not_nan()).then(size)
+
+
+def bits_to_drop(codes: pl.Series) -> int:
+    """The fewest that leave no more than `MOST_CODES`."""
+    values = codes.drop_nulls().to_numpy()
+    at_least = _bits_for(np.unique(values[:: max(len(values) // 5000, 1)]))  # a sample spares sorting them all
+    return at_least + _bits_for(pl.Series(values >> at_least).unique().sort().to_numpy())
+
+
+def _bits_for(ordered: Array) -> int:
+    return next(bits for bits in range(64) if np.count_nonzero(np.diff(ordered >> bits)) < MOST_CODES)
+
+
+def require_few_values(feature: Column, values: int, rows: float = math.inf) -> None:
+    """An id makes each segment too small to show anything."""
+    if not is_ordered(feature) and values > max(min(MOST_VALUES, rows / 2), MOST_VALUES / 10):
+        raise InputError(
+            f"The feature {feature.name!r} has too many values to search, {values:,} or more. It may have up to "
+            f"{MOST_VALUES:,}, and must be no id. Leave it out, or merge its rare values."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Levels:
+    """A feature's levels, in order and with any null last, and its *spans*: each level, and some runs of them."""
+
+    codes: pl.Series  # that occur
+    of_code: Array  # the level of each
+    spans: list[tuple[int, int]]  # from a level up to, but not including, another
+    labels: list[str]
+    cut: int = 0  # how many of the first levels are ranges of numbers, whose ends are only rough
+
+    @classmethod
+    def of(cls, feature: Column, counts: pl.DataFrame, dropped_bits: int) -> "Levels":
+        """`counts` has the codes and their rows."""
+        codes, rows = counts.sort(counts.columns[0], nulls_last=True)
+        known = len(codes) - codes.null_count()
+        of_code, cut = np.arange(len(codes)), 0
+        if not is_ordered(feature):
+            require_few_values(feature, len(codes), float(rows.sum()))
+            spans = [(level, level + 1) for level in range(known)]
+            labels = codes.cast(pl.String).to_list()[:known]
+        else:
+            starts = _even_starts(rows.to_numpy()[:known])
+            values = codes.drop_nulls().to_numpy() << dropped_bits
+            if known > MOST_UNCUT:
+                of_code = np.append(np.searchsorted(starts, np.arange(known), side="right") - 1, len(starts))[
+                    : len(codes)
+                ]
+                values, cut, starts = values[starts], len(starts), np.arange(len(starts))
+            spans = _spans(len(values), starts)
+            texts = _as_text(feature, values)
+            labels = [_range_label(texts, *span) if cut else _run_label(texts, *span) for span in spans]
+        if codes.has_nulls():
+            spans, labels = [*spans, (of_code[-1], of_code[-1] + 1)], [*labels, NULL]
+        return cls(codes=codes, of_code=of_code, spans=spans, labels=labels, cut=cut)
+
+    @property
+    def count(self) -> int:
+        return int(self.of_code.max(initial=-1)) + 1
+
+    def of_rows(self, codes: pl.Series) -> Array:
+        return codes.replace_strict(self.codes, pl.Series(self.of_code, dtype=pl.Int32)).to_numpy()
+
+    @cached_property
+    def has_runs(self) -> bool:
+        return len(self.spans) > self.count
+
+    @cached_property
+    def members(self) -> Any:
+        """A sparse matrix of spans by levels."""
+        from scipy.sparse import csr_array
+
+        levels = np.concatenate([np.arange(*span) for span in self.spans])
+        starts = np.cumsum([0, *(end - start for start, end in self.spans)])
+        return csr_array((np.ones(len(levels)), levels, starts), (len(self.spans), self.count))
+
+    @cached_property
+    def shares(self) -> Array:
+        """Of the allowed false findings, for each span. The many runs get no more than the single levels."""
+        is_run = np.array([end - start > 1 for start, end in self.spans])
+        return np.asarray(1 / np.bincount(is_run)[is_run * 1] / (1 + is_run.any()))
+
+    def borders(self, span: tuple[int, int]) -> list[tuple[int, int]]:
+        """The levels on both sides of its ends, within which a fault's true end may lie."""
+        ends = [end for end in span if 0 < end < self.cut]
+        return [(level, level + 1) for end in ends for level in (end - 1, end) if (level, level + 1) != span]
+
+
+def _even_starts(rows: Array) -> Array:
+    """The first codes of up to `RANGES` ranges with about as many rows each."""
+    middles = np.cumsum(rows) - rows / 2
+    ranges = np.floor(RANGES * middles / max(rows.sum(), 1))
+    return np.flatnonzero(np.diff(ranges, prepend=-1))
+
+
+def _spans(levels: int, starts: Array) -> list[tuple[int, int]]:
+    ends = range(levels + 1) if levels <= RANGES else [*starts.tolist(), levels]
+    runs = [(start, end) for start, end in itertools.combinations(ends, 2) if 1 < end - start < levels]
+    return [*((level, level + 1) for level in range(levels)), *runs]
+
+
+def _as_text(feature: Column, codes: Array) -> list[str]:
+    numbers = np.copysign(np.abs(codes).view(np.float64), codes)
+    if feature.dtype.is_float() or feature.dtype.is_decimal():
+        narrow = feature.dtype in (pl.Float32, pl.Float16)
+        return [f"{number:.{7 if narrow else 15}g}" for number in numbers]
+    whole = [math.ceil(number) for number in numbers]
+    if feature.dtype.is_temporal():
+        return [str(value) for value in pl.Series(whole, dtype=pl.Int64).cast(feature.dtype)]
+    return [str(number) for number in whole]
+
+
+def _run_label(values: list[str], start: int, end: int) -> str:
+    return values[start] if end - start == 1 else f"{values[start]} to {values[end - 1]}"
+
+
+def _range_label(starts: list[str], start: int, end: int) -> str:
+    if end == len(starts):
+        return f">= {starts[start]}"
+    return f"< {starts[end]}" if start == 0 else f"[{starts[start]}, {starts[end]})"

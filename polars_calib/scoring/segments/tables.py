@@ -1,0 +1,103 @@
+"""One forecaster's sums for all the segments of one feature or one pair."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polars_calib.arrays import Array, Sums, compacted
+from polars_calib.scoring.segments.features import Levels
+from polars_calib.scoring.segments.tallying import Axes
+
+
+class Records(NamedTuple):
+    levels: list[Array]  # of each feature
+    sums: Sums
+    clusters: Array | None
+    sampled_share: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Table:
+    """A *cell* is a combination of levels, and a *segment* one of spans. Without axes, the one segment is all rows."""
+
+    axes: Axes
+    levels: list[Levels]  # of those axes
+    records: Records
+    cell_sums: Sums
+    share: float  # of the allowed false findings
+
+    @cached_property
+    def sums(self) -> Sums:
+        return {name: self._of_segments(by_cell) for name, by_cell in self.cell_sums.items()}
+
+    @cached_property
+    def log_shares(self) -> Array:
+        """Each segment's part of the table's share. Empty segments are no tests, so theirs goes to the others."""
+        shares = reduce(np.multiply.outer, [each.shares for each in self.levels], np.ones(1)).ravel()
+        return np.log(shares * self.share / max(shares[self.sums["n"] > 0].sum(), 1e-300))
+
+    def spans(self, segment: int) -> list[int]:
+        """Its place among the spans of each axis."""
+        return list(map(int, np.unravel_index(segment, [len(each.spans) for each in self.levels]))) if self.axes else []
+
+    def record_sums(self, values: Array | None, rows: Array | slice = slice(None)) -> Array:
+        """By segment, the sum of values that belong to these records. None counts them."""
+        return self._of_segments(np.bincount(self._cell_of(rows), values, self._cells).astype(float))
+
+    @cached_property
+    def sampled(self) -> Sums:
+        """The records' number, and the sums of their expected events and of the squares of those."""
+        expected = self.records.sums["expected"]
+        return {
+            "n": self.record_sums(None),
+            "first": self.record_sums(expected),
+            "second": self.record_sums(expected**2),
+        }
+
+    def cluster_products(self, first: Array, second: Array) -> Array:
+        """By segment, the sum over the clusters of the product of two sums of their records' values."""
+        from scipy.sparse import csr_array
+
+        shape = (int(self._units.max(initial=0)) + 1, self._cells)
+        one, other = (
+            csr_array((values, (self._units, self._cell_of(slice(None)))), shape) for values in (first, second)
+        )
+        return np.asarray(((self._members @ (one.T @ other)) * self._members).sum(axis=1))
+
+    @cached_property
+    def _units(self) -> Array:
+        """Each record's cluster, split by the levels that no segment joins. That keeps the products sparse."""
+        units = self.records.clusters
+        assert units is not None
+        for axis, levels in zip(self.axes, self.levels, strict=True):
+            if not levels.has_runs:
+                units = compacted(units * levels.count + self.records.levels[axis])
+        return units
+
+    @property
+    def _cells(self) -> int:
+        return math.prod(each.count for each in self.levels)
+
+    def _cell_of(self, rows: Array | slice) -> Array:
+        cells = np.zeros(len(self.records.levels[0][rows]), np.intp)
+        for axis, levels in zip(self.axes, self.levels, strict=True):
+            cells *= levels.count
+            cells += self.records.levels[axis][rows]
+        return cells
+
+    @cached_property
+    def _members(self) -> Any:
+        """A sparse matrix of segments by cells."""
+        from scipy import sparse
+
+        return reduce(
+            lambda left, right: sparse.kron(left, right, "csr"),
+            [each.members for each in self.levels],
+            sparse.eye_array(1, format="csr"),
+        )
+
+    def _of_segments(self, by_cell: Array) -> Array:
+        return np.asarray(self._members @ by_cell)

@@ -1,0 +1,150 @@
+"""The scan: exact sums for each feature and each pair, and *records* that show how segments overlap.
+
+The records are the rows themselves or, past `MOST_RECORDS`, a random sample. With clusters they are all the
+combinations of cluster and features that occur.
+"""
+
+import itertools
+import threading
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array
+from polars_calib.frames import hidden_names
+from polars_calib.inputs.columns import Column
+from polars_calib.scoring.segments.features import bits_to_drop, is_ordered, require_few_values
+
+MOST_RECORDS = 1 << 20
+ROWS, LOT = "rows", "lot"  # a row's lot is a random number, and the sample holds the lowest
+
+Axes = tuple[int, ...]  # the places of one or two features
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    features: Sequence[Column]
+    clusters: list[str]
+    terms: list[str]
+    depth: int
+
+    @property
+    def codes(self) -> list[str]:
+        return hidden_names("feature", len(self.features))
+
+    @property
+    def tables(self) -> list[Axes]:
+        places = range(len(self.features))
+        return [axes for depth in range(1, self.depth + 1) for axes in itertools.combinations(places, depth)]
+
+    def summed(self, rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+        # Not streaming: this runs on the threads that a streaming query would need.
+        return rows.lazy().group_by(keys).agg(pl.col(ROWS, *self.terms).sum()).collect(engine="in-memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tallies:
+    """Those of two sets of rows add up."""
+
+    plan: Plan
+    rows: int
+    dropped_bits: list[int]  # from each feature's codes
+    tables: dict[Axes, pl.DataFrame]
+    records: pl.DataFrame
+
+    @classmethod
+    def of(cls, plan: Plan, rows: pl.DataFrame) -> "Tallies":
+        bits = _bits_to_drop(plan, [rows[code] for code in plan.codes])
+        rows = _coarser(rows.with_columns(pl.lit(1.0).alias(ROWS)), plan, bits)
+        tables = {axes: plan.summed(rows, [plan.codes[place] for place in axes]) for axes in plan.tables}
+        return cls(
+            plan=plan, rows=rows.height, dropped_bits=bits, tables=tables, records=_records(plan, rows, rows.height)
+        )
+
+    def __add__(self, other: "Tallies") -> "Tallies":
+        plan = self.plan
+        common = np.maximum(self.dropped_bits, other.dropped_bits)
+
+        def both(ours: pl.DataFrame, theirs: pl.DataFrame) -> pl.DataFrame:
+            parts = [(ours, self.dropped_bits), (theirs, other.dropped_bits)]
+            return pl.concat([_coarser(frame, plan, common - bits) for frame, bits in parts])
+
+        tables = {axes: both(table, other.tables[axes]) for axes, table in self.tables.items()}
+        more = _bits_to_drop(plan, [tables[place,][code] for place, code in enumerate(plan.codes)])
+        for axes, table in tables.items():
+            tables[axes] = plan.summed(_coarser(table, plan, more), [plan.codes[place] for place in axes])
+        rows = self.rows + other.rows
+        records = _records(plan, _coarser(both(self.records, other.records), plan, more), rows)
+        return Tallies(plan=plan, rows=rows, dropped_bits=(common + more).tolist(), tables=tables, records=records)
+
+    @property
+    def sampled_share(self) -> float:
+        return 1.0 if self.plan.clusters else min(MOST_RECORDS / max(self.rows, 1), 1)
+
+
+def _bits_to_drop(plan: Plan, codes: Sequence[pl.Series]) -> list[int]:
+    bits = []
+    for feature, own in zip(plan.features, codes, strict=True):
+        if not is_ordered(feature):
+            require_few_values(feature, own.n_unique())
+        bits.append(bits_to_drop(own) if is_ordered(feature) else 0)
+    return bits
+
+
+def _coarser(frame: pl.DataFrame, plan: Plan, bits: Sequence[int] | Array) -> pl.DataFrame:
+    dropped = {
+        code: int(count) for code, count in zip(plan.codes, bits, strict=True) if count and code in frame.columns
+    }
+    if not dropped:
+        return frame
+    return frame.with_columns(pl.col(code) // (1 << count) for code, count in dropped.items())
+
+
+def _records(plan: Plan, rows: pl.DataFrame, of_all: int) -> pl.DataFrame:
+    if plan.clusters:
+        return plan.summed(rows, [*plan.clusters, *plan.codes])
+    if of_all <= MOST_RECORDS:
+        return rows
+    return rows.filter(rows[LOT] < MOST_RECORDS / of_all)
+
+
+class Tallying:
+    """The collector, which threads may share. It adds rows up a million at a time."""
+
+    def __init__(self, plan: Plan, schema: pl.Schema) -> None:
+        self._plan = plan
+        self._waiting = [pl.DataFrame(schema={**schema, LOT: pl.Float32})]
+        self._tallies: list[Tallies] = []
+        self._lock = threading.Lock()
+
+    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        seed = zlib.crc32(repr([batch[name].head(8).to_list() for name in batch.columns]).encode())
+        batch = batch.hstack([pl.Series(LOT, np.random.default_rng(seed).random(batch.height, np.float32))])
+        with self._lock:
+            self._waiting.append(batch)
+            if sum(rows.height for rows in self._waiting) < MOST_RECORDS:
+                return
+            waiting, self._waiting = self._waiting, [batch.clear()]
+            earlier = self._take_tallies()
+        tallies = self._added(waiting, earlier)
+        with self._lock:
+            self._tallies.append(tallies)
+
+    def result(self, count: int) -> Tallies:
+        return self._added(self._waiting, self._tallies)
+
+    def _take_tallies(self) -> list[Tallies]:
+        """Records by cluster keep growing, so they are merged only with others of their size."""
+        large = [each for each in self._tallies if each.records.height > 2 * MOST_RECORDS]
+        if sum(each.records.height for each in large[1:]) < sum(each.records.height for each in large[:1]):
+            taken, self._tallies = [each for each in self._tallies if each.records.height <= 2 * MOST_RECORDS], large
+            return taken
+        taken, self._tallies = self._tallies, []
+        return taken
+
+    def _added(self, waiting: list[pl.DataFrame], earlier: list[Tallies]) -> Tallies:
+        return reduce(Tallies.__add__, reversed(earlier), Tallies.of(self._plan, pl.concat(waiting, rechunk=True)))
