@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks import interfaces, models, peers, polls, release, scale, voter_files
+from benchmarks import interfaces, models, monitoring, peers, polls, release, scale, voter_files
 
 SUITES = {
     "peers": peers.run,
@@ -13,6 +13,7 @@ SUITES = {
     "scale": scale.run,
     "release": release.run,
     "models": models.run,
+    "monitoring": monitoring.run,
     "polls": polls.run,
     "voter-files": voter_files.run,
 }

@@ -27,7 +27,7 @@ from polars_calib.raking.flips import rank_flips
 from polars_calib.raking.options import RakeOptions
 from polars_calib.raking.posterior import Posterior
 from polars_calib.raking.rake import Rake
-from polars_calib.raking.unknown_shares import UnknownShares
+from polars_calib.raking.unknown_shares import UnknownShares, prior_as_targets
 from polars_calib.recalibration.curves import applying_curves
 from polars_calib.recalibration.learning import fit_recalibration
 from polars_calib.reporting.evidence import Evidence
@@ -417,7 +417,7 @@ class Calib(Generic[FrameT]):
         self,
         classes: IntoColumns | Vector,
         *,
-        prior: Targets,
+        prior: Targets | Sequence[float],
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
         missing: str = "raise",
@@ -434,6 +434,8 @@ class Calib(Generic[FrameT]):
         >>> Calib(rows).fit_shares("p", prior={"p": 0.5}).shares()["after"].round(6).item()
         0.9
         """
+        source = self._source
+        classes = with_lengths(source, classes, "class")
         options = RakeOptions(
             classes=classes,
             by=by,
@@ -444,7 +446,8 @@ class Calib(Generic[FrameT]):
             missing=missing,
             unreachable="raise",
         )
-        return Fit.of(Rake(self._source, prior, options, form=UnknownShares).fit())
+        targets = prior_as_targets(source.schema, classes, prior)
+        return Fit.of(Rake(source, targets, options, form=UnknownShares).fit())
 
     def fit_recalibration(
         self,

@@ -22,10 +22,14 @@ def needs_intervals(limits: Mapping[str, float]) -> bool:
     return any(name.endswith(("_lower", "_upper", "_debiased", "_p_value")) for name in limits)
 
 
-def require_testable(limits: Mapping[str, float], measures: list[str], arguments: Mapping[str, Any]) -> None:
+def require_columns(limits: Mapping[str, float], measures: list[str]) -> None:
     unknown = [name for name in limits if name not in measures]
     if unknown:
         raise click.UsageError(f"--fail-above cannot test {listing(unknown)}. The columns are {listing(measures, 40)}.")
+
+
+def require_testable(limits: Mapping[str, float], measures: list[str], arguments: Mapping[str, Any]) -> None:
+    require_columns(limits, measures)
     if "calibration_lower" not in limits:
         return
     if isinstance(arguments.get("buckets"), Isotonic):
@@ -35,7 +39,10 @@ def require_testable(limits: Mapping[str, float], measures: list[str], arguments
 
 
 def passes(
-    table: pl.DataFrame, labels: list[str], limits: Mapping[str, float], with_intervals: Callable[[], pl.DataFrame]
+    table: pl.DataFrame,
+    labels: list[str],
+    limits: Mapping[str, float],
+    with_intervals: Callable[[], pl.DataFrame] | None = None,
 ) -> bool:
     """Name each breach on stderr. `with_intervals` may read the rows again, so it waits for a breach that needs it."""
     if table.is_empty():
@@ -46,10 +53,28 @@ def passes(
     keys = select(table, labels)
     for name, rows in breaches.items():
         by_chance = pl.Series([False] * table.height)
-        if name in _NOISY and rows["value"].is_not_null().any():
+        if with_intervals and name in _NOISY and rows["value"].is_not_null().any():
             by_chance = with_intervals().select(_within_noise(name, limits[name])).to_series()
         _report(rows.with_columns(by_chance=by_chance.gather(rows["row"])), keys, name, limits[name])
     return all(rows.is_empty() for rows in breaches.values())
+
+
+def segments_pass(
+    findings: pl.DataFrame, labels: list[str], limits: Mapping[str, float], off_by: float | None, counts: pl.DataFrame
+) -> bool:
+    """`counts` has each forecaster's number of rows."""
+    unscored = counts.filter(n=0)["forecast"]
+    for name in unscored:
+        terminal.complain(f"Failed: no row has a forecast {name!r} and an outcome, so nothing was searched.")
+    within_limits = findings.is_empty() or passes(findings, labels, limits)
+    far_off = findings.clear()
+    if off_by is not None:
+        far_off = findings.filter((findings["ratio_lower"] > off_by) | (findings["ratio_upper"] < 1 / off_by))
+    for row in far_off.iter_rows(named=True):
+        where = ", ".join(f"{name}={row[name]!r}" for name in labels if row[name] is not None)
+        interval = f"{row['ratio_lower']:.3g} to {row['ratio_upper']:.3g}"
+        terminal.complain(f"Failed: observed over expected is {interval}, off by more than {off_by:g}, for {where}.")
+    return within_limits and unscored.is_empty() and far_off.is_empty()
 
 
 def _breaches(table: pl.DataFrame, name: str, limit: float) -> pl.DataFrame:

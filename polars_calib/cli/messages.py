@@ -19,6 +19,7 @@ _PHRASES = {
     "`Fit.write_parquet`": "`--save-fit`",
     ", in a `Margin`,": "",
     " in a `Margin`": "",
+    " in a `Vector`": "",
     "`keep_order=True`": "`--keep-order` without a class",
     "`rank_flips`": "`rank-flips`",
 }

@@ -214,7 +214,7 @@ margins = together(
         help="What to do with rows whose key is empty.",
     ),
 )
-forecasts = together(
+_forecasts = together(
     source,
     click.option(
         "--forecast",
@@ -225,9 +225,8 @@ forecasts = together(
     ),
     click.option("--outcome", required=True, metavar="COLUMN", help="What happened: 0 or 1, or TRUE or FALSE."),
     click.option("--positive", metavar="LABEL", help="The outcome label that is the event."),
-    by,
-    weight,
 )
+forecasts = together(_forecasts, by, weight)
 vector = together(
     click.option(
         "--label",
@@ -258,3 +257,35 @@ scoring = together(
     rule,
     click.option("--confidence", type=LEVEL, help="The level of the intervals, such as 0.95."),
 )
+searching = together(
+    _forecasts,
+    click.option(
+        "--feature",
+        "--features",
+        "features",
+        multiple=True,
+        required=True,
+        metavar="COLUMN",
+        help="Repeat for several.",
+    ),
+    weight,
+    classes,
+    vector,
+    trials,
+    click.option("--cluster", multiple=True, metavar="COLUMN", help="Ties dependent rows together, such as a user's."),
+    click.option("--depth", type=click.IntRange(1, 2), default=2, show_default=True, help="1 leaves out the pairs."),
+    click.option("--confidence", type=LEVEL, default=0.95, show_default=True, help="For the whole search."),
+    click.option(
+        "--limit", type=click.IntRange(1), default=30, show_default=True, help="Findings for each forecaster."
+    ),
+)
+
+
+def fail_above(example: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--fail-above",
+        multiple=True,
+        metavar="NAME=LIMIT",
+        callback=named_numbers,
+        help=f"Exit with 3 if this column is above the limit, or null, in any row. {example}",
+    )

@@ -36,13 +36,7 @@ def _deliver(
 @click.command(cls=Command)
 @options.scoring
 @options.output
-@click.option(
-    "--fail-above",
-    multiple=True,
-    metavar="NAME=LIMIT",
-    callback=options.named_numbers,
-    help="Exit with 3 if this column is above the limit, or null, in any row. calibration_lower allows for noise.",
-)
+@options.fail_above("calibration_lower allows for noise.")
 def score(output: str | None, fail_above: dict[str, float], **given: Any) -> None:
     """Score forecasts, and split the score into its parts.
 
@@ -117,7 +111,8 @@ def rollup(
 @options.rule
 @click.option("--confidence", type=options.LEVEL, default=0.95, show_default=True)
 @options.output
-def compare(output: str | None, **given: Any) -> None:
+@options.fail_above("lower=0 fails if a challenger is surely worse.")
+def compare(output: str | None, fail_above: dict[str, float], **given: Any) -> None:
     """Test whether forecasters beat a baseline.
 
     \b
@@ -128,7 +123,47 @@ def compare(output: str | None, **given: Any) -> None:
     forecasters = arguments.pop("forecast")
     with terminal.progress():
         result = Calib(data).compare(forecasters, **arguments)
-    _deliver(result, output, labels=[*given["by"], "forecast"])
+    labels = [*given["by"], "forecast"]
+    gate.require_columns(fail_above, result.collect_schema().names()[len(labels) :])
+    if not gate.passes(_deliver(result, output, labels=labels), labels, fail_above):
+        raise click.exceptions.Exit(gate.FAILED)
+
+
+@click.command(cls=Command)
+@options.searching
+@options.output
+@options.fail_above("No finding is a pass.")
+@click.option(
+    "--fail-off-by",
+    type=click.FloatRange(1),
+    metavar="RATIO",
+    help="Exit with 3 if a segment's ratio is surely above this, such as 1.2, or surely below 1 over it.",
+)
+def segments(output: str | None, fail_above: dict[str, float], fail_off_by: float | None, **given: Any) -> None:
+    """Search features and their pairs for forecasts that are off.
+
+    \b
+    Example:
+      polars-calib segments log.parquet --forecast p --outcome click \\
+        --feature country --feature device
+    """
+    data, arguments = load_forecasts(given | {"by": given["features"]})
+    del arguments["by"]
+    with terminal.progress():
+        result = Calib(data).segments(**arguments)
+    labels = ["forecast", *given["features"]]
+    gate.require_columns(fail_above, result.collect_schema().names()[len(labels) :])
+    with terminal.progress():
+        findings = result.lazy().collect()
+    if output or findings.height:
+        _deliver(findings, output, labels=labels)
+    else:
+        print("No segment's forecasts are evidently too high or too low.")
+    if fail_above or fail_off_by is not None:
+        scored = {name: arguments[name] for name in ("forecast", "outcome", "trials", "positive") if name in arguments}
+        counts = Calib(data).score(**scored).lazy().collect()  # without rows there are no findings either
+        if not gate.segments_pass(findings, labels, fail_above, fail_off_by, counts):
+            raise click.exceptions.Exit(gate.FAILED)
 
 
 @click.command(cls=Command)
@@ -209,4 +244,4 @@ def report(**given: Any) -> None:
     print(f"Wrote {terminal.cell(given['path'])}")
 
 
-COMMANDS = [score, buckets, rollup, compare, estimate, rank_flips, report]
+COMMANDS = [score, buckets, rollup, compare, segments, estimate, rank_flips, report]

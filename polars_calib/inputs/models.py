@@ -13,6 +13,7 @@ from polars_calib.text import listing
 
 MOST_UNPACKED_FOR_TOP = 32  # classes
 MOST_JOINED_NAMES = 20
+_WHOLE = re.compile(r"-?\d+")
 
 
 class Models(NamedTuple):
@@ -59,7 +60,9 @@ def find_models(schema: Schema, given: Any, outcome: Column, *, top_only: bool =
 
 def _labels_of(model: Packed | Models, outcome: Column) -> list[Any]:
     """Field names are always text, even where they spell the outcome's numbers."""
-    spell_numbers = isinstance(model, Packed) and model.labels == model.fields and all(map(str.isdecimal, model.labels))
+    spell_numbers = (
+        isinstance(model, Packed) and model.labels == model.fields and all(map(_WHOLE.fullmatch, model.labels))
+    )
     if spell_numbers and not isinstance(outcome.dtype, TEXT):
         return [int(label) for label in model.labels]
     return model.labels
@@ -77,9 +80,10 @@ def _in_order(model: Packed | Models, own: list[Any], labels: list[Any]) -> list
 
 def summed_name(classes: Sequence[str]) -> str:
     """What a multiclass forecast is called, given the names of its classes."""
-    vectors = {re.sub(r"\[.*\]$", "", name, flags=re.DOTALL) for name in classes}
-    if len(vectors) == 1:
-        return vectors.pop()
+    stems = [classes[0][:place] for place, character in enumerate(classes[0]) if character == "["]
+    shared = [stem for stem in stems if all(name.startswith(f"{stem}[") and name.endswith("]") for name in classes)]
+    if shared:
+        return shared[-1]
     if len(classes) > MOST_JOINED_NAMES:
         return f"{classes[0]}+...+{classes[-1]} ({len(classes):,} classes)"
     return "+".join(classes)

@@ -77,7 +77,7 @@ class Packed:
         fields = None
         if isinstance(column.dtype, pl.Struct):
             texts = [str(label) for label in labels]
-            fields = texts if set(texts) == set(default or []) else default
+            fields = _fields_for(texts, default or [], column.name)
         return cls(column=column, labels=labels, logits=logits, fields=fields)
 
     @property
@@ -148,6 +148,21 @@ class Packed:
         else:
             packed, dtype = pl.concat_arr(list(classes)), pl.Array(pl.Float64, len(classes))
         return pl.when(self.column.values.is_not_null()).then(packed), dtype
+
+
+def _fields_for(labels: list[str], fields: list[str], name: str) -> list[str]:
+    """Labels that are the field names go by name, and other labels by position. A mix would swap classes."""
+    if set(labels) == set(fields):
+        return labels
+    folded = [field.casefold() for field in fields]
+    if any(
+        label.casefold() in folded and label.casefold() != field for label, field in zip(labels, folded, strict=True)
+    ):
+        raise InputError(
+            f"The labels {listing(labels)} are partly the fields of {name!r}, {listing(fields)}, in another order. "
+            "Spell them all as the fields are, or list them in the fields' order."
+        )
+    return fields
 
 
 def _shape_of(column: Column) -> tuple[list[pl.DataType], list[Any] | None]:

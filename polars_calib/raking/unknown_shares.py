@@ -5,16 +5,20 @@ converges to the same point, but slowly. Here each pass sums the gradient and th
 keeps s >= 0 is solved on those sums, so a class that has vanished gets exactly 0.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
+from typing import Any
 
 import numpy as np
+import polars as pl
 
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InputError
+from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import names_of
-from polars_calib.inputs.margins import Target
+from polars_calib.inputs.margins import Margin, Target, class_columns
 from polars_calib.keys import describe
 from polars_calib.raking.forms import Solved, Task
 from polars_calib.raking.shifting import LogitShift
@@ -61,6 +65,22 @@ class UnknownShares(LogitShift):
                 f"Groups times classes squared may be up to {MOST_HESSIAN_ENTRIES:,}, but there are "
                 f"{task.design.size:,} groups and {len(prior):,} classes. Fit fewer groups at a time."
             )
+
+
+def prior_as_targets(schema: Schema, classes: Any, prior: Any) -> Margin:
+    """Shares, counts or percentages: by class, or in the order of the classes."""
+    names = names_of(class_columns(schema, classes, []))
+    if isinstance(prior, Real):
+        prior = [prior]
+    if isinstance(prior, Sequence | np.ndarray | pl.Series) and not isinstance(prior, str):
+        if len(prior) != len(names):
+            raise InputError(f"`prior` has {len(prior):,} shares, but the classes are {listing(names, 12)}.")
+        prior = dict(zip(names, prior, strict=True))
+    if not isinstance(prior, Mapping | Frame):
+        raise InputError(f"`prior` must map each class to its share in the training data, not {prior!r}.")
+    if isinstance(prior, Mapping) and set(map(str, prior)) != set(names):
+        raise InputError(f"`prior` has shares for {listing(prior, 12)}, but the classes are {listing(names, 12)}.")
+    return Margin(prior, kind="ratios" if len(names) > 1 else "shares")
 
 
 def _most_likely(task: Task, prior: Array) -> Array:

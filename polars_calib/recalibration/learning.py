@@ -44,7 +44,8 @@ def fit_recalibration(
     if (method in MULTICLASS) != multiclass or len(forecasts.models) > 1:
         raise InputError(
             '"temperature" and "vector" take one multiclass forecast, which is a Vector or a mapping from outcome '
-            "label to column; the other methods take one column."
+            "label to column; the other methods take one column. For a Vector of two classes, pass the second, as in "
+            '`pl.col("proba").arr.get(1)`.'
         )
     require_between(floor, "floor", 0, 1 / max(len(forecasts.columns), 2))
     if pool and method == "isotonic":

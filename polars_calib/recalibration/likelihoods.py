@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide, times
-from polars_calib.errors import ConvergenceError
+from polars_calib.errors import ConvergenceError, InputError
 from polars_calib.keys import describe
 from polars_calib.solver import newton
 from polars_calib.solver.rows import Block, Kernel, Rows
@@ -33,6 +33,8 @@ class Likelihood(newton.Problem):
     slopes: slice  # the unknowns that may not be negative
     start: Array
     prior: Prior | None = None
+    _shared_smoothing: Array | None = None
+    _ever_free: Array | bool = False  # with the slopes that were later fixed at 0
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
@@ -76,6 +78,32 @@ class Likelihood(newton.Problem):
         """Smoothing reads weights as counts. This lifts those that average under 1, which would smooth too much."""
         return np.maximum(divide(self.sums["trials"], self.sums["weight"], 1), 1)
 
+    @property
+    def evidence(self) -> Array:
+        """By level, how many trials a unit of weight is worth. Weights do not say how many rows there are."""
+        squares = self.sums["squared_weight"]
+        if not (np.isfinite(squares) & (squares > 0)).all():
+            raise InputError("The weights are too large or too small to be squared. Rescale them.")
+        return (self.sums["weight"] / squares)[self.owner]
+
+    @property
+    def smoothing(self) -> Array:
+        """By group, what the kernel needs to smooth the outcomes."""
+        return self._own_smoothing() if self._shared_smoothing is None else self._shared_smoothing
+
+    @abstractmethod
+    def _own_smoothing(self) -> Array: ...
+
+    def for_groups(self, rows: Rows) -> "Likelihood":
+        """For the groups of the rows that this took as one. All get its units and its smoothing."""
+        size = rows.keys.height
+        extremes = {name: np.repeat(sums, size, axis=-1) for name, sums in self.sums.items() if name.startswith("max_")}
+        groups = type(self)(rows.with_sums(extremes))
+        groups.free = np.repeat(self.free | self._ever_free, size, axis=1)
+        groups.smoothed = np.repeat(self.smoothed, size)
+        groups._shared_smoothing = np.repeat(self.smoothing, size, axis=-1)
+        return groups
+
     def solve(self, guess: Array | None = None) -> Array:
         solution = self._constrained(self._first_guess() if guess is None else guess, FIRST_PASSES)
         if not (solution.gap <= TOL).all():
@@ -83,7 +111,7 @@ class Likelihood(newton.Problem):
         failed = np.flatnonzero(~(solution.gap <= TOL))
         if len(failed):
             where = describe(self.rows.keys, failed)
-            raise ConvergenceError(f'The recalibration of {where} did not converge. Try method="isotonic".')
+            raise ConvergenceError(f"The recalibration of {where} did not converge. Try another `method`.")
         return solution.x
 
     def _first_guess(self) -> Array:
@@ -96,6 +124,7 @@ class Likelihood(newton.Problem):
             slopes = solution.x[self.slopes]
             again = (slopes < 0).any(axis=0)
             most_negative = again & (slopes == slopes.min(axis=0))
+            self._ever_free = self._ever_free | self.free
             self.free[self.slopes] &= ~most_negative
             x = np.where(again, self.start, solution.x)
             x[self.slopes] *= self.free[self.slopes] | ~again
@@ -165,12 +194,10 @@ class Logistic(Likelihood):
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         moved = self.centre.any() or (self.unit < 1).any()
         frame = np.stack([self.centre, self.unit]) if moved else None
-        return partial(_logistic_sums, x, frame, self._smoothed_outcomes(), curvature)
+        return partial(_logistic_sums, x, frame, self.smoothing if self.smoothed.any() else None, curvature)
 
-    def _smoothed_outcomes(self) -> Array | None:
+    def _own_smoothing(self) -> Array:
         """Platt's targets: what a non-event counts as, and how much more an event does."""
-        if not self.smoothed.any():
-            return None
         low = 1 / (self.sums["others"] * self.as_counts + 2)
         high = 1 - 1 / (self.sums["events"] * self.as_counts + 2)
         return np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]])
@@ -243,7 +270,11 @@ class Temperature(Likelihood):
         totals.add("surprises", block.cells, (block.values[-1] < 0) * 1.0, size)  # another class was more likely
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
-        return partial(_temperature_sums, x / self.unit, self.smoothed / (self.sums["weight"] * self.as_counts + 2))
+        return partial(_temperature_sums, x / self.unit, self.smoothing)
+
+    def _own_smoothing(self) -> Array:
+        """The share of each outcome that is spread over the classes."""
+        return self.smoothed / (self.sums["weight"] * self.as_counts + 2)
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         error, variance = sums["error"] / self.unit, sums["variance"] / self.unit**2

@@ -6,7 +6,7 @@ Under a normal law, many groups that agree would force that spread to 0, and pul
 
 import numpy as np
 
-from polars_calib.arrays import Array, Sums, divide
+from polars_calib.arrays import Array
 from polars_calib.recalibration.likelihoods import Likelihood, Prior
 from polars_calib.solver.rows import Rows
 
@@ -22,23 +22,15 @@ def fit_pooled(kind: type[Likelihood], rows: Rows) -> tuple[Array, Array, Array]
     overall = kind(rows.as_one())
     centre = overall.solve()
     size = rows.keys.height
-    groups = kind(rows.with_sums(_extremes_of_all(overall.sums, size)))
-    groups.free = np.repeat(overall.free, size, axis=1)
-    groups.smoothed = np.repeat(overall.smoothed, size)
+    groups = overall.for_groups(rows)
     mean = x = np.repeat(centre, size, axis=1)
-    if size > 1 and not overall.smoothed.any():  # a smoothed curve is no estimate, so nothing can depart from it
-        # Weights say how much each row counts, but not how many rows there are.
-        evidence = divide(rows.sums["weight"], rows.sums["squared_weight"], 1)[groups.owner]
+    if size > 1:
+        evidence = groups.evidence
         for _ in range(ROUNDS):
             precision = _precision(*_evidence_at(groups, x, mean, evidence))
             groups.prior = Prior(mean, np.moveaxis(precision, 0, -1) / evidence)
             x = groups.solve(x)
     return groups.parameters(x), groups.smoothed, overall.parameters(centre)[:, 0]
-
-
-def _extremes_of_all(sums: Sums, size: int) -> Sums:
-    """With these, all groups measure their curves in the same units."""
-    return {name: np.repeat(values, size, axis=-1) for name, values in sums.items() if name.startswith("max_")}
 
 
 def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:

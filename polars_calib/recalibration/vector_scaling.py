@@ -4,22 +4,27 @@ A level of the solver is one class in one group, with those two unknowns. The He
 grow with the square of their number, so only its products are worked out.
 """
 
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from polars_calib.arrays import Array, Sums, times
-from polars_calib.recalibration.likelihoods import NO_RANGE, TOL, Likelihood
+from polars_calib.recalibration.likelihoods import NO_RANGE, TOL, Likelihood, Prior, Temperature
 from polars_calib.solver import newton
 from polars_calib.solver.rows import Block, Kernel, Rows
 from polars_calib.streaming.totals import Totals
 
 ROUGH_TOL = 1e-5
+SMOOTHED_SPREAD = 0.2  # of a bias, and of a power relative to the shared one
 LARGEST_REACH = 30  # a logarithm further below the top matters to no sum
 
 
 class VectorScaling(Likelihood):
-    """The variables are each class's log probability, and then the place of the class that occurred."""
+    """The variables are each class's log probability, and then the place of the class that occurred.
+
+    Powers are multiples of the one that temperature scaling finds, so the size of the logits does not matter.
+    """
 
     slopes = slice(1, None)
 
@@ -31,6 +36,22 @@ class VectorScaling(Likelihood):
         possible = self.sums["possible"].ravel() > 0
         self.free = np.stack([possible, possible & (self.sums["max_range"].ravel() > NO_RANGE)])
         self.smoothed = ((self.sums["events"] == 0) & (self.sums["possible"] > 0)).any(axis=0)
+
+    @cached_property
+    def _unit(self) -> Array:
+        rows = self.rows.view(_for_temperature, Temperature.survey).with_sums({"trials": self.sums["trials"]})
+        temperature = Temperature(rows)
+        power = 1 / temperature.parameters(temperature.solve())[0]
+        return np.where(power > 0, power, 1 / np.maximum(self.sums["max_range"].max(axis=0), 1))
+
+    @property
+    def _range(self) -> Array:
+        return np.minimum(self.sums["max_range"] * self._unit, LARGEST_REACH)
+
+    def for_groups(self, rows: Rows) -> Likelihood:
+        groups: Any = super().for_groups(rows)
+        groups._unit = np.repeat(self._unit, groups.size)
+        return groups
 
     @staticmethod
     def survey(block: Block, totals: Totals, size: int) -> None:
@@ -45,34 +66,46 @@ class VectorScaling(Likelihood):
         fine = newton.solve(self, rough.x, TOL, most_passes=30)
         running_off = self.reach(fine.x - rough.x) > 1
         self.smoothed = self.smoothed | running_off
-        return np.where(running_off[self.owner], self.start, fine.x)
+        if self.smoothed.any():  # too few rows for so many unknowns, so they stay near one shared temperature
+            strength = self.smoothed[self.owner] / self.evidence / SMOOTHED_SPREAD**2
+            self.prior = Prior(self.start, np.eye(2)[:, :, None] * strength)
+        return np.where(self.smoothed[self.owner], self.start, fine.x)
 
     def _by_class(self, x: Array) -> Array:
         return x.reshape(2, self._classes, self.size)
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
-        return partial(_add_sums, self._by_class(x), self.smoothed / (self.sums["weight"] * self.as_counts + 2))
+        return partial(_add_sums, self._by_class(x), self._unit, self.smoothing)
+
+    def _own_smoothing(self) -> Array:
+        return self.smoothed / (self.sums["weight"] * self.as_counts + 2)
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         def product(direction: Array, active: Array) -> Array:
-            kernel = partial(_add_product, self._by_class(x), self._by_class(direction))
+            kernel = partial(_add_product, self._by_class(x), self._unit, self._by_class(direction))
             return self.rows.sum(kernel, active)["product"].reshape(2, -1)
 
         level, cross, slope = sums["curvature"].reshape(3, -1)
         events = (self.sums["events"] + 1e-4 * self.sums["weight"] / self._classes).ravel()
-        scale = np.stack([events, events * np.minimum(self.sums["max_range"].ravel(), LARGEST_REACH)])
+        scale = np.stack([events, events * self._range.ravel()])
         return newton.Model(sums["error"].reshape(2, -1), scale, np.array([[level, cross], [cross, slope]]), product)
 
     def reach(self, step: Array) -> Array:
         bias, power = self._by_class(step)
-        far = bias - power * np.minimum(self.sums["max_range"], LARGEST_REACH)
+        far = bias - power * self._range
         return np.asarray(np.ptp(np.concatenate([bias, far]), axis=0))
 
     def parameters(self, x: Array) -> Array:
         """The temperatures, and then the biases, which average 0."""
         bias, power = x.reshape(2, self._classes, -1)
         with np.errstate(divide="ignore"):
-            return np.concatenate([1 / power, bias - bias.mean(axis=0)])
+            return np.concatenate([1 / (power * self._unit), bias - bias.mean(axis=0)])
+
+
+def _for_temperature(block: Block) -> Block:
+    logs, occurred = block.values[:-1], block.values[-1].astype(np.intp)
+    values = np.vstack([logs, logs[occurred, np.arange(block.height)]])
+    return block._replace(values=values - logs.max(axis=0))
 
 
 def _parts_of(block: Block) -> tuple[Array, Array, Array]:
@@ -91,8 +124,9 @@ def _scaled(x: Array, block: Block, logs: Array, possible: Array) -> Array:
     return np.divide(q, q.sum(axis=0), out=q)
 
 
-def _add_sums(x: Array, smoothing: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_sums(x: Array, unit: Array, smoothing: Array, block: Block, totals: Totals, size: int) -> None:
     logs, happened, possible = _parts_of(block)
+    logs *= block.per_row(unit)
     q = _scaled(x, block, logs, possible)
     if smoothing.any():
         happened += block.per_row(smoothing) * (possible / possible.sum(axis=0) - happened)
@@ -101,10 +135,10 @@ def _add_sums(x: Array, smoothing: Array, block: Block, totals: Totals, size: in
     totals.add("curvature", block.cells, np.concatenate([variance, variance * logs, variance * logs * logs]), size)
 
 
-def _add_product(x: Array, direction: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_product(x: Array, unit: Array, direction: Array, block: Block, totals: Totals, size: int) -> None:
     logs = block.values[:-1]
     possible = logs > -np.inf
-    logs = np.where(possible, logs, 0)
+    logs = np.where(possible, logs, 0) * block.per_row(unit)
     q = _scaled(x, block, logs, possible)
     bias, power = block.per_row(direction)
     change = bias + power * logs

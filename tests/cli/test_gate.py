@@ -40,3 +40,33 @@ def test_one_row_with_weight_is_too_little_to_fail(shell):
     assert "calibration_lower" in shell(
         "score w.csv --forecast p --outcome y --weight w --fail-above calibration_lower=0"
     )
+
+
+def test_the_gate_on_a_comparison(shell):
+    compare = "compare forecasters.parquet --outcome won --fail-above lower=0"
+    shell(f"{compare} --forecast calibrated --baseline overconfident")
+    assert "forecast='overconfident'" in shell(f"{compare} --forecast overconfident --baseline calibrated", 3)
+    assert "cannot test" in shell(f"{compare} --fail-above ece=1 --forecast overconfident --baseline calibrated", 2)
+
+
+@pytest.mark.parametrize("events", [100, 400])
+@pytest.mark.parametrize("source", ["log.csv", "log.parquet"])
+def test_the_gate_on_segments(shell, events, source):
+    log = pl.DataFrame({"g": ["a", "b", "c"] * 1000, "p": 0.2}).with_columns(
+        y=pl.int_range(pl.len()).over("g") < pl.when(g="a").then(events).otherwise(200)
+    )
+    log.write_csv("log.csv")
+    log.write_parquet("log.parquet")
+    segments = f"segments {source} --forecast p --outcome y --feature g"
+    assert "g='a'" in shell(f"{segments} --fail-off-by 1.5 -o found.csv", 3)
+    assert pl.read_csv("found.csv")["g", "ratio"].row(0) == ("a", pytest.approx(events / 200))
+    shell(f"{segments} --fail-off-by 2")
+    shell(f"{segments} --fail-above ratio_lower=1.5", 3 if events > 200 else 0)
+    assert "No segment" in shell(f"""{segments} --fail-off-by 1 --where "g != 'a'" """)
+
+
+def test_a_search_without_rows_does_not_pass(shell):
+    pl.DataFrame({"g": ["a"], "p": pl.Series([None], dtype=pl.Float64), "y": 1}).write_parquet("log.parquet")
+    assert "nothing was searched" in shell(
+        "segments log.parquet --forecast p --outcome y --feature g --fail-off-by 2", 3
+    )

@@ -194,6 +194,7 @@ def test_bad_rows(call, bad, logits, cause):
     "forecast, cause",
     [
         (calib.Vector("v", [0, 1, 2]), "2 classes, but 3 labels"),
+        (calib.Vector(pl.struct(a=0.5, b=0.5), ["b", "c"]), "partly the fields"),
         (calib.Vector("y"), "Array, List or Struct"),
         (["v", "y"], "beside single columns"),
         (["v", "v"], "more than once"),

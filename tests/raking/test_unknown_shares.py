@@ -46,7 +46,7 @@ def test_no_share_could_grow_to_a_higher_likelihood(seed, rows, distance):
 def test_a_class_that_has_vanished_gets_zero(call):
     """In any one sample, a few rows may look like that class by chance."""
     packed = pl.concat(shifted(g, [0.5, 0.5, 0], 2000, 4).select(g=g, v=pl.concat_arr(list(PRIOR))) for g in range(8))
-    fit = packed.calib.fit_shares("v", prior=dict(enumerate(prior)), by="g")
+    fit = packed.calib.fit_shares("v", prior=prior * 600, by="g")
     shares = fit.diagnostics["2_after"]
     assert shares.min() == 0 and shares.max() < 0.005
     assert call(packed, "apply", fit).filter(g=shares.arg_min())["v"].arr.get(2).max() == 0
@@ -55,9 +55,9 @@ def test_a_class_that_has_vanished_gets_zero(call):
 @pytest.mark.parametrize(
     "given, cause",
     [
-        ({"a": 0.5, "b": 0.3}, "lacks 'c'"),
+        ({"a": 0.5, "b": 0.3}, "but the classes are"),
         ({"a": 0.5, "b": 0.5, "c": 0}, "above 0"),
-        ({"a": 5, "b": 3, "c": 2}, "sum to 1"),
+        ([0.5, 0.5], "has 2 shares"),
     ],
 )
 def test_bad_priors(given, cause):

@@ -134,3 +134,38 @@ def test_the_unit_of_the_weights_does_not_change_the_pooling():
 def test_bad_options(games, options, cause):
     with pytest.raises(calib.InputError, match=cause):
         games.calib.fit_recalibration("p", "y", **options)
+
+
+def test_a_slope_that_all_rows_lack_is_free_for_a_group():
+    rng = np.random.default_rng(0)
+    p, calibrated = rng.uniform(0.02, 0.98, 25_000), np.arange(25_000) < 5000
+    rows = pl.DataFrame({"p": p, "y": rng.random(25_000) < np.where(calibrated, p, 0.7 - 0.4 * p), "g": calibrated})
+    table = rows.calib.fit_recalibration("p", "y", method="beta", by="g", pool=True).table
+    assert table.filter("g")["a", "b"].row(0) == approx((1, 1), abs=0.2)
+
+
+def test_groups_still_differ_if_a_class_never_happened():
+    sharp, plain = classifier(5, 4000), classifier(6, 4000)
+    logits = np.concatenate([3 * np.log(sharp["p"].to_numpy()), np.log(plain["p"].to_numpy())])
+    rows = pl.DataFrame({"z": np.column_stack([logits, np.full(8000, -9)]), "y": pl.concat([sharp["y"], plain["y"]])})
+    fit = rows.with_columns(g=np.arange(8000) // 4000).calib.fit_recalibration(
+        calib.Vector("z", logits=True), "y", method="vector", by="g", pool=True
+    )
+    assert fit.table["z[0]_temperature"].to_list() == approx([6, 2], rel=0.15)
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e6])
+def test_vector_scaling_of_logits_of_any_size(size):
+    rows = classifier(7, 2000).with_columns(z=pl.col("p").arr.eval(pl.element().log() * size))
+    fixed = rows.calib.apply(rows.calib.fit_recalibration(calib.Vector("z", logits=True), "y", method="vector"))
+    by_temperature = rows.calib.apply(rows.calib.fit_recalibration("p", "y", method="temperature"))
+    assert fixed.calib.score("z", "y")["brier"].item() < by_temperature.calib.score("p", "y")["brier"].item()
+
+
+def test_many_classes_with_few_rows_do_no_harm():
+    rng = np.random.default_rng(8)
+    z = rng.normal(0, 1.5, (2300, 100))
+    rows = pl.DataFrame({"p": special.softmax(1.5 * z, axis=1), "y": (z + rng.gumbel(size=z.shape)).argmax(axis=1)})
+    fixed = rows[300:].calib.apply(rows[:300].calib.fit_recalibration("p", "y", method="vector"))
+    losses = [each.calib.score("p", "y", rule="log")["log_loss"].item() for each in (fixed, rows[300:])]
+    assert losses[0] < losses[1]

@@ -65,8 +65,10 @@ class Judge:
         typical = np.minimum(ratio * plain, np.maximum(plain, rate))
         of_event, of_other = self._row_weights(sums)
         variance = expected * (1 - typical) * ((1 - typical) * of_event + typical * of_other)
+        # A segment that lost its sampled rows by chance has lost their variance too, but not the rows that it kept.
+        of_kept = rate * (1 - typical) * (sums["observed"] * of_other + (sums["weight"] - sums["observed"]) * of_event)
         step_up, step_down = of_event * (1 - rate), of_other * typical
-        variance = np.maximum(variance, 0) + ratio_variance * sums["expected"] ** 2
+        variance = np.maximum(variance, of_kept).clip(0) + ratio_variance * sums["expected"] ** 2
         return _Noise(expected, variance, step_up * self._heaviness[0], step_down * self._heaviness[1])
 
     def _row_weights(self, sums: Sums) -> tuple[Array | float, Array | float]:
