@@ -17,6 +17,7 @@ from polars_calib.inputs.columns import (
     find_optional_number,
 )
 from polars_calib.inputs.forecasts import Forecast, Forecasts, Multiclass
+from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.inputs.margins import Margin, Targets
 from polars_calib.inputs.models import Models
 from polars_calib.inputs.options import Gaps, require_choice
@@ -68,6 +69,7 @@ class Calib(Generic[FrameT]):
 
     def __init__(self, frame: FrameT) -> None:
         if not isinstance(frame, pl.DataFrame | pl.LazyFrame | Partitions):
+            refuse_foreign(frame, "`Calib`")
             raise InputError(f"`Calib` takes a Polars DataFrame or LazyFrame, not {type(frame).__name__}.")
         self._frame: FrameT = frame
 

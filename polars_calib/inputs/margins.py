@@ -25,6 +25,7 @@ from polars_calib.inputs.columns import (
     schema_of,
 )
 from polars_calib.inputs.faults import find_fault
+from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.inputs.guard import valid_rows
 from polars_calib.inputs.options import require_choice
 from polars_calib.inputs.published import TargetColumns, tidied, way_out
@@ -63,6 +64,9 @@ class Margin:
     _: KW_ONLY
     columns: TargetColumns | None = None
     long: tuple[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        refuse_foreign(self.targets, "A margin")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +150,8 @@ def class_targets(
     margins: Any = targets
     if not isinstance(margins, list | tuple):
         margins = [margins if isinstance(margins, Margin) else Margin(margins)]
+    for margin in margins:
+        refuse_foreign(margin, "A margin")
     if not margins or not all(isinstance(margin, Margin) for margin in margins):
         raise InputError("Several targets must be a list of `calib.Margin`.")
     shared = find_keys(schema, by)

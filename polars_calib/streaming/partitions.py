@@ -16,6 +16,7 @@ import polars as pl
 from polars_calib.errors import CalibError, InputError
 from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import Column, IntoColumns, formulas_of, row_by_row
+from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.inputs.guard import explaining_faults
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_remote
 from polars_calib.storage.datasets import Dataset, naming_damage, require_same_schema
@@ -80,7 +81,10 @@ class Partitions(Source):
     calib: Any  # the namespace, which the package attaches
 
     def __init__(self, plans: Iterable[Frame], *, executor: Executor) -> None:
+        refuse_foreign(plans, "`Partitions`")
         plans = [plans] if isinstance(plans, Frame) else list(plans)
+        for plan in plans:
+            refuse_foreign(plan, "`Partitions`")
         if not plans or not all(isinstance(plan, Frame) for plan in plans):
             raise InputError("`Partitions` needs a list of one or more LazyFrames.")
         if not callable(getattr(executor, "submit", None)):
