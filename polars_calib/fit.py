@@ -1,6 +1,6 @@
 """`Fit`: what users can do with a fitted rake or recalibration."""
 
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +10,10 @@ from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
 from polars_calib.inputs.options import require_between
 from polars_calib.keys import labels
+from polars_calib.renaming import renamed_fit
 from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart
-from polars_calib.storage.fits import FitRecord, read_record, status_name, write_record
+from polars_calib.sql.query import fit_as_sql
+from polars_calib.storage.fits import FitRecord, PathOrFile, read_record, status_name, write_record
 from polars_calib.weights.balance import balance
 
 if TYPE_CHECKING:
@@ -59,8 +61,27 @@ class Fit(FitRecord):
         names = {"group": [caption for caption in captions for _ in classes], "class": classes * len(captions)}
         return pl.DataFrame(names | {stage: shares.T.ravel() for stage, shares in stages.items()}, nan_to_null=True)
 
-    def write_parquet(self, path: str | Path) -> None:
-        """Store the fit. The file appears whole or not at all."""
+    def rename(self, mapping: Mapping[str, str]) -> "Fit":
+        """The same fit for data whose columns have other names. `mapping` leads from the old names to the new."""
+        return Fit.of(renamed_fit(self, mapping))
+
+    def to_sql(self, table: str | Sequence[str], *, suffix: str = "", columns: Iterable[str] | None = None) -> str:
+        """One SELECT that applies the fit in DuckDB, PostgreSQL or SQLite. A row that `apply` refuses gets nulls.
+
+        Parameters
+        ----------
+        table
+            The name of a table or view, or a tuple such as `(schema, name)`.
+        suffix
+            Write the results beside their columns instead of over them.
+        columns
+            The table's columns to keep. Listing them saves a second scan and a join. By default all are kept, so
+            without a `suffix` the results come first, and the old values follow under the same names.
+        """
+        return fit_as_sql(self, table, suffix=suffix, columns=columns)
+
+    def write_parquet(self, path: PathOrFile) -> None:
+        """Store the fit at a path, where it appears whole or not at all, or in a binary file object."""
         write_record(self, path)
 
     def plot(self) -> "alt.TopLevelMixin":
@@ -72,6 +93,6 @@ class Fit(FitRecord):
         return curve_chart(self)
 
 
-def read_fit(path: str | Path) -> Fit:
-    """Read a fit that `Fit.write_parquet` stored."""
+def read_fit(path: PathOrFile) -> Fit:
+    """Read a fit that `Fit.write_parquet` stored, from a path or a binary file object."""
     return Fit.of(read_record(path))

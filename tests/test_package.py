@@ -26,7 +26,7 @@ LAYERS = [
     ["solver"],
     ["scoring"],
     ["raking", "weights", "recalibration"],
-    ["reporting"],
+    ["reporting", "sql", "renaming"],
     ["fit", "schemas", "expressions"],
     ["namespace"],
     ["cli"],

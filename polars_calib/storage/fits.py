@@ -4,10 +4,11 @@ import base64
 import hashlib
 import io
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import polars as pl
 
@@ -24,6 +25,8 @@ _SETTINGS = "polars_calib"
 _DIAGNOSTICS = "polars_calib.diagnostics"  # format 1 kept them in the footer, which readers limit in size
 _DIAGNOSTICS_BYTES = "polars_calib.diagnostics_bytes"  # format 2 keeps them just before the footer
 _TRAILER_BYTES = 8  # a Parquet file ends with its footer's length and "PAR1"
+
+PathOrFile = str | Path | IO[bytes]
 
 
 def vector_option(columns: Sequence[Column]) -> dict[str, Any]:
@@ -75,6 +78,11 @@ class FitRecord:
         return keys
 
     @property
+    def numbers(self) -> list[str]:
+        """The data's columns that it transforms. A Vector is one column."""
+        return [self.options["vector"]["column"]] if "vector" in self.options else self.columns
+
+    @property
     def by(self) -> list[str]:
         """All the key columns."""
         return list(dict.fromkeys(name for keys in self.margins for name in keys))
@@ -86,7 +94,7 @@ class FitRecord:
         return table.filter(table["margin"] == margin)
 
 
-def write_record(fit: FitRecord, path: str | Path) -> None:
+def write_record(fit: FitRecord, path: PathOrFile) -> None:
     shadowing = [name for name, formula in fit.formulas.items() if formula.shadows]
     if shadowing:
         raise InputError(
@@ -98,10 +106,19 @@ def write_record(fit: FitRecord, path: str | Path) -> None:
     metadata = {_SETTINGS: json.dumps(settings), _DIAGNOSTICS_BYTES: str(len(diagnostics))}
     table = _as_parquet(fit.table, metadata=metadata)
     footer_start = _footer_start(table)
-    with publishing(path) as draft, draft.open("wb") as file:
-        file.write(table[:footer_start])
-        file.write(diagnostics)  # readers go only where the footer points, so they see the table alone
-        file.write(table[footer_start:])
+    # Readers go only where the footer points, so they see the table alone.
+    content = b"".join([table[:footer_start], diagnostics, table[footer_start:]])
+    if isinstance(path, str | os.PathLike):
+        with publishing(path) as draft:
+            draft.write_bytes(content)
+    else:
+        _require_binary(path, "write")
+        path.write(content)
+
+
+def _require_binary(file: Any, method: str) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise InputError(f"A fit needs a path, or a file that is open in binary mode, not {type(file).__name__}.")
 
 
 def _as_parquet(frame: pl.DataFrame, *, metadata: dict[str, str] | None = None) -> bytes:
@@ -115,8 +132,13 @@ def _footer_start(content: bytes) -> int:
     return len(content) - _TRAILER_BYTES - footer_bytes
 
 
-def read_record(path: str | Path) -> FitRecord:
-    content = read_bytes(path)
+def read_record(path: PathOrFile) -> FitRecord:
+    if isinstance(path, str | os.PathLike):
+        content = read_bytes(path)
+    else:
+        _require_binary(path, "read")
+        content = path.read()
+        path = str(getattr(path, "name", "The file object"))
     try:
         return _parse(content, path)
     except InputError:

@@ -57,9 +57,13 @@ class _Applying:
         return guard(rows, rules.as_schema(checks), derived=[result_name(0)])
 
 
+def is_trimmed(fit: FitRecord) -> bool:
+    return "lowest" in fit.table.columns and "lowest" not in fit.by
+
+
 def applying_weights(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
     old = fit.find_numbers(schema, "weight")
-    trimmed = "lowest" in fit.table.columns and "lowest" not in fit.by
+    trimmed = is_trimmed(fit)
     margins = []
     for place, shift in enumerate(hidden_names("shift", len(fit.margins))):
         table = fit.of_margin(fit.table, place)
