@@ -9,7 +9,7 @@ import click
 import polars as pl
 
 from polars_calib import CalibError, __version__
-from polars_calib.cli import summaries, terminal, transforms
+from polars_calib.cli import fits, summaries, terminal, transforms
 from polars_calib.storage.datasets import naming_damage
 from polars_calib.storage.publishing import drafts
 
@@ -32,7 +32,7 @@ def cli() -> None:
     """
 
 
-for _command in [*summaries.COMMANDS, *transforms.COMMANDS]:
+for _command in [*summaries.COMMANDS, *transforms.COMMANDS, *fits.COMMANDS]:
     cli.add_command(_command)
 
 

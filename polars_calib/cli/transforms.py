@@ -8,8 +8,8 @@ from typing import Any
 import click
 import polars as pl
 
-from polars_calib import Calib, Fit, Vector, read_fit
-from polars_calib.cli import options, paths, terminal
+from polars_calib import Calib, Fit, Vector
+from polars_calib.cli import fits, options, paths, terminal
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.forecasts import load_forecasts
 from polars_calib.cli.reading import Data, Input, schema_of
@@ -268,8 +268,9 @@ def recalibrate(save_fit: str | None, suffix: str, **given: Any) -> None:
 @rows_to_rows
 @click.option("--fit", "fit_path", required=True, metavar="FILE", type=paths.READ, help="A fit stored with --save-fit.")
 @options.suffix
+@fits.rename
 @options.gaps
-def apply(fit_path: str, suffix: str, **given: Any) -> None:
+def apply(fit_path: str, suffix: str, rename: tuple[str, ...], **given: Any) -> None:
     """Apply a stored rake, weighting or recalibration.
 
     \b
@@ -277,9 +278,9 @@ def apply(fit_path: str, suffix: str, **given: Any) -> None:
       polars-calib apply today.parquet out.parquet --fit fit.parquet
     """
     output = _take_output(given)
-    fit = read_fit(fit_path)
+    fit = fits.load_fit(fit_path, rename)
     data = _take_input(given).scan_to_rewrite(
-        numbers=[fit.options["vector"]["column"]] if "vector" in fit.options else fit.columns,
+        numbers=fit.numbers,
         keys={name: fit.table[name].dtype for name in fit.by},
         changed=[] if suffix or fit.method == "weights" else fit.columns,
         output=output.path,
