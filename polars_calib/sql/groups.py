@@ -23,6 +23,12 @@ def column(name: str) -> str:
     return f"{ROWS}.{identifier(name)}"
 
 
+class _Comparison(NamedTuple):
+    value: str  # of a row
+    literals: list[str]  # what it is in each group
+    is_text: bool = False
+
+
 class Group(NamedTuple):
     found: str  # whether the fit has it
     parameters: list[str]
@@ -31,6 +37,7 @@ class Group(NamedTuple):
 @dataclass
 class Groups:
     steps: Steps
+    rows: str  # the user's table, as FROM names it
     joins: list[str] = field(default_factory=list)  # that follow the user's table
 
     def find(self, keys: pl.DataFrame, parameters: Array) -> Group:
@@ -40,10 +47,7 @@ class Groups:
         table = self.steps.constants(parameters, cells)
         formula = "0" if parameters.shape[1] else "-1"
         if compared and keys.height:
-            # Keys that the database cannot tell apart are left out, since they would repeat rows.
-            listed = ", ".join(cells)
-            query = f"SELECT min(place), {listed} FROM {table.source} GROUP BY {listed} HAVING count(*) = 1"
-            index = self.steps.table("keys", query, ["place", *cells])
+            index = self._index(table.source, dict(zip(cells, compared, strict=True)))
             # With ours on the left, SQLite ignores the column's collation.
             equal = [f"{index}.{name} = {part.value}" for name, part in zip(cells, compared, strict=True)]
             self.joins.append(f"LEFT JOIN {index} ON {joined('AND', equal)}")
@@ -51,14 +55,21 @@ class Groups:
         place = self.steps.read("place", formula)
         return Group(f"{place} >= 0", self.steps.look_up("fitted", table, place))
 
-
-class _Comparison(NamedTuple):
-    value: str  # of a row
-    literals: list[str]  # what it is in each group
+    def _index(self, source: str, compared: dict[str, _Comparison]) -> str:
+        """Keys that the database cannot tell apart are left out, since they would repeat rows."""
+        keys = []
+        for name, part in compared.items():
+            # DuckDB compares by the column's collation, so our keys take it from a query without rows.
+            collated = f"COALESCE((SELECT {part.value} FROM {self.rows} WHERE FALSE), {name})"
+            keys.append(f"{collated} AS {name}" if part.is_text else name)
+        listed = ", ".join(compared)
+        rows = f"(SELECT place, {', '.join(keys)} FROM {source}) AS spelt"
+        query = f"SELECT min(place), {listed} FROM {rows} GROUP BY {listed} HAVING count(*) = 1"
+        return self.steps.table("keys", query, ["place", *compared])
 
 
 def _comparisons(key: pl.Series) -> list[_Comparison]:
-    value, literals = _spelt(key)
+    value, literals, is_text = _spelt(key)
     kinds = [_PLAIN if literal != "NULL" else _NULL for literal in literals]
     kind = f"CASE WHEN {column(key.name)} IS NULL THEN {_NULL} ELSE {_PLAIN} END"
     if key.dtype.is_float():
@@ -69,14 +80,14 @@ def _comparisons(key: pl.Series) -> list[_Comparison]:
             f"WHEN {value} < 0 THEN {_BELOW} ELSE {_ABOVE} END"
         )
     if set(kinds) == {_PLAIN}:
-        return [_Comparison(value, literals)]
+        return [_Comparison(value, literals, is_text)]
     if _PLAIN not in kinds:
         return [_Comparison(kind, kinds)]
     # PostgreSQL cannot hash IS NOT DISTINCT FROM. So any plain key stands in, and the kind tells the two apart.
     filler = literals[kinds.index(_PLAIN)]
     filled = [filler if literal == "NULL" else literal for literal in literals]
     filled_value = f"CASE WHEN {kind} = {_PLAIN} THEN {value} ELSE {filler} END"
-    return [_Comparison(filled_value, filled), _Comparison(kind, kinds)]
+    return [_Comparison(filled_value, filled, is_text), _Comparison(kind, kinds)]
 
 
 def _kind_of_float(value: float | None) -> str:
@@ -111,7 +122,7 @@ def _texts(value: str, keys: pl.Series) -> _Comparison:
     if keys.cast(pl.String).str.contains("\0", literal=True).any():  # which no statement can hold
         encoded = f"CASE WHEN {value} IS NOT NULL THEN hex({value}) END"
         return _Comparison(encoded, _each(keys, lambda key: text(key.encode().hex().upper())))
-    return _Comparison(value, _each(keys, text))
+    return _Comparison(value, _each(keys, text), is_text=True)
 
 
 def _moments(value: str, keys: pl.Series) -> _Comparison:
