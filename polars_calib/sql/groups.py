@@ -37,7 +37,6 @@ class Group(NamedTuple):
 @dataclass
 class Groups:
     steps: Steps
-    rows: str  # the user's table, as FROM names it
     joins: list[str] = field(default_factory=list)  # that follow the user's table
 
     def find(self, keys: pl.DataFrame, parameters: Array) -> Group:
@@ -60,7 +59,7 @@ class Groups:
         keys = []
         for name, part in compared.items():
             # DuckDB compares by the column's collation, so our keys take it from a query without rows.
-            collated = f"COALESCE((SELECT {part.value} FROM {self.rows} WHERE FALSE), {name})"
+            collated = f"COALESCE((SELECT {part.value} FROM {self.steps.rows} WHERE FALSE), {name})"
             keys.append(f"{collated} AS {name}" if part.is_text else name)
         listed = ", ".join(compared)
         rows = f"(SELECT place, {', '.join(keys)} FROM {source}) AS spelt"

@@ -31,11 +31,11 @@ def fit_as_sql(fit: FitRecord, table: str | Sequence[str], *, suffix: str, colum
     _require_stored_columns(fit, kept or [])
     _require_distinct(dict.fromkeys([*fit.numbers, *fit.by]))
 
-    steps = Steps(prefix="fit_" if parts[-1].lower().startswith("calib_") else "calib_")
-    groups = Groups(steps, rows=f"{quoted} AS {ROWS}")
+    steps = Steps(prefix="fit_" if parts[-1].lower().startswith("calib_") else "calib_", rows=f"{quoted} AS {ROWS}")
+    groups = Groups(steps)
     transform = {"rake": rake, "weights": weights}.get(fit.method, recalibration)
     outputs = _outputs(steps, fit, transform(steps, groups, fit), suffix)
-    rows = "\n  ".join([groups.rows, *groups.joins])
+    rows = "\n  ".join([steps.rows, *groups.joins])
     if kept is None:
         return _beside_all(steps, rows, outputs, first=not suffix and set(outputs) <= set(fit.numbers))
 

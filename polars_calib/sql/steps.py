@@ -32,7 +32,8 @@ class _Value:
 class Steps:
     """A value lands in the first step that has all it needs, and is passed on for as long as it is needed."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, rows: str) -> None:
+        self.rows = rows  # the user's table, as FROM names it
         self._prefix = prefix  # of the WITH clauses, none of which may hide the user's table
         self._tables: list[str] = []
         self._values: dict[str, _Value] = {}
@@ -73,8 +74,9 @@ class Steps:
         cells = {"place": list(map(str, range(values.shape[1]))), **(others or {}), **doubles}
         rows = [", ".join(row) for row in zip(*cells.values(), strict=True)] or [", ".join(["NULL"] * len(cells))]
         source = self.table("values", "VALUES\n  (" + "),\n  (".join(rows) + ")", cells)
-        typed = ", ".join(["CAST(place AS INTEGER)", *map(as_double, doubles)])
-        name = self.table("fit", f"SELECT {typed} FROM {source}", ["place", *doubles])
+        typed = ", ".join(["CAST(place AS INTEGER)", *(as_double(f"min({name})") for name in doubles)])
+        # SQLite misjudges the size of a long VALUES, and then scans it for each row. Grouping resets its estimate.
+        name = self.table("fit", f"SELECT {typed} FROM {source} GROUP BY place", ["place", *doubles])
         return Constants(name, source, list(doubles))
 
     @property
@@ -82,11 +84,12 @@ class Steps:
         """The formulas of what was `read`, by name."""
         return {name: value.formula for name, value in self._values.items() if value.step == 0}
 
-    def written(self, wanted: Iterable[str], rows: str, *, distinct: bool) -> tuple[str, str]:
-        """The WITH clauses that start from these `rows`, and the name of the last, which has the wanted values."""
+    def written(self, wanted: Iterable[str], start: str, *, distinct: bool) -> tuple[str, str]:
+        """The WITH clauses that read from `start`, and the name of the last, which has the wanted values."""
         names = set(wanted)
         last = max(self._values[name].step for name in names)
         clauses = []
+        is_joined = distinct
         for step in range(last, -1, -1):
             values = {name: value for name, value in self._values.items() if name in names}
             new = {name: value for name, value in values.items() if value.step == step}
@@ -95,9 +98,16 @@ class Steps:
             if passed:
                 items.insert(0, ", ".join(passed))
             joins = dict.fromkeys(value.join for value in new.values() if value.join)
-            source = "\n  ".join([f"{self._prefix}step{step - 1}" if step else rows, *joins])
+            source = "\n  ".join([f"{self._prefix}step{step - 1}" if step else start, *joins])
+            if is_joined:
+                source += f"\n  {self._no_rows(len(values))}"
+            is_joined = bool(joins)
             select = "SELECT DISTINCT" if distinct and not step else "SELECT"
             listed = ",\n    ".join(items)
             clauses.append(f"{self._prefix}step{step} AS (\n  {select}\n    {listed}\n  FROM {source}\n  {_FENCE}\n)")
             names = set(passed).union(*(value.needs for value in new.values()))
         return "WITH " + ",\n".join([*self._tables, *reversed(clauses)]), f"{self._prefix}step{last}"
+
+    def _no_rows(self, width: int) -> str:
+        """SQLite 3.40 expects fewer rows of each step, until it joins without an index. This reminds it of the size."""
+        return f"UNION ALL SELECT {', '.join(['NULL'] * width)} FROM {self.rows} WHERE FALSE"

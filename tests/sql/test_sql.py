@@ -217,6 +217,15 @@ def test_many_groups_and_knots(run):
     check(run, replace(fit, table=knots), rows)
 
 
+@pytest.mark.parametrize("name", FITS)
+def test_sqlite_indexes_every_join(past, name):
+    database = sqlite3.connect(":memory:")
+    database.execute(f"CREATE TABLE rows ({', '.join(past.columns)})")
+    plan = database.execute("EXPLAIN QUERY PLAN " + FITS[name](past.calib).to_sql("rows")).fetchall()
+    database.close()
+    assert not [step for *_, step in plan if step.startswith("SCAN") and "LEFT-JOIN" in step]
+
+
 def test_many_classes(run):
     names = [f"c{place}" for place in range(150)]
     rows = pl.DataFrame(np.random.default_rng(0).dirichlet(np.ones(150), 20), names)
