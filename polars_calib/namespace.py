@@ -88,6 +88,7 @@ class Calib(Generic[FrameT]):
         *,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
+        cluster: IntoColumns | None = None,
         trials: IntoColumn | None = None,
         positive: Any = None,
         buckets: Scheme = Graded(),
@@ -110,6 +111,9 @@ class Calib(Generic[FrameT]):
             Boolean, or 0 and 1. Rows with a null forecast or outcome are left out and counted in `n_missing`.
         by, weight
             Group keys, and a column of finite weights of 0 or more.
+        cluster
+            The columns that tie dependent rows together, such as the updates of one game. Only the intervals and
+            the test change.
         trials
             A column of counts. The outcome is then the number of events among them.
         positive
@@ -144,6 +148,7 @@ class Calib(Generic[FrameT]):
                 top_label=top_label,
             ),
             by=find_keys(source.schema, by),
+            cluster=find_keys(source.schema, cluster, role="cluster"),
             scheme=buckets,
             rule=rule,
             per_class=per_class,
@@ -166,7 +171,7 @@ class Calib(Generic[FrameT]):
         top_label: bool = False,
         confidence: float | None = None,
     ) -> FrameT:
-        """One row for each non-empty bucket, with the sums that `rollup` needs. Takes the arguments of `score`."""
+        """One row for each non-empty bucket, with the sums that `rollup` needs. The arguments are as in `score`."""
         source = self._source
         scoring = Scoring(
             forecasts=Forecasts.find(
@@ -701,6 +706,7 @@ class Calib(Generic[FrameT]):
         *,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
+        cluster: IntoColumns | None = None,
         trials: IntoColumn | None = None,
         positive: Any = None,
         buckets: Scheme | None = None,
@@ -723,6 +729,7 @@ class Calib(Generic[FrameT]):
                 top_label=top_label,
             ),
             by=find_keys(source.schema, by),
+            cluster=find_keys(source.schema, cluster, role="cluster"),
             scheme=Graded() if buckets is None else buckets,
             rule=rule,
             per_class=per_class,
@@ -738,6 +745,7 @@ class Calib(Generic[FrameT]):
         path: str | Path,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
+        cluster: IntoColumns | None = None,
         trials: IntoColumn | None = None,
         positive: Any = None,
         buckets: Scheme | None = None,
@@ -760,6 +768,7 @@ class Calib(Generic[FrameT]):
                 top_label=top_label,
             ),
             by=find_keys(source.schema, by),
+            cluster=find_keys(source.schema, cluster, role="cluster"),
             scheme=Graded() if buckets is None else buckets,
             rule=rule,
             per_class=per_class,

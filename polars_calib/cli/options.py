@@ -246,6 +246,9 @@ classes = click.option(
     callback=_pairs,
     help="Instead of --forecast: one class of a multiclass forecast.",
 )
+cluster = click.option(
+    "--cluster", multiple=True, metavar="COLUMN", help="Ties dependent rows together, such as a game's updates."
+)
 scoring = together(
     forecasts,
     classes,

@@ -35,6 +35,7 @@ def _deliver(
 
 @click.command(cls=Command)
 @options.scoring
+@options.cluster
 @options.output
 @options.fail_above("calibration_lower allows for noise.")
 def score(output: str | None, fail_above: dict[str, float], **given: Any) -> None:
@@ -105,9 +106,7 @@ def rollup(
 @options.forecasts
 @click.option("--baseline", required=True, metavar="COLUMN", help="The forecaster to beat.")
 @options.vector
-@click.option(
-    "--cluster", multiple=True, metavar="COLUMN", help="Ties dependent rows together, such as a game's updates."
-)
+@options.cluster
 @options.rule
 @click.option("--confidence", type=options.LEVEL, default=0.95, show_default=True)
 @options.output
@@ -227,6 +226,7 @@ def rank_flips(source: str, scheduler: str | None, where: Condition | None, outp
 
 @click.command(cls=Command)
 @options.scoring
+@options.cluster
 @click.option(
     "--output", "-o", "path", required=True, metavar="FILE", type=paths.WRITTEN, help="The HTML file to write."
 )

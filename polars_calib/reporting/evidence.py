@@ -6,6 +6,12 @@ from functools import cached_property
 import polars as pl
 
 from polars_calib.frames import collect, frame_of
+from polars_calib.scoring.bucket_table import with_intervals
+from polars_calib.scoring.calibration_test import CalibrationTest, calibration_test
+from polars_calib.scoring.clustered_test import clustered_test
+from polars_calib.scoring.clusters import BUCKET_KEYS, CLUSTER, ClusterSums, pooled
+from polars_calib.scoring.decomposition import rate
+from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes import FixedScheme, LogOdds
 from polars_calib.scoring.scores import Scoring
 from polars_calib.streaming.passes import GROUP, Grouped
@@ -13,11 +19,14 @@ from polars_calib.streaming.sources import Source
 
 EXTREME = 0.035  # forecasts this near 0 or 1 crowd together on a plain axis
 MOSTLY = 0.75
+_PARTS = "parts"  # a bucket's sums by cluster, as a list
 
 Cells = Grouped[pl.DataFrame]
 
 
 class Evidence:
+    """`groups` and `overall` are cells, split by cluster if there are any. The methods allow for that."""
+
     def __init__(self, source: Source, scoring: Scoring, *, merge_buckets: bool) -> None:
         self._source = source
         self.merge_buckets = merge_buckets  # until each point of a diagram can be read
@@ -28,26 +37,72 @@ class Evidence:
     def _count(self, scoring: Scoring) -> Cells:
         counted = self._source.gather(scoring.counting.as_pass(self._source))
         cells = scoring.counting.finish(self._source, counted).sort("lower", "upper")
-        return Grouped(counted.keys, collect(cells, counted.result.height))
+        return Grouped(scoring.counting.keys(counted), collect(cells, counted.result.height))
 
     @cached_property
     def overall(self) -> Cells:
         if not self.scoring.by:
             return self.groups
-        if not isinstance(self.scoring.scheme, FixedScheme):
+        clustered = self.scoring.clustered
+        if not (clustered or isinstance(self.scoring.scheme, FixedScheme)):
             return self._count(replace(self.scoring, by=[]))
-        pooled = self.groups.result.group_by("forecaster", "lower", "upper").sum()
-        return Grouped(frame_of([], 1), pooled.with_columns(pl.col(GROUP) * 0).sort("lower", "upper"))
+        summed = self.groups.result.group_by("forecaster", "lower", "upper", *[CLUSTER] * clustered).sum()
+        return Grouped(frame_of([], 1), summed.with_columns(pl.col(GROUP) * 0).sort("lower", "upper"))
 
     @cached_property
     def rare(self) -> bool:
         """Whether the forecasts need log-odds axes to be seen."""
-        return isinstance(self.scoring.scheme, LogOdds) or _mostly_extreme(self.groups.result)
+        return isinstance(self.scoring.scheme, LogOdds) or _mostly_extreme(unsplit(self.groups))
+
+    def scores(self, cells: Cells, confidence: float | None = None) -> pl.DataFrame:
+        """The `score` table with group numbers for keys, at another level if one is given."""
+        scoring = self.scoring if confidence is None else replace(self.scoring, confidence=confidence)
+        return scoring.scores(cells.result.lazy(), groups=cells.keys.height, rows=cells.result.height)
+
+    def test(self, cells: Cells) -> CalibrationTest:
+        """The level, slope and p-value of each forecast column in each group, in that order."""
+        sums = sampled_sums(unsplit(cells), cells.keys.height, len(self.scoring.forecasts.names))
+        if self.scoring.clustered:
+            return clustered_test(ClusterSums(cells.result.lazy(), sums), Sampling(sums))
+        return calibration_test(sums, Sampling(sums))
+
+    def points(self, buckets: pl.DataFrame, point: pl.Expr | None = None) -> pl.DataFrame:
+        """`forecast`, `observed`, `n`, `low` and `high` of `buckets_of`, merged where `point` is the same."""
+        place = (pl.int_range(pl.len()) if point is None else point).cast(pl.Float64)
+        placed = buckets.with_columns(lower=place, upper=place, group=0, forecaster=0)
+        merged = placed.drop(_PARTS, strict=False).group_by(BUCKET_KEYS, maintain_order=True).sum()
+        weight = pl.col("weight")
+        points = merged.with_columns(
+            forecast=rate(pl.col("forecast_sum"), weight), observed=rate(pl.col("event_weight"), weight)
+        )
+        if self.scoring.confidence is None:
+            return points.select("forecast", "observed", "n", low="observed", high="observed")
+        split = None
+        if self.scoring.clustered:
+            split = placed.select(*BUCKET_KEYS, _PARTS).explode(_PARTS).unnest(_PARTS)
+        points = with_intervals(points, self.scoring.confidence, groups=1, forecasters=1, split=split)
+        return points.select("forecast", "observed", "n", low="observed_lower", high="observed_upper")
+
+    def clusters(self, cells: Cells, group: int = 0) -> int | None:
+        """How many clusters of this group have weight, or None if rows count as independent."""
+        if not self.scoring.clustered:
+            return None
+        return cells.result.filter(pl.col(GROUP) == group, pl.col("weight") > 0)[CLUSTER].n_unique()
+
+
+def unsplit(cells: Cells) -> pl.DataFrame:
+    """The cells with a row for each bucket, with or without clusters."""
+    return pooled(cells.result.lazy()) if CLUSTER in cells.result.schema else cells.result
 
 
 def buckets_of(cells: Cells, group: int, forecaster: int) -> pl.DataFrame:
-    """Those that have weight, in order."""
-    return cells.result.filter(pl.col(GROUP) == group, pl.col("forecaster") == forecaster, pl.col("weight") > 0)
+    """Those that have weight, in order, a row each."""
+    own = cells.result.filter(pl.col(GROUP) == group, pl.col("forecaster") == forecaster)
+    if CLUSTER in own.schema:
+        sums = [name for name in own.columns if name not in (*BUCKET_KEYS, CLUSTER)]
+        parts = pl.struct(CLUSTER, *sums).alias(_PARTS)
+        own = own.group_by(BUCKET_KEYS, maintain_order=True).agg(pl.col(sums).sum(), parts)
+    return own.filter(pl.col("weight") > 0)
 
 
 def _mostly_extreme(cells: pl.DataFrame) -> bool:

@@ -13,8 +13,6 @@ from polars_calib.keys import labels, sort_order
 from polars_calib.reporting import style
 from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.style import Spec, category, number
-from polars_calib.scoring.bucket_table import with_intervals
-from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.schemes import Graded
 from polars_calib.streaming.passes import GROUP
 from polars_calib.text import printable
@@ -85,20 +83,11 @@ def _points(buckets: pl.DataFrame, evidence: Evidence) -> pl.DataFrame:
     if evidence.merge_buckets:
         events, rows = buckets.select(pl.col("events", "n").sum()).row(0)
         most = int(np.clip(np.sqrt(min(events, rows - events)) / 1.5, 3, 16))
-    weight = pl.col("weight")
-    if buckets.height > most:
-        # Halfway between equal weight and equal width, so that the tails keep points of their own.
-        share = weight.sqrt() / weight.sqrt().sum()
-        point = ((share.cum_sum() - share / 2) * most).floor()
-        buckets = buckets.group_by(point=point, maintain_order=True).sum()
-    points = buckets.with_columns(
-        forecast=rate(pl.col("forecast_sum"), weight), observed=rate(pl.col("event_weight"), weight)
-    )
-    if evidence.scoring.confidence is None:
-        return points.select("forecast", "observed", "n", low="observed", high="observed")
-    alone = points.with_columns(group=0, forecaster=0)
-    points = with_intervals(alone, evidence.scoring.confidence, groups=1, forecasters=1)
-    return points.select("forecast", "observed", "n", low="observed_lower", high="observed_upper")
+    if buckets.height <= most:
+        return evidence.points(buckets)
+    # Halfway between equal weight and equal width, so that the tails keep points of their own.
+    share = pl.col("weight").sqrt() / pl.col("weight").sqrt().sum()
+    return evidence.points(buckets, ((share.cum_sum() - share / 2) * most).floor())
 
 
 class _Axis:

@@ -15,8 +15,6 @@ from polars_calib.reporting import style
 from polars_calib.reporting.evidence import Cells, Evidence, buckets_of
 from polars_calib.reporting.reliability import diagram
 from polars_calib.reporting.score_charts import parts_chart, tradeoff_chart
-from polars_calib.scoring.calibration_test import calibration_test
-from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.scores import Scoring
 from polars_calib.storage.publishing import publishing
 from polars_calib.streaming.passes import GROUP
@@ -72,13 +70,12 @@ def _drawn(evidence: Evidence, ranked: pl.DataFrame) -> list[tuple[str, pl.DataF
 def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
     """The scores with group and forecaster numbers, and each row's verdict."""
     scoring = evidence.scoring
-    keys, cells = counted
-    scores = scoring.scores(cells.lazy(), groups=keys.height, rows=cells.height)
+    keys = counted.keys
+    scores = evidence.scores(counted)
     forecasters = len(scoring.forecasts.models) if scoring.joint else len(scoring.forecasts.names)
     faults: Any = "miscalibrated"
     if not scoring.joint:
-        sums = sampled_sums(cells, keys.height, forecasters)
-        test = calibration_test(sums, Sampling(sums))
+        test = evidence.test(counted)
         by_level = np.where(test.level > 0, "too low", "too high")
         by_slope = np.where(test.slope < 0, "overconfident", "underconfident")
         faults = np.where(np.abs(test.slope) >= np.abs(test.level), by_slope, by_level)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_calib.frames import collect, floats
+from polars_calib.frames import collect
 from polars_calib.inputs.columns import Column, names_of
+from polars_calib.scoring.clusters import ClusterSums
 from polars_calib.scoring.decomposition import INDICES
 from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes import OrderedScheme
@@ -106,12 +107,21 @@ def _with_bounds_as_written(scoring: Scoring, table: pl.LazyFrame) -> pl.LazyFra
 
 
 @np.errstate(all="ignore")
-def with_intervals(table: pl.DataFrame, confidence: float, *, groups: int, forecasters: int) -> pl.DataFrame:
-    """Add an interval for each bucket's observed rate."""
+def with_intervals(
+    table: pl.DataFrame, confidence: float, *, groups: int, forecasters: int, split: pl.DataFrame | None = None
+) -> pl.DataFrame:
+    """Add an interval for each bucket's observed rate. It is clustered if the buckets are also given `split`."""
     sums = sampled_sums(table, groups, forecasters)
-    size = np.full(table.height, np.nan)
-    size[table["n"].to_numpy() > 0] = Sampling(sums).bucket_size(sums["observed"])
-    lower, upper = wilson(floats(table["observed"]), size, normal_quantile(confidence))
+    size = Sampling(sums).bucket_size(sums["observed"])
+    if split is None:
+        ends = wilson(sums["observed"], size, normal_quantile(confidence))
+    else:
+        by_cluster = ClusterSums(split.lazy(), sums)
+        ends = wilson(sums["observed"], by_cluster.bucket_size(size), by_cluster.of_buckets.quantile(confidence))
+        ends = tuple(np.where(by_cluster.of_buckets.count > 1, ends, np.nan))
+    lower, upper = np.full((2, table.height), np.nan)
+    filled = table["n"].to_numpy() > 0
+    lower[filled], upper[filled] = ends
     return table.with_columns(
         observed_lower=pl.Series(lower, nan_to_null=True), observed_upper=pl.Series(upper, nan_to_null=True)
     )

@@ -28,12 +28,22 @@ class _Moments(NamedTuple):
     level_skew: Array
     tails: Array  # about 1 over the root of the number of rows of the rarer outcome
 
+    def repeated(self, times: Array | float) -> "_Moments":
+        return _Moments(
+            level_variance=self.level_variance * times,
+            covariance=self.covariance * times,
+            slope_variance=self.slope_variance * times,
+            level_skew=self.level_skew * np.sqrt(times),
+            tails=self.tails * np.sqrt(times),
+        )
+
 
 @np.errstate(all="ignore")
-def calibration_test(sums: BucketSums, sampling: Sampling) -> CalibrationTest:
+def calibration_test(sums: BucketSums, sampling: Sampling, repeats: Array | float = 1) -> CalibrationTest:
+    """`repeats` is how many rows tell only as much as one independent row."""
     from scipy.special import chdtrc
 
-    moments = _moments(sums, sampling)
+    moments = _moments(sums, sampling).repeated(repeats)
     surplus = sums.total("event_weight") - sums.total("forecast_sum")
     variance = moments.level_variance
     level = surplus / np.sqrt(variance)

@@ -1,13 +1,16 @@
 """The scoring pass: from rows to the sums of each bucket, in one scan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
 
-from polars_calib.inputs.columns import Column, with_computed
+from polars_calib.frames import hidden, select
+from polars_calib.inputs.columns import Column, names_of, with_computed
 from polars_calib.inputs.forecasts import Forecasts
+from polars_calib.keys import distinct
+from polars_calib.scoring.clusters import CLUSTER
 from polars_calib.scoring.observing import Observing, Stream
 from polars_calib.scoring.ordering import ordered_pass
 from polars_calib.scoring.schemes import FixedScheme, Scheme, nudge_for
@@ -22,6 +25,7 @@ class Counting:
     """Gives *cells*: a table of `group`, `forecaster`, `lower`, `upper`, `n_missing` and the sums of the terms.
 
     Each forecaster has a row in each group. One whose `n` is 0 is no bucket, and only counts the rows left out.
+    With `cluster`, the cells are split by a `cluster` number, which means the same in all groups.
     """
 
     forecasts: Forecasts
@@ -31,6 +35,12 @@ class Counting:
     joint: bool = False  # whether the columns are the classes of one forecast
     also_top_label: bool = False  # as one more forecaster for each forecast, after all classes
     where: pl.Expr | None = None
+    cluster: list[Column] = field(default_factory=list)
+
+    @property
+    def _cluster_keys(self) -> list[Column]:
+        """Clusters are known by their place, so that their names can be any."""
+        return [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(self.cluster)]
 
     @property
     def _forecasters(self) -> int:
@@ -41,7 +51,7 @@ class Counting:
         joint_loss = self.terms.loss if self.joint and self.terms.confidence else None
         return Observing.of(
             self.forecasts,
-            self.by,
+            [*self.by, *self._cluster_keys],
             joint_loss=joint_loss,
             also_top_label=self.also_top_label,
             mates=self.terms.bundled,
@@ -55,6 +65,7 @@ class Counting:
             tallies=[self._tally(self.scheme, stream) for stream in self._observing.streams],
             cells=self._forecasters * (self.scheme.size + 1),
             event_parts=self.terms.event_parts,
+            sparse=bool(self.cluster),
         )
         return summing.as_pass(self._observing.selection)
 
@@ -88,11 +99,32 @@ class Counting:
             n_missing=pl.when(~scored).then("n").fill_null(0.0),
         )
 
+    def keys(self, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
+        """The keys of the groups of the cells. The pass counts each cluster in a group as a group of its own."""
+        if not self.cluster:
+            return counted.keys
+        return distinct(select(counted.keys, names_of(self.by)))[0]
+
     def finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.LazyFrame:
         """The cells, from the result of the pass."""
         if not counted.result["events"].sum():
             check_positive(source, self.forecasts)
-        return self.cells(counted.result.lazy(), counted.keys.height)
+        if not self.cluster:
+            return self.cells(counted.result.lazy(), counted.keys.height)
+        keys, group = distinct(select(counted.keys, names_of(self.by)))
+        if counted.keys.is_empty():  # without `by`, no rows still make one group
+            return self._no_cells(counted.result, keys.height)
+        _, cluster = distinct(select(counted.keys, names_of(self._cluster_keys)))
+        numbers = {
+            name: pl.lit(pl.Series(of)).gather(pl.col(GROUP)) for name, of in [(GROUP, group), (CLUSTER, cluster)]
+        }
+        return self.cells(counted.result.lazy(), counted.keys.height).with_columns(**numbers)
+
+    def _no_cells(self, table: pl.DataFrame, groups: int) -> pl.LazyFrame:
+        group, forecaster = np.divmod(np.arange(groups * self._forecasters), self._forecasters)
+        everyone = pl.LazyFrame({GROUP: group, "forecaster": forecaster, CLUSTER: np.zeros_like(group)})
+        cells = pl.concat([self.cells(table.lazy(), 0), everyone], how="diagonal")
+        return cells.with_columns(pl.exclude("lower", "upper").fill_null(0))
 
 
 def check_positive(source: Source, forecasts: Forecasts) -> None:

@@ -1,7 +1,7 @@
 """The `score` table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,11 +14,13 @@ from polars_calib.inputs.columns import Column, require_room, schema_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.models import summed_name
 from polars_calib.inputs.options import require_confidence
+from polars_calib.scoring.clustered_intervals import clustered_intervals
+from polars_calib.scoring.clusters import CLUSTER, ClusterSums, pooled
 from polars_calib.scoring.counting import Counting
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Loss, loss_named
 from polars_calib.scoring.sampling import sampled_sums
-from polars_calib.scoring.schemes import Exact, Scheme, require_scheme
+from polars_calib.scoring.schemes import Exact, FixedScheme, Scheme, require_scheme
 from polars_calib.scoring.terms import Terms
 from polars_calib.scoring.uncertainty import intervals, uncertainty_columns
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
@@ -50,6 +52,31 @@ def named_scores(decomposition: Decomposition, buckets: pl.LazyFrame, names: Seq
     return decomposition.scores(buckets).select(GROUP, forecaster_name(names), *score_columns(decomposition.loss))
 
 
+def scores_with_intervals(
+    decomposition: Decomposition,
+    cells: pl.LazyFrame,
+    names: Sequence[str],
+    *,
+    scheme: Scheme,
+    confidence: float,
+    groups: int,
+    rows: int,
+) -> pl.DataFrame:
+    """`named_scores` and their intervals, clustered if the cells are split. Each group needs every forecaster."""
+    is_split = CLUSTER in cells.collect_schema()
+    buckets = collect(decomposition.buckets(pooled(cells).lazy() if is_split else cells), rows)
+    scores = collect(named_scores(decomposition, buckets.lazy(), names), rows)
+    sums = sampled_sums(buckets, groups, len(names))
+    estimates = {name: floats(scores.get_column(name)) for name in score_columns(decomposition.loss)}
+    if is_split:
+        found = clustered_intervals(ClusterSums(cells, sums), estimates, decomposition, confidence)
+    else:
+        found = intervals(sums, estimates, decomposition, confidence)
+    if isinstance(scheme, Exact):  # more rows would not fill its buckets, so the lower end would stay at 0
+        found["calibration_lower"][np.isnan(found["calibration_upper"])] = np.nan
+    return scores.hstack([pl.Series(name, values, nan_to_null=True) for name, values in found.items()])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
     """A checked request for scores or bucket tables."""
@@ -60,6 +87,7 @@ class Scoring:
     rule: str
     per_class: bool
     confidence: float | None
+    cluster: list[Column] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_scheme(self.scheme)
@@ -68,6 +96,16 @@ class Scoring:
             raise InputError("`per_class=True` and `top_label=True` score different things. Use one.")
         if self.confidence is not None:
             require_confidence(self.confidence)
+        if self.clustered and not isinstance(self.scheme, FixedScheme | Exact):
+            raise InputError(
+                f"`cluster` needs buckets that are known before the rows are read, and {self.scheme!r} cuts them from "
+                "the rows. Use the default, or give cut points with Edges."
+            )
+
+    @property
+    def clustered(self) -> bool:
+        """Clusters change only the intervals and tests."""
+        return bool(self.cluster) and self.confidence is not None
 
     @property
     def joint(self) -> bool:
@@ -82,7 +120,14 @@ class Scoring:
         weighted, confidence = self.forecasts.weight is not None, self.confidence is not None
         bundled = weighted and confidence and self.forecasts.trials is not None
         terms = Terms(loss=self.loss, weighted=weighted, confidence=confidence, bundled=bundled)
-        return Counting(forecasts=self.forecasts, by=self.by, scheme=self.scheme, terms=terms, joint=self.joint)
+        return Counting(
+            forecasts=self.forecasts,
+            by=self.by,
+            scheme=self.scheme,
+            terms=terms,
+            joint=self.joint,
+            cluster=self.cluster if self.clustered else [],
+        )
 
     @cached_property
     def _counting_for_ece(self) -> Counting:
@@ -114,8 +159,9 @@ class Scoring:
         return named_scores(self.decomposition, buckets, self.forecasts.names).drop(GROUP)
 
     def _finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
+        keys = self._counting_for_ece.keys(counted)
         cells = self._counting_for_ece.finish(source, counted)
-        return with_keys(counted.keys, self.scores(cells, groups=counted.keys.height, rows=counted.result.height))
+        return with_keys(keys, self.scores(cells, groups=keys.height, rows=counted.result.height))
 
     def scores(self, cells: pl.LazyFrame, *, groups: int, rows: int) -> pl.DataFrame:
         """The scores, with group numbers for keys, of about this many rows of cells."""
@@ -138,14 +184,10 @@ class Scoring:
         return self.joint and len(self.forecasts.models) > 1
 
     def _scores(self, cells: pl.LazyFrame, names: Sequence[str], *, groups: int, rows: int) -> pl.DataFrame:
-        buckets = self.decomposition.buckets(cells)
         if self.confidence is None:
-            return collect(named_scores(self.decomposition, buckets, names), rows)
-        collected = collect(buckets, rows)
-        scores = collect(named_scores(self.decomposition, collected.lazy(), names), rows)
-        sums = sampled_sums(collected, groups, len(names))
-        estimates = {name: floats(scores.get_column(name)) for name in score_columns(self.loss)}
-        found = intervals(sums, estimates, self.decomposition, self.confidence)
-        if isinstance(self.scheme, Exact):  # more rows would not fill its buckets, so the lower end would stay at 0
-            found["calibration_lower"][np.isnan(found["calibration_upper"])] = np.nan
-        return scores.hstack([pl.Series(name, values, nan_to_null=True) for name, values in found.items()])
+            return collect(named_scores(self.decomposition, self.decomposition.buckets(cells), names), rows)
+        if self.clustered:
+            rows = 0  # the streaming engine gains nothing on the few buckets that are left once clusters are pooled
+        return scores_with_intervals(
+            self.decomposition, cells, names, scheme=self.scheme, confidence=self.confidence, groups=groups, rows=rows
+        )

@@ -28,7 +28,7 @@ def normal_quantile(confidence: float) -> float:
 
 
 @np.errstate(all="ignore")
-def wilson(rate: Array, n: Array, z: float) -> Interval:
+def wilson(rate: Array, n: Array, z: Array | float) -> Interval:
     """Wilson's interval for a proportion, which keeps its width at 0 and at n events."""
     middle = (n * rate + z * z / 2) / (n + z * z)
     half = z * np.sqrt(n * rate * (1 - rate) + z * z / 4) / (n + z * z)
@@ -168,22 +168,33 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
         bias = nothing
     elif not decomposition.joint:
         ends |= _bucket_parts(noise, scores, z)
-
-    columns = {}
-    for name in [loss.column, *PARTS]:
-        lower, upper = ends.get(name, (nothing, nothing))
-        valid = (size > ONE_ROW) & np.isfinite(scores[name])
-        columns[f"{name}_lower"] = np.where(valid & np.isfinite(lower), np.minimum(lower, scores[name]), np.nan)
-        columns[f"{name}_upper"] = np.where(valid & np.isfinite(upper), np.maximum(upper, scores[name]), np.nan)
+    columns = end_columns(loss, scores, ends, size > ONE_ROW)
     return columns | {"calibration_debiased": scores["calibration"] - bias, "calibration_p_value": p_value}
 
 
-def _wald(estimate: Array, variance: Array, z: float, least: float = 0, most: float = np.inf) -> Interval:
+def end_columns(loss: Loss, scores: Sums, ends: dict[str, Interval], has_variance: Array) -> Sums:
+    """Both ends of every score, widened to contain it, and NaN for those without an interval."""
+    nothing = np.full(len(has_variance), np.nan)
+    columns = {}
+    for name in [loss.column, *PARTS]:
+        lower, upper = ends.get(name, (nothing, nothing))
+        valid = has_variance & np.isfinite(scores[name])
+        columns[f"{name}_lower"] = np.where(valid & np.isfinite(lower), np.minimum(lower, scores[name]), np.nan)
+        columns[f"{name}_upper"] = np.where(valid & np.isfinite(upper), np.maximum(upper, scores[name]), np.nan)
+    return columns
+
+
+def entropy_range(loss: Loss, low: Array, high: Array) -> Interval:
+    """The least and most uncertainty of a base rate between these ends."""
+    return np.minimum(loss.entropy(low), loss.entropy(high)), loss.entropy(np.clip(0.5, low, high))
+
+
+def wald(estimate: Array, variance: Array, z: Array | float, least: float = 0, most: float = np.inf) -> Interval:
     half = z * np.sqrt(variance)
     return np.maximum(estimate - half, least), np.minimum(estimate + half, most)
 
 
-def _unseen(losses: Iterable[Array], score: Array, sizes: Iterable[Array], z: float) -> Array:
+def unseen(losses: Iterable[Array], score: Array, sizes: Iterable[Array], z: float) -> Array:
     """The variance from z^2 / 2 imagined rows with each loss, so that a sample without events still has some."""
     squares = [(_finite(loss - score) / size) ** 2 for loss, size in zip(losses, sizes, strict=True)]
     return z * z / 2 * np.sum(squares, axis=0)
@@ -191,7 +202,7 @@ def _unseen(losses: Iterable[Array], score: Array, sizes: Iterable[Array], z: fl
 
 def _unseen_outcomes(noise: _Noise, scores: Sums, z: float) -> Array:
     losses = [noise.loss.of(scores["mean_forecast"], outcome) for outcome in (0.0, 1.0)]
-    return _unseen(losses, scores[noise.loss.column], noise.sampling.outcome_sizes, z)
+    return unseen(losses, scores[noise.loss.column], noise.sampling.outcome_sizes, z)
 
 
 def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
@@ -201,17 +212,15 @@ def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     score_variance = noise.variance(_Influence(loss=1.0)) + _unseen_outcomes(noise, scores, z)
 
     low, high = wilson(scores["base_rate"], noise.sampling.size(scores["base_rate"]), z)
-    least_uncertainty = np.minimum(loss.entropy(low), loss.entropy(high))
-    most_uncertainty = loss.entropy(np.clip(0.5, low, high))
 
     ratio = (score / uncertainty)[owner]
     climate = noise.entropy(scores["base_rate"][owner])
     on_skill = _Influence(constant=climate.constant * ratio, outcome=climate.outcome * ratio, loss=-1.0)
     skill_variance = noise.variance(on_skill) / uncertainty**2
     return {
-        loss.column: _wald(score, score_variance, z, most=loss.most),
-        "uncertainty": (least_uncertainty, most_uncertainty),
-        "skill": _wald(scores["skill"], skill_variance, z, least=-np.inf, most=1),
+        loss.column: wald(score, score_variance, z, most=loss.most),
+        "uncertainty": entropy_range(loss, low, high),
+        "skill": wald(scores["skill"], skill_variance, z, least=-np.inf, most=1),
     }
 
 
@@ -230,22 +239,22 @@ def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     remainder_variance = np.where(noise.too_sparse, np.nan, noise.variance(on_remainder))
     return {
         "calibration": _calibration(noise, scores["calibration"], noise.variance(on_calibration), floor, z),
-        "resolution": _near_zero(scores["resolution"], bias - base_bias, noise.variance(on_resolution), floor, z),
-        "classification": _wald(scores["classification"] + bias, classification_variance, z),
-        "within_bucket": _wald(scores["within_bucket"], remainder_variance, z, least=-np.inf),
+        "resolution": near_zero(scores["resolution"], bias - base_bias, noise.variance(on_resolution), floor, z),
+        "classification": wald(scores["classification"] + bias, classification_variance, z),
+        "within_bucket": wald(scores["within_bucket"], remainder_variance, z, least=-np.inf),
     }
 
 
 def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, z: float) -> Interval:
     """Buckets of one row prove no fault, and rule none out. So there is a lower end however many there are."""
     bias = noise.divergence_bias()
-    lower, _ = _near_zero(estimate, noise.sums.total(noise.share * bias), variance, floor, z)
+    lower, _ = near_zero(estimate, noise.sums.total(noise.share * bias), variance, floor, z)
     least_bias = np.minimum(bias, noise.entropy_bias())
-    _, upper = _near_zero(estimate, noise.mean(least_bias), variance, floor, z)
+    _, upper = near_zero(estimate, noise.mean(least_bias), variance, floor, z)
     return lower, upper
 
 
-def _near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: float) -> Interval:
+def near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: Array | float) -> Interval:
     """An interval for a sum of divergences, whose variance grows in step with its true value t.
 
     It holds each t for which (estimate - bias - t)^2 <= z^2 (floor + t * variance / estimate).
@@ -268,8 +277,12 @@ def _joint_score(noise: _Noise, score: Array, z: float) -> Interval:
     squares = np.maximum(w2_loss_squared - 2 * score * w2_loss + score**2 * w2, 0)
     variance = squares / weight**2 * size / (size - 1)
 
+    sizes = sums.by_class(noise.sampling.outcome_sizes[1]).T
+    return wald(score, variance + unseen(losses_if_each_occurs(sums, loss), score, sizes, z), z, most=2 * loss.most)
+
+
+def losses_if_each_occurs(sums: BucketSums, loss: Loss) -> Array:
+    """The loss of each group's mean multiclass forecast, as classes by groups."""
     means = sums.by_class(sums.total("forecast_sum") / sums.weight).T
     if_absent, if_present = loss.of(means, 0.0), loss.of(means, 1.0)
-    if_each_occurs = if_absent.sum(axis=0) - if_absent + if_present
-    sizes = sums.by_class(noise.sampling.outcome_sizes[1]).T
-    return _wald(score, variance + _unseen(if_each_occurs, score, sizes, z), z, most=2 * loss.most)
+    return if_absent.sum(axis=0) - if_absent + if_present

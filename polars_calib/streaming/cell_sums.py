@@ -25,6 +25,7 @@ CELL = "cell"
 ROWS_PER_VISIT = 8  # how many rows wait for each slot before they are added
 MOST_QUEUED_VALUES = 6_000_000
 MOST_DENSE_VALUES = 64_000_000  # past this, only the cells that occur take memory
+FEW_DENSE_VALUES = 4_000_000  # the same where most cells are known to stay empty
 MOST_WAITING_VALUES = 48_000_000  # of such cells' rows, before they are added up
 MOST_COUNTED_SLOTS = 16_384  # a batch within so few is summed on its own first, which is faster and more exact
 MOST_PLANNED_COLUMNS = 64  # more would take too much memory at once, so each tally is then worked out in its turn
@@ -50,6 +51,7 @@ class Summing:
     cells: int  # in each group
     event_parts: Mapping[str, str]  # from a term to the name of its sum over events
     planned: bool = True  # False if the batches come from no plan that could work out the tallies
+    sparse: bool = False  # whether most cells of a group stay empty, so that only those that occur should take memory
 
     @classmethod
     def by_group(cls, terms: Mapping[str, pl.Expr | None]) -> "Summing":
@@ -97,7 +99,7 @@ class Summing:
         """The tallies may use the selection's columns."""
         summed = self.select(selection)
         terms = {name: pl.col(name) for name in [*self.terms, *self.event_parts.values()]}
-        merging = Summing(tallies=[Tally(pl.col(CELL) * 2, terms)], cells=self.cells, event_parts={}, planned=False)
+        merging = replace(self, tallies=[Tally(pl.col(CELL) * 2, terms)], event_parts={}, planned=False)
         native = not selection.by and self._suits_polars
         return Pass(
             selection=summed,
@@ -175,7 +177,8 @@ class CellSums:
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
         width = 2 * self._summing.cells
-        dense = count * width * len(self._terms) <= MOST_DENSE_VALUES
+        most_values = FEW_DENSE_VALUES if self._summing.sparse else MOST_DENSE_VALUES
+        dense = count * width * len(self._terms) <= most_values
         offsets: Array | int = 0
         start, end = 0, width
         if groups is not None:

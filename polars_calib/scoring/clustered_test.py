@@ -1,0 +1,85 @@
+"""The calibration test when only clusters are independent."""
+
+import numpy as np
+
+from polars_calib.arrays import Array, divide
+from polars_calib.scoring.calibration_test import CalibrationTest, calibration_test
+from polars_calib.scoring.clusters import ClusterSums
+from polars_calib.scoring.sampling import Sampling
+
+FREEDOM_FOR_SLOPE = 1.5  # fewer clusters cannot show how two scores vary together
+MIXED_ROWS_PRESUMED = 2  # so that a few pairs that agree by chance do not pass for repetition
+
+
+@np.errstate(all="ignore")
+def clustered_test(split: ClusterSums, sampling: Sampling) -> CalibrationTest:
+    """The more cautious of two tests.
+
+    The sandwich holds for any dependence within clusters, but is far too small if the rare upsets happen to be absent.
+    The variance that the forecasts claim knows of those upsets.
+    """
+    observed = _sandwich_test(split)
+    claimed = calibration_test(split.sums, sampling, repeats=_repeats(split))
+    uncertain = split.sums.total("level_variance") > 0
+    cautious = np.where(uncertain & (observed.p_value > claimed.p_value), observed, claimed)
+    return CalibrationTest(*np.where(split.of_forecasters.count > 1, cautious, np.nan))
+
+
+def _sandwich_test(split: ClusterSums) -> CalibrationTest:
+    """Hotelling's test that the clusters' two scores have a mean of 0."""
+    from scipy.special import fdtrc
+
+    clusters, sums = split.of_forecasters, split.sums
+    surplus = sums.total("event_weight") - sums.total("forecast_sum")
+    of_level = clusters.residuals(split["event_weight"] - split["forecast_sum"])
+    of_slope = clusters.residuals(split["slope_score"])
+    variance = clusters.total(of_level**2)
+    level_varies = variance > 1e-18 * clusters.total(clusters.unit_weight**2)  # not if both sides of a game are listed
+    level = np.where(level_varies, surplus / np.sqrt(variance), 0)
+
+    centre = np.where(level_varies, clusters.total(of_level * of_slope) / variance, 0)
+    slope_variance = clusters.total((of_slope - centre[clusters.owner] * of_level) ** 2)
+    slope_varies = slope_variance > 1e-9 * (clusters.total(of_slope**2) + variance)
+    slope_varies &= ~level_varies | (clusters.freedom > FREEDOM_FOR_SLOPE)
+    slope = np.where(slope_varies, (sums.total("slope_score") - centre * surplus) / np.sqrt(slope_variance), 0)
+
+    scores = level_varies * 1.0 + slope_varies
+    freedom = clusters.freedom - scores + 1
+    statistic = (level**2 + slope**2) * freedom / (scores * clusters.freedom)
+    return CalibrationTest(level, slope, fdtrc(scores, freedom, statistic))
+
+
+def _repeats(split: ClusterSums) -> Array:
+    """The factor on the claimed variance: 1 if outcomes mix within clusters, and most if they are only repeated."""
+    clusters = split.of_forecasters
+    mixing = np.minimum(_mixing_in_clusters(split), _mixing_in_cells(split))
+    repetition = np.clip(1 - 2 * mixing, 0, 1)
+    deviation = np.sqrt(split["weight"] * _spread(split["forecast_sum"], split["weight"]))
+    if_repeated = divide(clusters.total(clusters.by_unit(deviation) ** 2), split.sums.total("level_variance"), 1)
+    return 1 + repetition * np.maximum(if_repeated - 1, 0)
+
+
+def _spread(part: Array, whole: Array) -> Array:
+    """The sum of squares of outcomes about their mean, if this part of the weight are events."""
+    return np.maximum(part * (1 - part / whole), 0)
+
+
+def _mixing_in_clusters(split: ClusterSums) -> Array:
+    """How much outcomes vary within clusters: about 1 for independent rows, and 0 if each cluster has one outcome."""
+    clusters, sums = split.of_forecasters, split.sums
+    within = clusters.total(_spread(clusters.by_unit(split["event_weight"]), clusters.unit_weight))
+    as_forecast = clusters.total(_spread(clusters.by_unit(split["forecast_sum"]), clusters.unit_weight))
+    as_observed = _spread(sums.total("event_weight"), sums.weight)
+    return divide(within, np.minimum(as_forecast, as_observed), 0)
+
+
+def _mixing_in_cells(split: ClusterSums) -> Array:
+    """The same among a cluster's rows in one bucket. A race's winner and loser mix in the cluster, but not there."""
+    sums, weight = split.sums, split["weight"]
+    pairs = np.maximum(1 - split["w2"] / weight**2, 0)  # a cell of one row cannot mix
+    events_at_bucket_rate = weight * (sums["event_weight"] / sums["weight"])[split.bucket]
+    within = split.total(_spread(split["event_weight"], weight))
+    as_forecast = split.total(pairs * _spread(split["forecast_sum"], weight))
+    as_observed = split.total(pairs * _spread(events_at_bucket_rate, weight))
+    presumed = MIXED_ROWS_PRESUMED * sums.weight / sums.size
+    return (within + presumed) / (np.minimum(as_forecast, as_observed) + presumed)
