@@ -191,10 +191,13 @@ class Calib(Generic[FrameT]):
         )
         return bucket_table(scoring, source)
 
-    def rollup(self, *, by: IntoColumns | None = None) -> FrameT:
-        """From concatenated `buckets` tables, the `score` of their rows. Tables that don't line up are an error."""
+    def rollup(self, *, by: IntoColumns | None = None, confidence: float | None = None) -> FrameT:
+        """From concatenated `buckets` tables, the `score` of their rows. Tables that don't line up are an error.
+
+        `confidence` adds `score`'s intervals and test. The tables must have been made with it, at any level.
+        """
         source = self._source
-        return rollup(source, find_keys(source.schema, by))
+        return rollup(source, find_keys(source.schema, by), confidence)
 
     def compare(
         self,

@@ -20,6 +20,11 @@ from polars_calib.frames import select
 SUMS_FOR_ROLLUP = ["weight", "event_weight", "forecast_sum", "brier_sum", "log_loss_sum", "n_missing", "group_n"]
 
 
+def _moments(columns: Sequence[str], keys: Sequence[str]) -> list[str]:
+    """The further sums that a bucket table keeps for intervals."""
+    return [name for name in columns if name.startswith("moment_") and name not in keys]
+
+
 def _deliver(
     result: pl.DataFrame | pl.LazyFrame, output: str | None, *, labels: list[str], unprinted: Sequence[str] = ()
 ) -> pl.DataFrame:
@@ -79,15 +84,22 @@ def buckets(output: str | None, **given: Any) -> None:
     with terminal.progress():
         result = Calib(data).buckets(**arguments)
     labels = [*given["by"], "forecast", "lower", "upper"]
-    _deliver(result, output, labels=labels, unprinted=[*SUMS_FOR_ROLLUP, "layout"])
+    moments = _moments(result.collect_schema().names(), given["by"])
+    _deliver(result, output, labels=labels, unprinted=[*SUMS_FOR_ROLLUP, "layout", *moments])
 
 
 @click.command(cls=Command)
 @options.source
 @options.by
+@click.option("--confidence", type=options.LEVEL, help="Add intervals. The tables need to be made with it too.")
 @options.output
 def rollup(
-    source: str, scheduler: str | None, where: Condition | None, by: tuple[str, ...], output: str | None
+    source: str,
+    scheduler: str | None,
+    where: Condition | None,
+    by: tuple[str, ...],
+    confidence: float | None,
+    output: str | None,
 ) -> None:
     """Score stored bucket tables as if they were their rows.
 
@@ -96,9 +108,10 @@ def rollup(
       polars-calib rollup 'day*.parquet' --by season
     """
     rows = Input(source=source, scheduler=scheduler, where=where)
-    data = rows.scan(numbers=["lower", "upper", "n", "events", *SUMS_FOR_ROLLUP], keys=dict.fromkeys(by))
+    moments = _moments(rows.columns, by) if confidence else []
+    data = rows.scan(numbers=["lower", "upper", "n", "events", *SUMS_FOR_ROLLUP, *moments], keys=dict.fromkeys(by))
     with terminal.progress():
-        result = Calib(data).rollup(by=by)
+        result = Calib(data).rollup(by=by, confidence=confidence)
     _deliver(result, output, labels=[*by, "forecast"])
 
 

@@ -23,6 +23,7 @@ from polars_calib.streaming.sources import Source
 FORMAT = 1
 STORED_SUMS = ["weight", "event_weight", "forecast_sum"]
 LOSS_SUMS = {"brier": "brier_sum", "log": "log_loss_sum"}  # named by rule, so that a lazy rollup knows its columns
+MOMENT = "moment_"  # starts the names of the further sums that `confidence=` stores
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def _columns(scoring: Scoring) -> list[str]:
     columns = ["forecast", "lower", "upper", "n", "events", "mean_forecast", "observed", *INDICES]
     if scoring.confidence is not None:
         columns += ["observed_lower", "observed_upper"]
-    return [*columns, *STORED_SUMS, LOSS_SUMS[scoring.rule], "n_missing", "group_n", "layout"]
+    columns += [*STORED_SUMS, LOSS_SUMS[scoring.rule], "n_missing", "group_n", "layout"]
+    return [*columns, *(MOMENT + name for name in scoring.counting.terms.moments)]
 
 
 def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
@@ -65,6 +67,7 @@ def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) ->
         pl.col(COUNTS).cast(pl.Int64),
         pl.when(pl.col("weight") > 0).then(pl.col("mean_forecast", "observed")),
         pl.col("loss_sum").alias(LOSS_SUMS[scoring.rule]),
+        pl.col(scoring.counting.terms.moments).name.prefix(MOMENT),
         layout=_layout(scoring),
     )
     if isinstance(scoring.scheme, OrderedScheme):

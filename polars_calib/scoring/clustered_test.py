@@ -77,9 +77,11 @@ def _mixing_in_cells(split: ClusterSums) -> Array:
     """The same among a cluster's rows in one bucket. A race's winner and loser mix in the cluster, but not there."""
     sums, weight = split.sums, split["weight"]
     pairs = np.maximum(1 - split["w2"] / weight**2, 0)  # a cell of one row cannot mix
-    events_at_bucket_rate = weight * (sums["event_weight"] / sums["weight"])[split.bucket]
     within = split.total(_spread(split["event_weight"], weight))
     as_forecast = split.total(pairs * _spread(split["forecast_sum"], weight))
-    as_observed = split.total(pairs * _spread(events_at_bucket_rate, weight))
+    # Forecasts of ten times too many events expect ten times too much mixing.
+    observed = _spread(sums.total("event_weight"), sums.weight)
+    expected = _spread(sums.total("forecast_sum"), sums.weight)
+    as_observed = as_forecast * divide(observed, expected, 1)
     presumed = MIXED_ROWS_PRESUMED * sums.weight / sums.size
     return (within + presumed) / (np.minimum(as_forecast, as_observed) + presumed)

@@ -40,7 +40,8 @@ class Clusters:
         self.count = np.bincount(self.owner, minlength=estimates)
         self._share = self.unit_weight / self.weight[self.owner]
         self.size = 1 / self.total(self._share**2)  # how many equal clusters would tell as much (Kish)
-        self.freedom = np.where(self.count > 1, np.maximum(self.size - 1, 1), np.nan)
+        carrying = 1 / self.size**2 / self.total(self._share**4)  # how many carry the variance (Satterthwaite)
+        self.freedom = np.where(self.count > 1, np.maximum(carrying - 1, 1), np.nan)
 
     def by_unit(self, of_cells: Array) -> Array:
         return sum_by(self.unit, of_cells, len(self.owner))

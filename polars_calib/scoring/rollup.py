@@ -4,37 +4,47 @@ import json
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, collect
 from polars_calib.inputs.columns import Column, find_column, find_numbers
+from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import describe
-from polars_calib.scoring.bucket_table import FORMAT, LOSS_SUMS, STORED_SUMS, Layout
+from polars_calib.scoring.bucket_table import FORMAT, LOSS_SUMS, MOMENT, STORED_SUMS, Layout
 from polars_calib.scoring.decomposition import Decomposition, score_columns
-from polars_calib.scoring.losses import loss_named
+from polars_calib.scoring.losses import Brier, loss_named
 from polars_calib.scoring.schemes import Exact, FixedScheme, Graded, Scheme, scheme_written_as
-from polars_calib.scoring.scores import named_scores, result_schema
+from polars_calib.scoring.scores import named_scores, result_schema, scores_with_intervals
+from polars_calib.scoring.terms import Terms
+from polars_calib.scoring.uncertainty import uncertainty_columns
 from polars_calib.streaming.passes import GROUP, Grouped, Selection, with_keys
 from polars_calib.streaming.sources import Source
 from polars_calib.text import listing
 
 _SUMS = ["n", "events", *STORED_SUMS, "loss_sum", "n_missing"]
+_STORE_AGAIN = "Make them again with `confidence` (0.1.0 did not store these sums), or roll them up without it."
 
 
-def rollup(source: Source, by: list[Column]) -> Any:
+def rollup(source: Source, by: list[Column], confidence: float | None) -> Any:
     rule = _rule_of(source.schema)
     stored_names = {name: name for name in ["lower", "upper", "group_n", *_SUMS]} | {"loss_sum": LOSS_SUMS[rule]}
+    results = ["forecast", *score_columns(loss_named(rule))]
+    if confidence is not None:
+        require_confidence(confidence)
+        stored_names |= _stored_moments(source.schema)
+        results += uncertainty_columns(loss_named(rule))
     numbers = find_numbers(source.schema, stored_names.values(), "bucket table")
     columns = {name: column.floats for name, column in zip(stored_names, numbers, strict=True)}
     for name in ("forecast", "layout"):
         columns[name] = find_column(source.schema, name, "bucket table").values.cast(pl.String)
-    schema = result_schema(by, ["forecast", *score_columns(loss_named(rule))])
+    schema = result_schema(by, results)
 
     def finish(stored: Grouped[pl.DataFrame]) -> pl.DataFrame:
         if stored.result.is_empty():
             return pl.DataFrame(schema=dict(schema))
-        return with_keys(stored.keys, pl.concat(_scores(part, rule) for part in _by_model(stored)))
+        return with_keys(stored.keys, pl.concat(_scores(part, rule, confidence) for part in _by_model(stored)))
 
     return source.summary_of_rows(Selection(by=by, inputs=[], rules=[], columns=columns), finish, schema)
 
@@ -46,6 +56,30 @@ def _rule_of(schema: Schema) -> str:
     if not rules or not {"layout", "forecast"} <= set(schema):
         raise InputError("`rollup` takes tables made by `buckets`, with all their columns.")
     return rules[0]
+
+
+def _stored_moments(schema: Schema) -> dict[str, str]:
+    """From the name of each further sum that the tables have to its column."""
+    fullest = Terms(loss=Brier(), weighted=True, confidence=True, bundled=True)
+    found = {name: MOMENT + name for name in fullest.moments if MOMENT + name in schema}
+    if not found:
+        raise InputError(f"These bucket tables lack the sums for intervals. {_STORE_AGAIN}")
+    return found
+
+
+def _needed_moments(layout: Layout, table: pl.DataFrame) -> list[str]:
+    """The further sums that every row must have. Weighted tables of `trials` have more than others."""
+    bundled = "mate_products" in table.schema and table["mate_products"].is_not_null().any()
+    needed = Terms(loss=Brier(), weighted=layout.weighted, confidence=True, bundled=bundled).moments
+    if not set(needed) <= set(table.columns) or table["level_variance"].has_nulls():
+        raise InputError(f"Some of these bucket tables lack the sums for intervals. {_STORE_AGAIN}")
+    if bundled and table["mate_products"].has_nulls():
+        raise InputError(
+            "These weighted bucket tables do not line up for intervals: only some were made with `trials`."
+        )
+    if any(table[name].has_nulls() for name in needed):
+        raise InputError(f"A bucket table is damaged: some of its `{MOMENT}` columns have gaps.")
+    return needed
 
 
 def _by_model(stored: Grouped[pl.DataFrame]) -> list[Grouped[pl.DataFrame]]:
@@ -60,7 +94,7 @@ def _by_model(stored: Grouped[pl.DataFrame]) -> list[Grouped[pl.DataFrame]]:
     return [stored._replace(result=stored.result.filter(pl.col("layout").is_in(texts))) for texts in models.values()]
 
 
-def _scores(stored: Grouped[pl.DataFrame], rule: str) -> pl.DataFrame:
+def _scores(stored: Grouped[pl.DataFrame], rule: str, confidence: float | None) -> pl.DataFrame:
     table = stored.result
     layouts = _read_layouts(table["layout"].unique(maintain_order=True).to_list())
     layout = _common_layout(layouts)
@@ -74,11 +108,24 @@ def _scores(stored: Grouped[pl.DataFrame], rule: str) -> pl.DataFrame:
     if layout.classes:
         _require_all_classes(names, table)
 
-    cells = table.lazy().group_by(GROUP, "forecaster", bucket=_bucket(scheme, layouts)).agg(pl.col(_SUMS).sum())
+    sums = _SUMS if confidence is None else [*_SUMS, *_needed_moments(layout, table)]
+    cells = table.lazy().group_by(GROUP, "forecaster", bucket=_bucket(scheme, layouts)).agg(pl.col(sums).sum())
     classes = len(layout.classes or [])
     loss = loss_named(rule, joint=bool(classes))
     decomposition = Decomposition(loss=loss, recalibrates=scheme.recalibrates, classes=classes)
-    return collect(named_scores(decomposition, decomposition.buckets(cells), names), table.height)
+    if confidence is None:
+        return collect(named_scores(decomposition, decomposition.buckets(cells), names), table.height)
+
+    # Intervals are worked out for each forecaster in each group, though the tables may lack some.
+    groups = stored.keys.height
+    group, place = np.divmod(np.arange(groups * len(names)), len(names))
+    everyone = pl.LazyFrame({GROUP: group, "forecaster": place})
+    cells = pl.concat([cells, everyone], how="diagonal").with_columns(pl.col(sums).fill_null(0.0))
+    scores = scores_with_intervals(
+        decomposition, cells, names, scheme=scheme, confidence=confidence, groups=groups, rows=table.height
+    )
+    stored_places = table[GROUP] if classes else table[GROUP] * len(names) + table["forecaster"]
+    return scores[stored_places.unique().sort()]
 
 
 def _bucket(scheme: Scheme, layouts: dict[str, Layout]) -> pl.Expr:

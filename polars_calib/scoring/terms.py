@@ -1,6 +1,6 @@
 """The sums that scoring needs from each bucket. Everything else is arithmetic on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import polars as pl
@@ -66,6 +66,19 @@ class Terms:
         if self.bundled:
             terms |= _for_bundles(rows, terms["level_squares"])
         return terms
+
+    @property
+    def moments(self) -> list[str]:
+        """The names of the sums that only intervals and tests need."""
+        plain = replace(self, confidence=False, bundled=False)._sums
+        return [name for name in self._sums if name not in plain]
+
+    @property
+    def _sums(self) -> list[str]:
+        """All that the cells have, whether added up or implied."""
+        value = pl.lit(0.0)
+        rows = Observations(value, value, weight=value if self.weighted else None, copies=value, mates=value)
+        return list(dict.fromkeys([*self.of(rows), *self.event_parts.values(), *self.implied]))
 
     def _finite_without_mass(self, loss: Values, mass: Values | None) -> Values:
         """A row without mass adds 0, not 0 times infinity."""

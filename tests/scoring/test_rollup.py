@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -70,3 +71,72 @@ def test_graded_tables_pool_with_coarser_ones_in_the_groups_that_have_both(call,
     assert_frame_equal(call(pl.concat(tables[::order]), "rollup", by="g"), pl.concat([coarse[0], fine[1:]]))
     with pytest.raises(calib.InputError, match="do not line up"):
         call(pl.concat([tables[1], old.calib.buckets("q", "y", by="g", buckets=calib.Nearest(0.1))]), "rollup")
+
+
+def through_csv(table):
+    return pl.read_csv(io.StringIO(table.write_csv()), infer_schema_length=None)
+
+
+def through_parquet(table):
+    file = io.BytesIO()
+    table.write_parquet(file)
+    return pl.read_parquet(file.getvalue())
+
+
+@pytest.mark.parametrize("store", [through_csv, through_parquet])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"buckets": calib.Exact()},
+        {"rule": "log", "weight": "w"},
+        {"weight": "sampled"},
+        {"trials": "trials"},
+        {"trials": "trials", "weight": "sampled", "rule": "log"},
+    ],
+    ids=str,
+)
+def test_stored_days_keep_their_intervals(call, games, options, store):
+    games = games.with_columns(pl.col("y").cast(pl.Int64), trials=1 + pl.int_range(pl.len()) % 3)
+    games = games.with_columns(pl.when(pl.col("g") != "a").then("q"), sampled=10.0 - 9 * pl.col("y"))
+    days = [day.calib.buckets(["p", "q"], "y", by="g", confidence=0.5, **options) for day in games.iter_slices(1000)]
+    for by in ("g", None):
+        expected = games.calib.score(["p", "q"], "y", by=by, confidence=0.9, **options)
+        assert_frame_equal(call(store(pl.concat(days)), "rollup", by=by, confidence=0.9), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"per_class": True}, {"top_label": True}, {"rule": "log", "weight": "turnout"}]
+)
+def test_multiclass_tables_keep_their_intervals(call, voters, options):
+    classes = {name: name for name in ["white", "black", "other"]}
+    stored = through_csv(voters.calib.buckets(classes, "race", by="age", confidence=0.9, **options))
+    expected = voters.calib.score(classes, "race", confidence=0.9, **options)
+    assert_frame_equal(call(stored, "rollup", confidence=0.9).drop("ece"), expected.drop("ece"))
+
+
+def test_a_forecaster_may_be_absent_from_a_group(call, games):
+    parts = [(games.filter(g="a"), "p"), (games.filter(g="b"), ["p", "q"])]
+    stored = pl.concat(rows.calib.buckets(names, "y", by="g", confidence=0.9) for rows, names in parts)
+    expected = pl.concat(rows.calib.score(names, "y", by="g", confidence=0.9) for rows, names in parts)
+    assert_frame_equal(call(stored, "rollup", by="g", confidence=0.9), expected)
+
+
+def test_tables_without_the_further_sums_roll_up_but_give_no_intervals(call, games):
+    new = games.calib.buckets("p", "y", confidence=0.9)
+    plain = games.calib.buckets("p", "y")
+    as_released = new.drop(pl.selectors.starts_with("moment_"))
+    assert plain.equals(as_released.drop("observed_lower", "observed_upper"))
+    for old in (plain, as_released):
+        mixed = pl.concat([old, new], how="diagonal")
+        assert_frame_equal(call(mixed, "rollup"), pl.concat([games, games]).calib.score("p", "y"))
+        for table in (old, mixed):
+            with pytest.raises(calib.InputError, match="lack the sums for intervals"):
+                call(table, "rollup", confidence=0.9)
+
+
+def test_the_release_gives_no_intervals(call):
+    stored = pl.read_parquet(Path(__file__).parents[1] / "stored" / "buckets_format_1.parquet")
+    assert call(stored, "rollup").height
+    with pytest.raises(calib.InputError, match="lack the sums for intervals"):
+        call(stored, "rollup", confidence=0.9)

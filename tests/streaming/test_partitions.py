@@ -51,6 +51,8 @@ def parts(folder, client):
         lambda c: c.score({name: name for name in SHARES}, "race", buckets=calib.Quantile(5), confidence=0.9),
         lambda c: c.buckets("turnout", "race", positive="black", by="age", buckets=calib.Isotonic()),
         lambda c: c.compare("turnout", "voted", baseline="white", cluster="county"),
+        lambda c: c.score("turnout", "voted", by="age", cluster="county", confidence=0.9),
+        lambda c: c.score("turnout", "voted", cluster="county", buckets=calib.Exact(), confidence=0.9),
         lambda c: c.rank_flips("turnout", "white", by="age"),
         lambda c: c.fit_rake(SHARES, by="county").table,
         lambda c: c.fit_recalibration("turnout", "voted", method="beta", by="age").table,
