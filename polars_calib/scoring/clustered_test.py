@@ -4,7 +4,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, divide
 from polars_calib.scoring.calibration_test import CalibrationTest, calibration_test
-from polars_calib.scoring.clusters import ClusterSums
+from polars_calib.scoring.clusters import Clusters, ClusterSums
 from polars_calib.scoring.sampling import Sampling
 
 FREEDOM_FOR_SLOPE = 1.5  # fewer clusters cannot show how two scores vary together
@@ -35,18 +35,32 @@ def _sandwich_test(split: ClusterSums) -> CalibrationTest:
     of_slope = clusters.residuals(split["slope_score"])
     variance = clusters.total(of_level**2)
     level_varies = variance > 1e-18 * clusters.total(clusters.unit_weight**2)  # not if both sides of a game are listed
-    level = np.where(level_varies, surplus / np.sqrt(variance), 0)
+    level = np.where(level_varies, _studentised(clusters, surplus, of_level), 0)
 
     centre = np.where(level_varies, clusters.total(of_level * of_slope) / variance, 0)
-    slope_variance = clusters.total((of_slope - centre[clusters.owner] * of_level) ** 2)
+    beyond_level = of_slope - centre[clusters.owner] * of_level
+    slope_variance = clusters.total(beyond_level**2)
     slope_varies = slope_variance > 1e-9 * (clusters.total(of_slope**2) + variance)
     slope_varies &= ~level_varies | (clusters.freedom > FREEDOM_FOR_SLOPE)
-    slope = np.where(slope_varies, (sums.total("slope_score") - centre * surplus) / np.sqrt(slope_variance), 0)
+    slope_score = sums.total("slope_score") - centre * surplus
+    slope = np.where(slope_varies, _studentised(clusters, slope_score, beyond_level), 0)
 
     scores = level_varies * 1.0 + slope_varies
     freedom = clusters.freedom - scores + 1
     statistic = (level**2 + slope**2) * freedom / (scores * clusters.freedom)
     return CalibrationTest(level, slope, fdtrc(scores, freedom, statistic))
+
+
+def _studentised(clusters: Clusters, total: Array, residuals: Array) -> Array:
+    """A total in standard errors, drawn toward 0 by Hall's transformation if the clusters are skewed the other way.
+
+    A sample that lacks its share of the long tail has both a mean that is off and a variance that is too small.
+    """
+    error = np.sqrt(clusters.total(residuals**2))
+    skew = clusters.total((residuals / error[clusters.owner]) ** 3)
+    t = total / error
+    unskewed = t + skew * t**2 / 3 + skew**2 * t**3 / 27 + skew / 6
+    return np.clip(unskewed, np.minimum(t, 0), np.maximum(t, 0))
 
 
 def _repeats(split: ClusterSums) -> Array:

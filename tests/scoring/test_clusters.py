@@ -41,11 +41,17 @@ def evidence_of(rows, by=None, scheme=calib.Graded()):
     return Evidence(Eager(rows), scoring, merge_buckets=True)
 
 
-def test_the_test_is_hotellings(call, rows):
+def test_the_test_is_hotellings_with_an_allowance_for_skew(call, rows):
     p, y = rows["p"].to_numpy(), rows["y"].to_numpy()
     scores = np.stack([y - p, (y - p) * logit(p)]).reshape(2, 40, 60).sum(axis=2)
     mean = scores.mean(axis=1)
-    statistic = 40 * mean @ np.linalg.solve(np.cov(scores), mean)
+    level, slope = scores
+    parts = [level, slope - np.polyfit(level, slope, 1)[0] * level]
+    t = np.array([stats.ttest_1samp(part, 0).statistic for part in parts])
+    assert t @ t == approx(40 * mean @ np.linalg.solve(np.cov(scores), mean))
+    skew = stats.skew(parts, axis=1) / 40**0.5
+    unskewed = ((1 + skew * t / 3) ** 3 - 1) / skew + skew / 6
+    statistic = np.minimum(t**2, unskewed**2).sum()
     found = call(rows, "score", "p", "y", **CLUSTERED)
     assert found["calibration_p_value"].item() == approx(stats.f.sf(statistic * 38 / (2 * 39), 2, 38))
 
