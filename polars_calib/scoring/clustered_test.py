@@ -7,7 +7,6 @@ from polars_calib.scoring.calibration_test import CalibrationTest, calibration_t
 from polars_calib.scoring.clusters import Clusters, ClusterSums
 from polars_calib.scoring.sampling import Sampling
 
-FREEDOM_FOR_SLOPE = 1.5  # fewer clusters cannot show how two scores vary together
 MIXED_ROWS_PRESUMED = 2  # so that a few pairs that agree by chance do not pass for repetition
 
 
@@ -26,8 +25,11 @@ def clustered_test(split: ClusterSums, sampling: Sampling) -> CalibrationTest:
 
 
 def _sandwich_test(split: ClusterSums) -> CalibrationTest:
-    """Hotelling's test that the clusters' two scores have a mean of 0."""
-    from scipy.special import fdtrc
+    """A t test of each of the clusters' two scores, with Bonferroni's bound.
+
+    Hotelling's joint test would lean on their correlation, and raise twice its level of false alarms with ten clusters.
+    """
+    from scipy.special import stdtr
 
     clusters, sums = split.of_forecasters, split.sums
     surplus = sums.total("event_weight") - sums.total("forecast_sum")
@@ -37,18 +39,16 @@ def _sandwich_test(split: ClusterSums) -> CalibrationTest:
     level_varies = variance > 1e-18 * clusters.total(clusters.unit_weight**2)  # not if both sides of a game are listed
     level = np.where(level_varies, _studentised(clusters, surplus, of_level), 0)
 
-    centre = np.where(level_varies, clusters.total(of_level * of_slope) / variance, 0)
+    centre = divide(sums.total("level_slope_covariance"), sums.total("level_variance"), 0)
     beyond_level = of_slope - centre[clusters.owner] * of_level
     slope_variance = clusters.total(beyond_level**2)
     slope_varies = slope_variance > 1e-9 * (clusters.total(of_slope**2) + variance)
-    slope_varies &= ~level_varies | (clusters.freedom > FREEDOM_FOR_SLOPE)
     slope_score = sums.total("slope_score") - centre * surplus
     slope = np.where(slope_varies, _studentised(clusters, slope_score, beyond_level), 0)
 
-    scores = level_varies * 1.0 + slope_varies
-    freedom = clusters.freedom - scores + 1
-    statistic = (level**2 + slope**2) * freedom / (scores * clusters.freedom)
-    return CalibrationTest(level, slope, fdtrc(scores, freedom, statistic))
+    tests = level_varies * 1 + slope_varies  # with none, this gives 0 and leaves it to the claimed variance
+    least = 2 * stdtr(clusters.freedom, -np.maximum(np.abs(level), np.abs(slope)))
+    return CalibrationTest(level, slope, np.minimum(tests * least, 1))
 
 
 def _studentised(clusters: Clusters, total: Array, residuals: Array) -> Array:

@@ -56,6 +56,7 @@ DESIGNS = [
     (repeated, unequal, 100),
     (shared_shock, equal, 5),
     (shared_shock, equal, 100),
+    (shared_shock, blocks, 10),
     (shared_shock, blocks, 25),
     (shared_shock, unequal, 15),
     (shared_shock, unequal, 100),

@@ -41,19 +41,17 @@ def evidence_of(rows, by=None, scheme=calib.Graded()):
     return Evidence(Eager(rows), scoring, merge_buckets=True)
 
 
-def test_the_test_is_hotellings_with_an_allowance_for_skew(call, rows):
+def test_the_test_is_two_t_tests_with_an_allowance_for_skew(call, rows):
+    rows = rows.with_columns(pl.col("p") * 0.9)
     p, y = rows["p"].to_numpy(), rows["y"].to_numpy()
-    scores = np.stack([y - p, (y - p) * logit(p)]).reshape(2, 40, 60).sum(axis=2)
-    mean = scores.mean(axis=1)
-    level, slope = scores
-    parts = [level, slope - np.polyfit(level, slope, 1)[0] * level]
-    t = np.array([stats.ttest_1samp(part, 0).statistic for part in parts])
-    assert t @ t == approx(40 * mean @ np.linalg.solve(np.cov(scores), mean))
-    skew = stats.skew(parts, axis=1) / 40**0.5
+    centred = logit(p) - np.average(logit(p), weights=p * (1 - p))
+    scores = np.stack([y - p, (y - p) * centred]).reshape(2, 40, 60).sum(axis=2)
+    t = stats.ttest_1samp(scores, 0, axis=1).statistic
+    skew = stats.skew(scores, axis=1) / 40**0.5
     unskewed = ((1 + skew * t / 3) ** 3 - 1) / skew + skew / 6
-    statistic = np.minimum(t**2, unskewed**2).sum()
+    largest = np.minimum(np.abs(t), np.abs(unskewed)).max()
     found = call(rows, "score", "p", "y", **CLUSTERED)
-    assert found["calibration_p_value"].item() == approx(stats.f.sf(statistic * 38 / (2 * 39), 2, 38))
+    assert found["calibration_p_value"].item() == approx(4 * stats.t.sf(largest, 39))
 
 
 @pytest.mark.parametrize("rule, column", [("brier", "brier"), ("log", "log_loss")])
@@ -130,14 +128,14 @@ def test_multiclass_rows_of_their_own_are_nearly_independent_rows(call, voters, 
     assert_frame_equal(found[columns], expected[columns], rel_tol=0.002)
 
 
-def test_one_cluster_gives_no_intervals_and_two_test_only_the_level(call, rows):
+def test_one_cluster_gives_no_intervals_and_two_give_one_degree_of_freedom(call, rows):
     plain = rows.calib.score("p", "y").columns
     for few in (rows.filter(c=0), rows.clear(), rows.with_columns(y=pl.lit(None, pl.Boolean))):
         assert set(call(few, "score", "p", "y", **CLUSTERED).drop(plain).row(0)) == {None}
     two = call(rows.filter(pl.col("c") < 2), "score", "p", "y", **CLUSTERED)
     surplus = rows.head(120).select(pl.col("y") - pl.col("p")).to_numpy().reshape(2, 60).sum(axis=1)
     assert two["calibration_lower"].item() == 0
-    assert two["calibration_p_value"].item() == approx(stats.ttest_1samp(surplus, 0).pvalue)
+    assert two["calibration_p_value"].item() == approx(2 * stats.ttest_1samp(surplus, 0).pvalue)
     assert call(rows, "score", "p", "y", by="c", **CLUSTERED)["brier_lower"].is_null().all()
 
 
