@@ -95,6 +95,7 @@ def test_estimates_stay_and_groups_and_forecasters_are_scored_apart(call, rows, 
 
 @pytest.mark.parametrize("options", [{}, {"weight": "w"}])
 def test_trials_are_their_rows(call, rows, options):
+    rows = rows.with_columns(w=1 + pl.col("p"))  # weights that go with the outcome would make bundles of the trials
     counts = rows.group_by("c", "p", "w").agg(pl.col("y").sum(), trials=pl.len())
     found = call(counts, "score", "p", "y", trials="trials", **options, **CLUSTERED)
     assert_frame_equal(found, rows.calib.score("p", "y", **options, **CLUSTERED))

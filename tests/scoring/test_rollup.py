@@ -126,7 +126,7 @@ def test_tables_without_the_further_sums_roll_up_but_give_no_intervals(call, gam
     new = games.calib.buckets("p", "y", confidence=0.9)
     plain = games.calib.buckets("p", "y")
     as_released = new.drop(pl.selectors.starts_with("moment_"))
-    assert plain.equals(as_released.drop("observed_lower", "observed_upper"))
+    assert_frame_equal(plain, as_released.drop("observed_lower", "observed_upper"))
     for old in (plain, as_released):
         mixed = pl.concat([old, new], how="diagonal")
         assert_frame_equal(call(mixed, "rollup"), pl.concat([games, games]).calib.score("p", "y"))
