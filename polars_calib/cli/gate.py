@@ -34,6 +34,8 @@ def require_testable(limits: Mapping[str, float], measures: list[str], arguments
         return
     if isinstance(arguments.get("buckets"), Isotonic):
         raise click.UsageError("Isotonic buckets give no calibration_lower. Leave --buckets out.")
+    if arguments.get("cluster") and arguments["rule"] == "log":
+        raise click.UsageError("With --cluster, only the Brier score has a calibration_lower. Leave --rule out.")
     if isinstance(arguments["forecast"], Mapping) and not (arguments["per_class"] or arguments["top_label"]):
         raise click.UsageError("A summed multiclass score has no calibration_lower. Add --per-class or --top-label.")
 

@@ -70,3 +70,8 @@ def test_a_search_without_rows_does_not_pass(shell):
     assert "nothing was searched" in shell(
         "segments log.parquet --forecast p --outcome y --feature g --fail-off-by 2", 3
     )
+
+
+def test_a_clustered_log_loss_has_no_lower_end_to_gate_on(shell):
+    score = "score voters.parquet --forecast turnout --outcome voted --cluster county --rule log"
+    assert "Brier" in shell(f"{score} --fail-above calibration_lower=0.01", 2)
