@@ -9,6 +9,7 @@ from polars_calib.fit import Fit, read_fit
 from polars_calib.inputs.margins import Margin
 from polars_calib.inputs.vectors import Vector
 from polars_calib.namespace import Calib
+from polars_calib.reporting.document import Report
 from polars_calib.scoring.schemes import Edges, Exact, Graded, Isotonic, LogOdds, Nearest, Quantile, Uniform
 from polars_calib.streaming.partitions import Partitions
 
@@ -30,6 +31,7 @@ __all__ = [
     "Nearest",
     "Partitions",
     "Quantile",
+    "Report",
     "Uniform",
     "Vector",
     "read_fit",

@@ -31,9 +31,11 @@ from polars_calib.raking.rake import Rake
 from polars_calib.raking.unknown_shares import UnknownShares, prior_as_targets
 from polars_calib.recalibration.curves import applying_curves
 from polars_calib.recalibration.learning import fit_recalibration
+from polars_calib.reporting.document import Report
 from polars_calib.reporting.evidence import Evidence
+from polars_calib.reporting.periods import Calendar, Every
 from polars_calib.reporting.reliability import reliability_chart
-from polars_calib.reporting.report import write_report
+from polars_calib.reporting.report import build_report
 from polars_calib.scoring.bucket_table import bucket_table
 from polars_calib.scoring.comparison import Comparison, baseline_first
 from polars_calib.scoring.losses import loss_named
@@ -745,7 +747,7 @@ class Calib(Generic[FrameT]):
         forecast: Forecast,
         outcome: IntoColumn,
         *,
-        path: str | Path,
+        path: str | Path | None = None,
         by: IntoColumns | None = None,
         weight: IntoColumn | None = None,
         cluster: IntoColumns | None = None,
@@ -756,9 +758,24 @@ class Calib(Generic[FrameT]):
         per_class: bool = False,
         top_label: bool = False,
         confidence: float = 0.95,
+        time: IntoColumn | None = None,
+        every: Every | None = None,
+        features: IntoColumns | None = None,
         title: str = "Calibration report",
-    ) -> None:
-        """Write one HTML file that opens offline, with scores, diagrams and the worst segments."""
+    ) -> Report | None:
+        """One HTML page that opens offline, with the scores, the faults and the calls that would fix them.
+
+        Parameters
+        ----------
+        path
+            The file to write. Without one, the report is returned, and a notebook displays it.
+        time
+            Dates, datetimes or integer periods, to show each period and find where a change began.
+        every
+            The length of a period, such as "1d", "1w" or 7. By default there are up to 60 periods.
+        features
+            Columns to search for segments whose forecasts are off, as `segments` does.
+        """
         source = self._source
         scoring = Scoring(
             forecasts=Forecasts.find(
@@ -777,7 +794,13 @@ class Calib(Generic[FrameT]):
             per_class=per_class,
             confidence=confidence,
         )
-        write_report(Evidence(source, scoring, merge_buckets=buckets is None), path, title)
+        calendar = Calendar.find(source.schema, time, every)
+        searched = find_keys(source.schema, features, role="features")
+        report = build_report(source, scoring, calendar, searched, merge_buckets=buckets is None, title=title)
+        if path is None:
+            return report
+        report.save(path)
+        return None
 
     def sink_parquet(self, path: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
         """Write a Parquet file or folder that appears whole or not at all. If the job fails, an old one stays.

@@ -30,6 +30,9 @@ def load_forecasts(
 
     numbers = probabilities + [arguments[name] for name in _NUMBER_OPTIONS if name in arguments]
     keys: dict[str, pl.DataType | None] = dict.fromkeys([*arguments["by"], *arguments.get("cluster", [])])
+    keys |= dict.fromkeys(arguments.get("features", []))
+    if "time" in arguments:
+        keys[arguments["time"]] = None
     outcome = arguments["outcome"]
     labels = list(classes)
     if "positive" in arguments:

@@ -243,6 +243,11 @@ def rank_flips(source: str, scheduler: str | None, where: Condition | None, outp
 @click.option(
     "--output", "-o", "path", required=True, metavar="FILE", type=paths.WRITTEN, help="The HTML file to write."
 )
+@click.option("--time", metavar="COLUMN", help="Dates, times or integer periods, to show when a change began.")
+@click.option("--every", metavar="LENGTH", help="The length of a period, such as 1d, 1w or 7.")
+@click.option(
+    "--feature", "features", multiple=True, metavar="COLUMN", help="Search it for faults. Repeat for several."
+)
 @click.option("--title", help="The report's heading.")
 def report(**given: Any) -> None:
     """Write an HTML report that opens offline.

@@ -35,9 +35,10 @@ class Evidence:
         self.groups = self._count(scoring)
 
     def _count(self, scoring: Scoring) -> Cells:
-        counted = self._source.gather(scoring.counting.as_pass(self._source))
-        cells = scoring.counting.finish(self._source, counted).sort("lower", "upper")
-        return Grouped(scoring.counting.keys(counted), collect(cells, counted.result.height))
+        counting = replace(scoring.counting, also_top_label=scoring.joint)
+        counted = self._source.gather(counting.as_pass(self._source))
+        cells = counting.finish(self._source, counted).sort("lower", "upper")
+        return Grouped(counting.keys(counted), collect(cells, counted.result.height))
 
     @cached_property
     def overall(self) -> Cells:
@@ -52,7 +53,10 @@ class Evidence:
     @cached_property
     def rare(self) -> bool:
         """Whether the forecasts need log-odds axes to be seen."""
-        return isinstance(self.scoring.scheme, LogOdds) or _mostly_extreme(unsplit(self.groups))
+        if isinstance(self.scoring.scheme, LogOdds):
+            return True
+        # Most classes are unlikely in every row, but it is the likely ones that matter.
+        return self.scoring.forecasts.labels is None and _mostly_extreme(unsplit(self.groups))
 
     def scores(self, cells: Cells, confidence: float | None = None) -> pl.DataFrame:
         """The `score` table with group numbers for keys, at another level if one is given."""

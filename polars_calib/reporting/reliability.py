@@ -1,5 +1,6 @@
 """Reliability diagrams."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import floats
 from polars_calib.keys import labels, sort_order
 from polars_calib.reporting import style
+from polars_calib.reporting.classes import class_caption, class_of, has_classes, top_label_of, worst_classes
 from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.style import Spec, category, number
 from polars_calib.scoring.schemes import Graded
@@ -18,52 +20,94 @@ from polars_calib.streaming.passes import GROUP
 from polars_calib.text import printable
 
 MOST_PANELS = 24
+MOST_CLASSES = 5
 MOST_POINTS = 120
+MOST_TICKS = 5
+FARTHEST = 1e-9  # from 0 and 1, on log-odds axes
 BARS = 25
+ZOOMS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # among many classes, none may ever be likely
+
+
+Panels = dict[tuple[str, str], pl.DataFrame]  # buckets, by the panel's caption and the name in the legend
 
 
 def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:
+    by_class = has_classes(evidence.scoring) and not evidence.scoring.by
+    panels, titles = _class_panels(evidence) if by_class else _group_panels(evidence)
+    if log_odds is None:
+        log_odds = evidence.rare
+    spec = diagram(evidence, panels, log_odds, facets=by_class or bool(evidence.scoring.by))
+    if titles:
+        spec["title"] = ". ".join(titles)
+    return style.chart(spec)
+
+
+def _group_panels(evidence: Evidence) -> tuple[Panels, list[str]]:
     keys, cells = evidence.groups
     rows = sum_by(cells[GROUP].to_numpy(), floats(cells["n"]), keys.height)
     order = sort_order(keys)
     shown = order[np.sort(np.argsort(-rows[order], kind="stable")[:MOST_PANELS])]
+    lines = _lines(evidence)
     panels = {
         (label, name): buckets_of(evidence.groups, group, forecaster)
         for group, label in zip(shown, labels(keys[shown]), strict=True)
-        for forecaster, name in enumerate(evidence.scoring.forecasts.names)
+        for name, forecaster in lines.items()
     }
-    if log_odds is None:
-        log_odds = evidence.rare
-    spec = diagram(evidence, panels, log_odds, facets=bool(keys.width))
-    if len(shown) < len(order):
-        spec["title"] = f"The {len(shown)} largest of {len(order):,} groups"
-    return style.chart(spec)
+    titles = [f"The {len(shown)} largest of {len(order):,} groups"] if len(shown) < len(order) else []
+    if evidence.scoring.joint:
+        titles.append("Top label")
+    elif len(lines) < len(evidence.scoring.forecasts.names):
+        titles.append("The classes with the largest errors")
+    return panels, titles
+
+
+def _lines(evidence: Evidence) -> dict[str, int]:
+    """The forecasters to draw in each group's panel, by name."""
+    forecasts = evidence.scoring.forecasts
+    if evidence.scoring.joint:
+        return {name: top_label_of(forecasts, model) for model, name in enumerate(forecasts.model_names)}
+    names = forecasts.names
+    places: Sequence[int] = range(len(names))
+    if has_classes(evidence.scoring):
+        models = range(len(forecasts.models))
+        worst = worst_classes(forecasts, evidence.groups.result, max(MOST_CLASSES // len(models), 1))
+        places = [class_of(forecasts, model, label) for model in models for label in sorted(worst)]
+    return {names[place]: place for place in places}
+
+
+def _class_panels(evidence: Evidence) -> tuple[Panels, list[str]]:
+    """The top label and the worst classes, with a line for each model."""
+    forecasts, joint = evidence.scoring.forecasts, evidence.scoring.joint
+    worst = worst_classes(forecasts, evidence.groups.result, MOST_CLASSES if joint else MOST_PANELS)
+    panels: Panels = {}
+    for model, name in enumerate(forecasts.model_names):
+        places = {"Top label": top_label_of(forecasts, model)} if joint else {}
+        places |= {class_caption(forecasts, label): class_of(forecasts, model, label) for label in worst}
+        panels |= {(caption, name): buckets_of(evidence.groups, 0, place) for caption, place in places.items()}
+    classes = len(forecasts.models[0])
+    return panels, [f"The {len(worst)} worst of {classes:,} classes"] if len(worst) < classes else []
 
 
 def diagram(
-    evidence: Evidence,
-    panels: dict[tuple[str, str], pl.DataFrame],
-    log_odds: bool,
-    *,
-    facets: bool = False,
-    legend: bool = True,
+    evidence: Evidence, panels: Panels, log_odds: bool, *, facets: bool = False, colour: str | None = None
 ) -> Spec:
-    """Observed rates against forecasts, for buckets by group label and forecaster, above where the forecasts fall."""
+    """Observed rates against forecasts, above where the forecasts fall. With a `colour`, there is no legend."""
     panels = {key: buckets for key, buckets in panels.items() if buckets.height}
     if not panels:
         raise InputError("There is nothing to draw: no row has a forecast, an outcome and a weight above 0.")
     points = {key: _points(buckets, evidence) for key, buckets in panels.items()}
     # On log-odds axes, each bar should hold the same number of buckets.
     bar_width = np.log(2) if isinstance(evidence.scoring.scheme, Graded) else 0.5
-    axis = _Axis(pl.concat(points.values()), log_odds, bar_width)
+    axis = _Axis(pl.concat(points.values()), log_odds, bar_width, zoom=evidence.scoring.forecasts.labels is not None)
     marks = [
         frame.with_columns(group=pl.lit(group), forecaster=pl.lit(printable(name)))
         for (group, name), buckets in panels.items()
         for frame in (axis.place(points[group, name]), axis.bars(buckets))
     ]
-    colour = style.colour("forecaster", evidence.scoring.forecasts.names, legend=legend)
+    names = list(dict.fromkeys(name for _, name in panels))
+    colours = style.colour("forecaster", names) if colour is None else {"value": colour}
     size = 220 if facets else 280
-    panel = {"width": size, "height": size, "layer": _layers(axis, colour)}
+    panel = {"width": size, "height": size, "layer": _layers(axis, colours)}
     values = style.data(pl.concat(marks, how="diagonal"))
     if not facets:
         return {"data": values, **panel}
@@ -86,22 +130,30 @@ def _points(buckets: pl.DataFrame, evidence: Evidence) -> pl.DataFrame:
     if buckets.height <= most:
         return evidence.points(buckets)
     # Halfway between equal weight and equal width, so that the tails keep points of their own.
-    share = pl.col("weight").sqrt() / pl.col("weight").sqrt().sum()
+    size = pl.col("weight")
+    if evidence.scoring.forecasts.labels is not None:
+        # On plain axes, the many buckets of nearly certain forecasts are all one spot.
+        forecast = (pl.col("forecast_sum") / size).clip(FARTHEST, 1 - FARTHEST)
+        size = size * forecast * (1 - forecast)
+    share = size.sqrt() / size.sqrt().sum()
     return evidence.points(buckets, ((share.cum_sum() - share / 2) * most).floor())
 
 
 class _Axis:
     """The scale that both axes share: probabilities, or their log odds labelled as probabilities."""
 
-    def __init__(self, points: pl.DataFrame, log_odds: bool, bar_width: float) -> None:
+    def __init__(self, points: pl.DataFrame, log_odds: bool, bar_width: float, *, zoom: bool) -> None:
         self._log_odds = log_odds
         self._bar_width = bar_width
         self.ends = (0.0, 1.0)
         if log_odds:
             values = np.concatenate([points["forecast"], points["observed"]])
-            inner = np.clip(values[(values > 0) & (values < 1)], 1e-12, 1 - 1e-12)
+            inner = np.clip(values[(values > 0) & (values < 1)], FARTHEST, 1 - FARTHEST)
             odds = np.log(inner / (1 - inner)) if len(inner) else np.zeros(1)
             self.ends = (float(odds.min() - 0.8), float(odds.max() + 0.8))
+        elif zoom:
+            highest = points.select(pl.max_horizontal("forecast", "observed").max()).item()
+            self.ends = (0.0, min(end for end in ZOOMS if end >= 1.2 * highest or end == 1))
 
     def position(self, p: Array) -> Array:
         if self._log_odds:
@@ -128,7 +180,7 @@ class _Axis:
         return pl.DataFrame({"left": left, "right": right, "top": start + 0.14 * span * weight / weight.max()})
 
     def encoding(self, field: str, title: str) -> Spec:
-        axis: Spec = {"format": ".0%", "tickCount": 5}
+        axis: Spec = {"format": ".1~%", "tickCount": 5}
         if self._log_odds:
             axis = {
                 "values": self._ticks(),
@@ -147,7 +199,11 @@ class _Axis:
         small = np.array([step * 10.0**-power for power in range(1, 13) for step in steps])
         odds = np.log(small / (1 - small))
         ticks = np.unique(np.concatenate([odds, [0], -odds]))
-        return ticks[(ticks >= self.ends[0]) & (ticks <= self.ends[1])].tolist()
+        ticks = ticks[(ticks >= self.ends[0]) & (ticks <= self.ends[1])]
+        if span >= 7 and len(ticks) > MOST_TICKS:  # such labels are long; every so many are kept, counted from 50%
+            places = np.arange(len(ticks)) - np.abs(ticks).argmin()
+            ticks = ticks[places % math.ceil(len(ticks) / MOST_TICKS) == 0]
+        return ticks.tolist()
 
 
 def _layers(axis: _Axis, colour: Spec) -> list[Spec]:

@@ -1,174 +1,227 @@
-"""The HTML report."""
+"""Puts the report together, from three scans at most: the buckets, the ledger and the search."""
 
 import math
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
 from polars_calib.errors import InputError
-from polars_calib.keys import labels, sort_ranks
+from polars_calib.inputs.columns import Column, names_of
 from polars_calib.reporting import style
-from polars_calib.reporting.evidence import Cells, Evidence, buckets_of
-from polars_calib.reporting.reliability import diagram
+from polars_calib.reporting.classes import TOP_FORECASTS, has_classes, model_of
+from polars_calib.reporting.document import Report
+from polars_calib.reporting.evidence import Evidence
+from polars_calib.reporting.faults import Fault, change_fault, finding_fault, overall_fault, sized
+from polars_calib.reporting.figures import Figure, class_figures, overall_figure
+from polars_calib.reporting.fixes import Fixes
+from polars_calib.reporting.ledger import Ledger
+from polars_calib.reporting.page import render
+from polars_calib.reporting.periods import Calendar
 from polars_calib.reporting.score_charts import parts_chart, tradeoff_chart
+from polars_calib.reporting.segment_table import segment_table
+from polars_calib.reporting.time_charts import ratio_chart, score_chart
+from polars_calib.reporting.timeline import Timeline
+from polars_calib.reporting.verdicts import verdicts
 from polars_calib.scoring.scores import Scoring
-from polars_calib.storage.publishing import publishing
-from polars_calib.streaming.passes import GROUP
+from polars_calib.scoring.segments import Search
+from polars_calib.streaming.sources import Source
 from polars_calib.text import printable
 
-MOST_SEGMENTS = 30
-MOST_DIAGRAMS = 12
-SEGMENT_DIAGRAMS = 6
-STRICTNESS = 10  # the far tail of the calibration term is heavier than its interval assumes
+# These keep the page readable, and its file small.
+MOST_MODELS = 12
+MOST_MULTICLASS_MODELS = 4
+MOST_BARS = 20
+MOST_FINDINGS = 8  # for each model
+MOST_FAULTY_CLASSES = 3
 
 
-def write_report(evidence: Evidence, path: str | Path, title: str) -> None:
-    scoring = evidence.scoring
+def build_report(
+    source: Source,
+    scoring: Scoring,
+    calendar: Calendar | None,
+    features: list[Column],
+    *,
+    merge_buckets: bool,
+    title: str,
+) -> Report:
     if scoring.confidence is None:
         raise InputError("A report needs a `confidence` level, such as 0.95.")
-    alpha = 1 - scoring.confidence
-    overall = _judged(evidence, evidence.overall, alpha)
-    names = overall["forecast"].to_list()
-    ranked = overall.sort("score", nulls_last=True, maintain_order=True)
-    finite = ranked.filter(pl.col("score").is_finite())
-    drawn = _drawn(evidence, ranked)
-    if not drawn:
-        raise InputError("There is nothing to report: no row has a forecast, an outcome and a weight above 0.")
-    diagrams = [
-        (name, style.svg(diagram(evidence, {("", name): buckets}, evidence.rare, legend=False)))
-        for name, buckets in drawn[:MOST_DIAGRAMS]
-    ]
-    page = _template().render(
-        title=title,
-        scoring=scoring,
-        rare=evidence.rare,
-        score_name="Brier score" if scoring.rule == "brier" else "log loss",
-        forecasters=ranked.to_dicts(),
-        colours={name: style.COLOURS[place % len(style.COLOURS)] for place, name in enumerate(names)},
-        parts=finite.height and style.svg(parts_chart(finite)),
-        tradeoff=finite.height and style.svg(tradeoff_chart(finite, names)),
-        diagrams=diagrams,
-        undrawn=len(drawn) - len(diagrams),
-        segments=_segments(evidence, alpha) if scoring.by else None,
-    )
-    with publishing(path) as draft:
-        draft.write_text(page, encoding="utf-8")
+    search = None
+    if features:
+        search = Search(
+            forecasts=scoring.forecasts,
+            features=features,
+            cluster=scoring.cluster,
+            confidence=scoring.confidence,
+            limit=MOST_FINDINGS,
+        )
+    evidence = Evidence(source, scoring, merge_buckets=merge_buckets)
+    sections = _Sections(source, evidence, calendar, search, confidence=scoring.confidence)
+    return Report(render(title=title, **sections.content()))
 
 
-def _drawn(evidence: Evidence, ranked: pl.DataFrame) -> list[tuple[str, pl.DataFrame]]:
-    """The names and buckets of the forecasters, best first, or of a multiclass forecast's classes."""
-    names = evidence.scoring.forecasts.names
-    places = range(len(names)) if evidence.scoring.joint else ranked["forecaster"]
-    found = [(names[place], buckets_of(evidence.overall, 0, place)) for place in places]
-    return [(name, buckets) for name, buckets in found if buckets.height]
+@dataclass(frozen=True)
+class _Sections:
+    """A *model* is a forecast column or a whole multiclass forecast, and is known by its place in the call."""
 
+    source: Source
+    evidence: Evidence
+    calendar: Calendar | None
+    search: Search | None
+    confidence: float
 
-def _judged(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
-    """The scores with group and forecaster numbers, and each row's verdict."""
-    scoring = evidence.scoring
-    keys = counted.keys
-    scores = evidence.scores(counted)
-    forecasters = len(scoring.forecasts.models) if scoring.joint else len(scoring.forecasts.names)
-    faults: Any = "miscalibrated"
-    if not scoring.joint:
-        test = evidence.test(counted)
-        by_level = np.where(test.level > 0, "too low", "too high")
-        by_slope = np.where(test.slope < 0, "overconfident", "underconfident")
-        faults = np.where(np.abs(test.slope) >= np.abs(test.level), by_slope, by_level)
-    adjusted = _adjusted(scores["calibration_p_value"].to_numpy())
-    renamed = scores.rename({scoring.loss.column + end: "score" + end for end in ("", "_lower", "_upper")})
-    judged = renamed.with_columns(
-        forecast=pl.Series([printable(name) for name in scores["forecast"]], dtype=pl.String),
-        forecaster=pl.int_range(pl.len()) % forecasters,
-        adjusted=pl.Series(adjusted, nan_to_null=True),
-        evident=(adjusted < alpha) | _miscalibrated_in_any_shape(scoring, counted, alpha),
-        fault=np.where(adjusted < alpha, faults, "miscalibrated"),
-    )
-    return _with_calibration_split(judged)[np.argsort(sort_ranks(keys)[scores[GROUP].to_numpy()], kind="stable")]
+    def content(self) -> dict[str, Any]:
+        if not self._models:
+            raise InputError("There is nothing to report: no row has a forecast, an outcome and a weight above 0.")
+        scoring, ranked = self._scoring, self._ranked
+        colours = {name: style.colour_of(place) for name, place in ranked.select("forecast", "forecaster").rows()}
+        finite = ranked.filter(pl.col("score").is_finite()).head(MOST_BARS)
+        drawn = self._models[: MOST_MULTICLASS_MODELS if has_classes(scoring) else MOST_MODELS]
+        return {
+            "scoring": scoring,
+            "has_classes": has_classes(scoring),
+            "rare": self.evidence.rare,
+            "score_name": self._score_name,
+            "clusters": self.evidence.clusters(self.evidence.overall),
+            "forecasters": ranked.to_dicts(),
+            "colours": colours,
+            "time": self._time() if self.calendar else None,
+            "search": self._searched() if self.search else None,
+            "models": [self._with_faults(model) for model in self._models],
+            "most_models": MOST_MODELS,
+            "comparison": self._comparison() if len(self._models) > 1 else None,
+            "parts": finite.height and style.svg(parts_chart(finite)),
+            "tradeoff": finite.height > 1 and style.svg(tradeoff_chart(finite, colours)),
+            "reliability": self._reliability(drawn),
+            "undrawn": len(self._models) - len(drawn),
+            "segments": segment_table(self.evidence, 1 - self.confidence) if scoring.by else None,
+        }
 
+    @property
+    def _scoring(self) -> Scoring:
+        return self.evidence.scoring
 
-def _with_calibration_split(judged: pl.DataFrame) -> pl.DataFrame:
-    """Split the calibration term into what recalibration can remove, noise, and what cannot be told apart."""
-    calibration, debiased = pl.col("calibration"), pl.col("calibration_debiased")
-    split = judged.with_columns(
-        removable=pl.when("evident").then(debiased.clip(0)).fill_null(0.0),
-        unsplit=pl.when(pl.col("evident") & debiased.is_null()).then(calibration).otherwise(0.0),
-    )
-    return split.with_columns(noise=calibration - pl.col("removable") - pl.col("unsplit"))
+    @property
+    def _score_name(self) -> str:
+        return "Brier score" if self._scoring.rule == "brier" else "log loss"
 
+    @cached_property
+    def _ranked(self) -> pl.DataFrame:
+        """The overall verdicts, best score first."""
+        overall = verdicts(self.evidence, self.evidence.overall, 1 - self.confidence)
+        models = pl.Series([model_of(self._scoring, place) for place in overall["forecaster"]], dtype=pl.Int64)
+        return overall.with_columns(model=models).sort("score", nulls_last=True, maintain_order=True)
 
-def _miscalibrated_in_any_shape(scoring: Scoring, counted: Cells, alpha: float) -> Array:
-    """The test sees only a bias or a wrong slope. This sees any fault, if it stands out among so many rows."""
-    keys, cells = counted
-    tests = keys.height * len(scoring.forecasts.names)
-    strict = replace(scoring, confidence=1 - alpha / STRICTNESS / max(tests, 1))
-    scores = strict.scores(cells.lazy(), groups=keys.height, rows=cells.height)
-    return scores["calibration_lower"].to_numpy() > 0
+    @cached_property
+    def _models(self) -> list[int]:
+        """Those that have a score, best first."""
+        totals = self._ranked.drop_nulls("score").group_by("model").agg(pl.col("score").sum())
+        return totals.sort("score", "model")["model"].to_list()
 
+    def _named(self, model: int) -> dict[str, Any]:
+        forecasts = self._scoring.forecasts
+        names = forecasts.model_names if has_classes(self._scoring) else forecasts.names
+        return {"name": printable(names[model]), "colour": style.colour_of(model)}
 
-def _adjusted(p_values: Array) -> Array:
-    """P-values that hold the expected share of false alarms, among all alarms, to the level."""
-    from scipy.stats import false_discovery_control
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(source=self.source, scoring=self._scoring, calendar=self.calendar, baseline=self._models[0])
 
-    adjusted = p_values.copy()
-    tested = np.isfinite(p_values)
-    adjusted[tested] = false_discovery_control(p_values[tested])
-    return adjusted
+    @cached_property
+    def _timelines(self) -> dict[int, Timeline]:
+        return {model: Timeline.of(self._ledger, model) for model in self._models}
 
+    @cached_property
+    def _findings(self) -> pl.DataFrame:
+        assert self.search is not None
+        return self.search.run_now(self.source)
 
-def _segments(evidence: Evidence, alpha: float) -> dict[str, Any]:
-    """Those with evidence first, by the least that their error can be; then the others, by how near they come to it."""
-    judged = _judged(evidence, evidence.groups, alpha).filter(pl.col("score").is_not_null())
-    sure_size = pl.when("evident").then(-pl.col("calibration_lower").fill_null(0))
-    worst = judged.sort(sure_size, "calibration_p_value", nulls_last=True, maintain_order=True).head(MOST_SEGMENTS)
-    captions = labels(evidence.groups.keys[worst[GROUP].to_numpy()])
-    rows = worst.with_columns(label=pl.Series(captions, dtype=pl.String)).to_dicts()
-    for row in rows[:SEGMENT_DIAGRAMS]:
-        if row["evident"]:
-            row["diagram"] = _segment_diagram(evidence, row[GROUP], row["forecaster"])
-    flagged = judged.filter("evident")[GROUP].n_unique()
-    return {"rows": rows, "tested": judged.height, "groups": judged[GROUP].n_unique(), "flagged": flagged}
+    def _findings_of(self, model: int) -> list[dict[str, Any]]:
+        forecasts = self._scoring.forecasts
+        name = replace(forecasts, top_label=forecasts.labels is not None).names[model]
+        return self._findings.filter(self._findings["forecast"] == name).to_dicts()
 
+    def _searched(self) -> dict[str, Any]:
+        assert self.search is not None
+        names = names_of(self.search.features)
+        found = any(row[name] is not None for row in self._findings.to_dicts() for name in names)
+        return {"features": [printable(name) for name in names], "found": found, "limit": MOST_FINDINGS}
 
-def _segment_diagram(evidence: Evidence, group: int, forecaster: int) -> str:
-    names = evidence.scoring.forecasts.names
-    classes = evidence.scoring.decomposition.classes
-    places = range(forecaster * classes, (forecaster + 1) * classes)[:MOST_DIAGRAMS] if classes else [forecaster]
-    panels = {("", names[place]): buckets_of(evidence.groups, group, place) for place in places}
-    return style.svg(diagram(evidence, panels, evidence.rare, legend=len(panels) > 1))
+    def _with_faults(self, model: int) -> dict[str, Any]:
+        fixes = Fixes(self._scoring.forecasts, model)
+        evident = self._ranked.filter("evident", model=model).sort(
+            "calibration_lower", descending=True, nulls_last=True
+        )
+        faults = []
+        for row in evident.head(MOST_FAULTY_CLASSES).to_dicts():
+            where = f"For {row['forecast']}" if self._scoring.per_class and has_classes(self._scoring) else "Overall"
+            faults.append(overall_fault(sized(self.evidence, self.evidence.overall, row), fixes, where))
+        verdict = evident["fault"][0] if evident["fault"].n_unique() == 1 else "miscalibrated"
+        faults += self._local_faults(model, fixes, is_off_overall=bool(faults))
+        return self._named(model) | {"verdict": verdict if evident.height else None, "faults": faults}
 
+    def _local_faults(self, model: int, fixes: Fixes, *, is_off_overall: bool) -> list[Fault]:
+        subject = "forecasts" if self._scoring.forecasts.labels is None else TOP_FORECASTS
+        faults = []
+        if self.calendar is not None and (change := self._timelines[model].change):
+            faults.append(change_fault(change, self.calendar, self._ledger.periods, subject, fixes))
+        if self.search is not None:
+            for finding in self._findings_of(model):
+                is_shared = all(finding[name] is None for name in names_of(self.search.features))
+                if not (is_shared and is_off_overall):  # that would say it twice
+                    faults.append(finding_fault(finding, self.search.features, subject, fixes))
+        return faults
 
-def _template() -> Any:
-    jinja = style.library("jinja2")
-    environment = jinja.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja.StrictUndefined
-    )
-    environment.filters |= {"number": _number, "percent": _percent, "p_value": _p_value, "count": "{:,}".format}
-    return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    def _time(self) -> dict[str, Any]:
+        assert self.calendar is not None
+        timelines = self._timelines
+        dated = [model for model in self._models if timelines[model].periods.height]
+        if not dated:
+            raise InputError(f"The time column {self.calendar.time.name!r} is null in every row that was scored.")
+        drawn = sorted(dated, key=lambda model: not timelines[model].evident)[:MOST_MODELS]
+        return {
+            "length": self._ledger.periods.length,
+            "zone": self.calendar.zone,
+            "rows": [self._time_row(model) for model in drawn],
+            "undrawn": len(dated) - len(drawn),
+            "undated": max(timeline.undated for timeline in timelines.values()),
+            "tested": any(timeline.likeliest for timeline in timelines.values()),
+            "changed": any(timeline.evident for timeline in timelines.values()),
+            "lacks_intervals": any(timeline.lacks_intervals for timeline in timelines.values()),
+        }
 
+    def _time_row(self, model: int) -> dict[str, Any]:
+        timeline, labels, colour = self._timelines[model], self._ledger.periods.labels, style.colour_of(model)
+        return self._named(model) | {
+            "change": timeline.change,
+            "likeliest": timeline.likeliest,
+            "labels": labels,
+            "ratio": style.svg(ratio_chart(timeline.periods, labels, colour, timeline.change)),
+            "score": style.svg(score_chart(timeline.periods, labels, colour, self._score_name)),
+        }
 
-def _number(value: float | None, digits: int = 3) -> str:
-    if value is None:
-        return "\u2013"
-    if math.isinf(value):
-        text = str(value).replace("inf", "\u221e")
-    elif abs(value) < 1e-14:
-        text = "0"
-    elif abs(value) < 1e-7:
-        text = f"{value:.{digits - 1}e}"
-    else:
-        decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0)
-        text = f"{value:,.{decimals}f}"
-    return text.replace("-", "\u2212")
+    def _comparison(self) -> dict[str, Any]:
+        # The best was picked from the scores, so any pair could have been the one tested.
+        level = (1 - self.confidence) / math.comb(len(self._models), 2)
+        difference, baseline = pl.col("difference"), pl.col(f"baseline_{self._scoring.loss.column}")
+        side = pl.when(difference > 0).then(pl.lit("worse")).otherwise(pl.lit("better"))
+        untested = pl.when(pl.col("p_value").is_null()).then(pl.lit("not tested"))
+        table = self._ledger.differences().with_columns(
+            difference_lower="lower",
+            difference_upper="upper",
+            relative=pl.when(baseline > 0).then(100 * difference / baseline).fill_nan(None),
+            verdict=untested.when(pl.col("p_value") < level).then(side).otherwise(pl.lit("within noise")),
+        )
+        rows = table.filter(pl.col("model").is_in(self._models)).sort("difference", nulls_last=True).to_dicts()
+        return {
+            "baseline": self._named(self._models[0])["name"],
+            "rows": [row | self._named(row["model"]) for row in rows],
+        }
 
-
-def _percent(value: float | None) -> str:
-    return _number(None) if value is None else _number(100 * value, 3 if abs(value) < 0.99 else 5) + "%"
-
-
-def _p_value(value: float | None) -> str:
-    return "< 0.001" if value is not None and value < 0.001 else _number(value, 2)
+    def _reliability(self, models: list[int]) -> list[tuple[str, list[Figure]]]:
+        """Headings, and the diagrams under each."""
+        if has_classes(self._scoring):
+            return [(self._named(model)["name"], class_figures(self.evidence, model)) for model in models]
+        return [("", [overall_figure(self.evidence, model, self._named(model)["name"], model) for model in models])]

@@ -45,7 +45,10 @@ def _base_rate(scores: pl.DataFrame, channel: str) -> Spec:
     }
 
 
-def tradeoff_chart(scores: pl.DataFrame, names: list[str]) -> Spec:
+def tradeoff_chart(scores: pl.DataFrame, colours: dict[str, str]) -> Spec:
+    names = scores["forecast"].to_list()
+    colour = style.colour("forecast", names)
+    colour["scale"]["range"] = [colours[name] for name in names]
     x, title = "removable", "Calibration beyond noise"
     if scores["unsplit"].sum():
         x, title = "calibration", "Calibration, with noise"
@@ -57,7 +60,7 @@ def tradeoff_chart(scores: pl.DataFrame, names: list[str]) -> Spec:
             axis=_TICKS,
             scale={"zero": False, "padding": 16},
         ),
-        "color": style.colour("forecast", names),
+        "color": colour,
     }
     points = style.data(scores.select("forecast", x, "classification"))
     layers = [

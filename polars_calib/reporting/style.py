@@ -64,8 +64,12 @@ def category(field: str, **options: Any) -> Spec:
     return {"field": field, "type": "nominal", "sort": None, **options}
 
 
-def colour(field: str, names: list[str], *, legend: bool = True) -> Spec:
-    shown = {"columns": 3, "symbolOpacity": 1} if legend and len(names) > 1 else None
+def colour_of(place: int) -> str:
+    return COLOURS[place % len(COLOURS)]
+
+
+def colour(field: str, names: list[str]) -> Spec:
+    shown = {"columns": 3, "symbolOpacity": 1} if len(names) > 1 else None
     return category(
         field, scale={"domain": [printable(name) for name in names], "range": COLOURS}, legend=shown, title=None
     )

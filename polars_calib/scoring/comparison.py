@@ -17,7 +17,7 @@ from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import distinct
 from polars_calib.scoring.counting import check_positive
 from polars_calib.scoring.losses import Loss, zero_unless
-from polars_calib.scoring.observing import Observing
+from polars_calib.scoring.observing import Observing, Stream
 from polars_calib.scoring.scores import forecaster_name, result_schema
 from polars_calib.scoring.terms import Observations
 from polars_calib.streaming.cell_sums import CELL, Summing, Tally
@@ -76,50 +76,55 @@ class Comparison:
         # Clusters are known by their place, so that their names can be any.
         clusters = [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(self.cluster)]
         observing = Observing.of(self.forecasts, [*self.by, *clusters], joint_loss=self.loss)
-        tallies = [self._tally(observing, place) for place in range(1, len(self.forecasts.models))]
+        baseline, *challengers = observing.streams[:: len(self.forecasts.models[0])]
+        tallies = [self.tally(observing, baseline, stream, place) for place, stream in enumerate(challengers)]
         summing = Summing(tallies=tallies, cells=2 * len(tallies), event_parts={"n": "events"})
         schema = result_schema(self.by, self._columns)
         return source.summary(summing.as_pass(observing.selection), partial(self._finish, source), schema)
 
-    def _tally(self, observing: Observing, place: int) -> Tally:
+    def tally(self, observing: Observing, of_baseline: Stream, of_challenger: Stream, place: int) -> Tally:
         """Each challenger has a cell for the rows that it shares with the baseline, and one for the others."""
-        baseline = observing.expressions(observing.streams[0])
-        challenger = observing.expressions(observing.streams[place * len(self.forecasts.models[0])])
-        weight = baseline.weight
-        ours = self._loss(challenger)
-        theirs = self._loss(baseline)
-        difference = times(ours - theirs, weight)
+        baseline = observing.expressions(of_baseline)
+        challenger = observing.expressions(of_challenger)
+        weight, mass = baseline.weight, baseline.mass
+        ours = self.loss_of(challenger)
+        theirs = self.loss_of(baseline)
+        difference = times(ours - theirs, mass)
         terms = {
-            "n": None,
-            "loss": times(ours, weight),
-            "baseline_loss": times(theirs, weight),
+            "n": baseline.copies,
+            "loss": times(ours, mass),
+            "baseline_loss": times(theirs, mass),
             "difference": difference,
         }
         if weight is not None:
-            terms["weight"] = weight
+            terms["weight"] = mass
         if not self.cluster:
-            terms["difference_squared"] = difference**2
+            terms["difference_squared"] = times(difference * (ours - theirs), weight)
             if weight is not None:
-                terms["units"] = indicator(weight > 0)
-                terms["weight_squared"] = weight**2
+                terms["units"] = times(indicator(weight > 0), baseline.copies)
+                terms["weight_squared"] = weight * mass
                 terms["weight_difference"] = weight * difference
         shared = challenger.forecast.is_not_null() & challenger.outcome.is_not_null() & baseline.forecast.is_not_null()
-        event = pl.when(shared).then(pl.col(observing.streams[0].event).cast(pl.Int32))
-        return Tally(event.fill_null(2) + 4 * (place - 1), terms)
+        event = pl.when(shared).then(pl.col(of_baseline.event).cast(pl.Int32))
+        return Tally(event.fill_null(2) + 4 * place, terms)
 
-    def _loss(self, rows: Observations) -> pl.Expr:
+    def loss_of(self, rows: Observations) -> pl.Expr:
         loss = self.loss.of(rows.forecast, rows.outcome) if rows.joint_loss is None else rows.joint_loss
-        if rows.weight is None or self.loss.bounded:
+        if rows.mass is None or self.loss.bounded:
             return loss
-        return zero_unless(rows.weight > 0, loss)
+        return zero_unless(rows.mass > 0, loss)
 
     def _finish(self, source: Source, summed: Grouped[pl.DataFrame]) -> pl.DataFrame:
         if not summed.result["events"].sum():
             check_positive(source, self.forecasts)
         keys, group = distinct(select(summed.keys, names_of(self.by)))
         units = summed.result.with_columns(pl.Series(GROUP, group[summed.result[GROUP].to_numpy()]))
-        differences = collect(self._differences(units.lazy(), keys.height), units.height)
-        return with_keys(keys, self._tested(differences).select(GROUP, *self._columns))
+        return with_keys(keys, self.tested(units, keys.height))
+
+    def tested(self, units: pl.DataFrame, groups: int) -> pl.DataFrame:
+        """The result with group numbers for keys, from the sums of the tallies in each cluster."""
+        differences = collect(self._differences(units.lazy(), groups), units.height)
+        return self._tested(differences).select(GROUP, *self._columns)
 
     def _differences(self, sums: pl.LazyFrame, groups: int) -> pl.LazyFrame:
         """Each challenger's mean difference and its standard error. A cluster counts as one observation."""

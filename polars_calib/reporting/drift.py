@@ -1,0 +1,162 @@
+"""Observed over expected and the score by period, and the test for a change in that ratio."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array
+from polars_calib.frames import floats
+
+DRAWS = 4000  # of the largest statistic, if nothing changed
+PLAUSIBLE = 7.35  # the 95% point of the likelihood ratio between the best place for a change and the true one
+FEWEST_EXPECTED = 10  # of each outcome on each side of a change, for the normal approximation
+
+
+class Change(NamedTuple):
+    """The likeliest one. The ratios are observed over expected."""
+
+    period: int  # the first after the change
+    earliest: int  # the periods in which it may as well have begun
+    latest: int
+    before: float
+    after: float
+    p_value: float  # allows for the choice of the period
+
+
+class Drift:
+    """One model's sums from `Ledger.by_period`."""
+
+    def __init__(self, sums: pl.DataFrame, *, clustered: bool) -> None:
+        self._units = sums.filter(pl.col("period") >= 0)
+        self._periods = self._units.group_by("period").sum().sort("period")
+        self._place = np.searchsorted(self._periods["period"].to_numpy(), self._units["period"].to_numpy())
+        self._clustered = clustered
+
+    def __getitem__(self, name: str) -> Array:
+        return floats(self._periods[name])
+
+    @property
+    def _ratio(self) -> float:
+        return self["observed"].sum() / self["expected"].sum()
+
+    def _row_squares(self, ratio: Array | float) -> Array:
+        """Each period's sum of (w (y - ratio p))^2, which is the variance of independent rows under any weights."""
+        squares = self["event_w2"] - 2 * ratio * self["event_w2_forecast"] + ratio**2 * self["w2_forecast_squared"]
+        return np.maximum(squares, 0)
+
+    def _pooled_squares(self) -> Array:
+        """The same total, shared out as the forecasts would have it. A period without events still gets its share."""
+        claimed = np.maximum(self["w2_forecast"] - self["w2_forecast_squared"], 0)
+        return np.nan_to_num(claimed * self._row_squares(self._ratio).sum() / claimed.sum())
+
+    def _residuals(self, top: str, bottom: str, ratio: Array | float) -> Array:
+        return floats(self._units[top]) - ratio * floats(self._units[bottom])
+
+    def _cluster_squares(self, top: str, bottom: str) -> Array:
+        residuals = self._residuals(top, bottom, (self[top] / self[bottom])[self._place])
+        clusters = np.bincount(self._place)
+        return np.bincount(self._place, residuals**2) * clusters / (clusters - 1)
+
+    @np.errstate(all="ignore")
+    def table(self, confidence: float) -> pl.DataFrame:
+        """`period`, `n`, and `ratio` and `score` with their intervals, which a period of one cluster lacks."""
+        from scipy.special import stdtrit
+
+        weight, observed, expected = self["weight"], self["observed"], self["expected"]
+        ratio, score = observed / expected, self["loss"] / weight
+        units = self["n"]
+        squares = self._row_squares(ratio)
+        score_squares = self["w2_loss_squared"] - 2 * score * self["w2_loss"] + score**2 * self["w2"]
+        if self._clustered:
+            units = np.bincount(self._place)
+            squares = self._cluster_squares("observed", "expected")
+            score_squares = self._cluster_squares("loss", "weight")
+        quantile = stdtrit(units - 1.0, (1 + confidence) / 2)
+
+        # Wilson's interval for a count, in events of the size that this variance implies.
+        pooled_event = self._pooled_squares() / (self._ratio * expected)
+        event = np.fmax(squares / observed, pooled_event)
+        event = np.where(event > 0, event, self["w2"] / weight)
+        centre = observed + quantile**2 * event / 2
+        half = quantile * np.sqrt(event * observed + (quantile * event) ** 2 / 4)
+        score_half = quantile * np.sqrt(np.maximum(score_squares, 0)) / weight
+        columns = {
+            "ratio": ratio,
+            "ratio_lower": np.maximum(centre - half, 0) / expected,
+            "ratio_upper": np.minimum(centre + half, weight) / expected,
+            "score": score,
+            "score_lower": np.maximum(score - score_half, 0),
+            "score_upper": score + score_half,
+        }
+        finite = [pl.Series(name, np.where(np.isfinite(v), v, np.nan), nan_to_null=True) for name, v in columns.items()]
+        return self._periods.select("period", "n").hstack(finite)
+
+    @np.errstate(all="ignore")
+    def change(self) -> Change | None:
+        """The largest standardised gap between the ratios before and after a period. None if there are too few rows."""
+        observed, expected = self["observed"], self["expected"]
+        if len(expected) < 2:
+            return None
+        is_before = np.tri(len(expected) - 1, len(expected))
+        share = is_before @ expected / expected.sum()
+        contrasts = is_before - share[:, None]
+        gaps = contrasts @ observed
+
+        # A side with few events understates its own variance, so it gets at least the pooled one.
+        own, pooled = self._row_squares(self._ratio), self._pooled_squares()
+        sides = [is_before, 1 - is_before]
+        before, after = (np.maximum(side @ own, side @ pooled) for side in sides)
+        variances = (1 - share) ** 2 * before + share**2 * after
+        testable = self._has_enough(sides[0], before) & self._has_enough(sides[1], after)
+        if not testable.any():
+            return None
+        fits = np.where(testable, gaps**2 / variances, -np.inf)
+        likeliest = int(np.argmax(fits))
+
+        covariance = self._cluster_covariance() if self._clustered else np.diag(np.maximum(own, pooled))
+        if not np.isfinite(covariance).all():
+            return None
+        covariance = contrasts @ covariance @ contrasts.T
+        if self._clustered:
+            variances = np.maximum(variances, covariance.diagonal())
+            covariance = covariance + np.diag(variances - covariance.diagonal())
+        largest = np.abs(gaps / np.sqrt(variances))[testable].max()
+        ratios = [float(side[likeliest] @ observed / (side[likeliest] @ expected)) for side in sides]
+        p_value = _chance_of_a_larger(largest, covariance[np.ix_(testable, testable)])
+        plausible = np.flatnonzero(fits >= fits[likeliest] - PLAUSIBLE * self._design_effect(likeliest, ratios))
+        period, earliest, latest = self._periods["period"].gather(np.array([likeliest, *plausible[[0, -1]]]) + 1)
+        return Change(period, earliest, latest, ratios[0], ratios[1], p_value)
+
+    def _design_effect(self, last_before: int, ratios: list[float]) -> float:
+        """How much more the clusters vary than independent rows would, once the change is taken out."""
+        if not self._clustered:
+            return 1.0
+        ratio = np.where(np.arange(self._periods.height) <= last_before, *ratios)
+        residuals = self._residuals("observed", "expected", ratio[self._place])
+        return float(np.fmax((residuals**2).sum() / self._row_squares(ratio).sum(), 1))
+
+    def _has_enough(self, side: Array, variance: Array) -> Array:
+        events = self._ratio * (side @ self["expected"])
+        rarer = np.minimum(events, side @ self["weight"] - events)
+        return (rarer > 0) & (variance > 0) & (rarer**2 >= FEWEST_EXPECTED * variance)
+
+    def _cluster_covariance(self) -> Array:
+        """Of the periods' residuals. A cluster may span any periods."""
+        from scipy.sparse import csr_array
+
+        clusters, cluster = np.unique(self._units["cluster"].to_numpy(), return_inverse=True)
+        residuals = csr_array((self._residuals("observed", "expected", self._ratio), (cluster, self._place)))
+        return (residuals.T @ residuals).toarray() * len(clusters) / np.float64(len(clusters) - 1)
+
+
+def _chance_of_a_larger(largest: float, covariance: Array) -> float:
+    """That the largest of these correlated normal statistics exceeds the one seen. The draws are always the same."""
+    from scipy.special import ndtr
+
+    deviations = np.sqrt(covariance.diagonal())
+    values, vectors = np.linalg.eigh(covariance / np.outer(deviations, deviations))
+    draws = np.random.default_rng(0).standard_normal((DRAWS, len(values))) @ (vectors * np.sqrt(values.clip(0))).T
+    simulated = (1 + (np.abs(draws).max(axis=1) >= largest).sum()) / (1 + DRAWS)
+    bonferroni = 2 * len(values) * ndtr(-largest)  # the sharper bound, far out in the tail
+    return float(min(simulated, bonferroni))

@@ -1,0 +1,36 @@
+"""The report's reliability diagrams."""
+
+from typing import NamedTuple
+
+import polars as pl
+
+from polars_calib.reporting import style
+from polars_calib.reporting.classes import class_caption, class_of, top_label_of, worst_classes
+from polars_calib.reporting.evidence import Evidence, buckets_of
+from polars_calib.reporting.faults import Rates
+from polars_calib.reporting.reliability import MOST_CLASSES, diagram
+
+
+class Figure(NamedTuple):
+    caption: str
+    note: str
+    svg: str
+
+
+def reliability_figure(evidence: Evidence, buckets: pl.DataFrame, caption: str, note: str, colour: int) -> Figure:
+    spec = diagram(evidence, {("", caption): buckets}, evidence.rare, colour=style.colour_of(colour))
+    return Figure(caption, note, style.svg(spec))
+
+
+def overall_figure(evidence: Evidence, forecaster: int, caption: str, model: int) -> Figure:
+    buckets = buckets_of(evidence.overall, 0, forecaster)
+    return reliability_figure(evidence, buckets, caption, str(Rates.of(buckets)), model)
+
+
+def class_figures(evidence: Evidence, model: int) -> list[Figure]:
+    """The top label, unless each class is scored alone, and then the worst classes."""
+    forecasts, joint = evidence.scoring.forecasts, evidence.scoring.joint
+    places = {"Top label": top_label_of(forecasts, model)} if joint else {}
+    for label in worst_classes(forecasts, evidence.overall.result, MOST_CLASSES + (not joint), model):
+        places[class_caption(forecasts, label)] = class_of(forecasts, model, label)
+    return [overall_figure(evidence, place, caption, model) for caption, place in places.items()]

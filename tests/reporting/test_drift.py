@@ -1,0 +1,64 @@
+"""The change test and the intervals by period, in seeded simulations."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from polars_calib.reporting.drift import Drift
+
+PERIODS, START = 30, 18
+LOGS = ["plain", "heavy weights", "sampled", "users", "days"]
+
+
+def experiment(rng, log, factor):
+    """Forecasts that are 10% too high throughout. From `START` on, the events' rate is multiplied by `factor`."""
+    rows = 20_000
+    period = rng.integers(0, PERIODS, rows)
+    p = rng.uniform(0.02, 0.2, rows) * (0.7 + 0.6 * period / PERIODS)
+    rate = p / 1.1 * np.where(period >= START, factor, 1)
+    weight, cluster = np.ones(rows), np.zeros(rows, int)
+    if log == "users":  # each is active for a few days, and keener or less keen than forecast
+        cluster = (period + rng.integers(0, 4, rows)) * 15 + rng.integers(0, 15, rows)
+        rate *= rng.uniform(0.3, 1.7, cluster.max() + 1)[cluster]
+    if log == "days":
+        cluster = period
+        rate *= rng.uniform(0.8, 1.2, PERIODS)[period]
+    y = rng.random(rows) < rate
+    if log == "heavy weights":
+        weight = rng.lognormal(0, 1, rows)
+    if log == "sampled":
+        weight = np.where(y, 1.0, 10.0 * (rng.random(rows) < 0.1))
+    w2, loss = weight**2, (p - y) ** 2
+    terms = {"n": weight > 0, "weight": weight, "observed": weight * y, "expected": weight * p, "loss": weight * loss}
+    terms |= {"w2": w2, "w2_forecast": w2 * p, "w2_forecast_squared": w2 * p * p}
+    terms |= {
+        "event_w2": w2 * y,
+        "event_w2_forecast": w2 * y * p,
+        "w2_loss": w2 * loss,
+        "w2_loss_squared": w2 * loss**2,
+    }
+    sums = pl.DataFrame({"period": period, "cluster": cluster, **terms}).group_by("period", "cluster").sum()
+    return Drift(sums, clustered=log in ("users", "days"))
+
+
+@pytest.mark.parametrize("log", LOGS)
+def test_false_alarms_and_coverage(log, runs=300):
+    rng = np.random.default_rng(0)
+    drifts = [experiment(rng, log, 1) for _ in range(runs)]
+    alarms = np.mean([drift.change().p_value < 0.05 for drift in drifts])
+    tables = pl.concat(drift.table(0.95) for drift in drifts[:100])
+    coverage = tables.select(pl.lit(1 / 1.1).is_between("ratio_lower", "ratio_upper").mean()).item()
+    print(log, alarms, coverage)
+    assert alarms <= 0.075
+    assert coverage is None if log == "days" else 0.93 <= coverage <= 0.99
+
+
+@pytest.mark.parametrize("log", LOGS)
+def test_a_change_is_found_and_placed(log, runs=100):
+    rng = np.random.default_rng(1)
+    changes = [experiment(rng, log, 0.7).change() for _ in range(runs)]
+    found = [change for change in changes if change.p_value < 0.05]
+    near = np.mean([abs(change.period - START) <= 1 for change in found])
+    covered = np.mean([change.earliest <= START <= change.latest for change in found])
+    print(log, len(found) / runs, near, covered)
+    assert len(found) >= 0.85 * runs and near >= 0.6 and covered >= 0.9
