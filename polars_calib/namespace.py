@@ -247,6 +247,7 @@ class Calib(Generic[FrameT]):
         depth: int = 2,
         confidence: float = 0.95,
         limit: int = 30,
+        off_by: float | None = None,
     ) -> FrameT:
         """Search the features' values, and their pairs, for forecasts that are too high or too low, in one scan.
 
@@ -265,6 +266,9 @@ class Calib(Generic[FrameT]):
             The chance that a calibrated forecaster has no finding in the whole search, and the intervals' level.
         limit
             The most findings for each forecaster.
+        off_by
+            List instead the segments whose ratio is surely above this or below its inverse, even where several
+            smaller faults add up to that. They may overlap.
 
         Examples
         --------
@@ -281,6 +285,7 @@ class Calib(Generic[FrameT]):
             depth=depth,
             confidence=confidence,
             limit=limit,
+            off_by=off_by,
         )
         return search.run(source)
 

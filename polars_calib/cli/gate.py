@@ -62,20 +62,20 @@ def passes(
 
 
 def segments_pass(
-    findings: pl.DataFrame, labels: list[str], limits: Mapping[str, float], off_by: float | None, counts: pl.DataFrame
+    findings: pl.DataFrame,
+    labels: list[str],
+    limits: Mapping[str, float],
+    *,
+    far_off: pl.DataFrame,
+    scores: pl.DataFrame,
 ) -> bool:
-    """`counts` has each forecaster's number of rows."""
-    unscored = counts.filter(n=0)["forecast"]
+    unscored = scores.filter(pl.col("brier").is_null())["forecast"]
     for name in unscored:
-        terminal.complain(f"Failed: no row has a forecast {name!r} and an outcome, so nothing was searched.")
-    within_limits = findings.is_empty() or passes(findings, labels, limits)
-    far_off = findings.clear()
-    if off_by is not None:
-        far_off = findings.filter((findings["ratio_lower"] > off_by) | (findings["ratio_upper"] < 1 / off_by))
+        terminal.complain(f"Failed: no row has a forecast {name!r}, an outcome and a weight, so nothing was searched.")
     for row in far_off.iter_rows(named=True):
         where = ", ".join(f"{name}={row[name]!r}" for name in labels if row[name] is not None)
-        interval = f"{row['ratio_lower']:.3g} to {row['ratio_upper']:.3g}"
-        terminal.complain(f"Failed: observed over expected is {interval}, off by more than {off_by:g}, for {where}.")
+        terminal.complain(f"Failed: observed over expected is {row['ratio']:.3g}, surely past the limit, for {where}.")
+    within_limits = findings.is_empty() or passes(findings, labels, limits)
     return within_limits and unscored.is_empty() and far_off.is_empty()
 
 

@@ -25,6 +25,9 @@ def _moments(columns: Sequence[str], keys: Sequence[str]) -> list[str]:
     return [name for name in columns if name.startswith("moment_") and name not in keys]
 
 
+_SCORED_AS_SEARCHED = ["forecast", "outcome", "weight", "trials", "positive"]
+
+
 def _deliver(
     result: pl.DataFrame | pl.LazyFrame, output: str | None, *, labels: list[str], unprinted: Sequence[str] = ()
 ) -> pl.DataFrame:
@@ -147,7 +150,7 @@ def compare(output: str | None, fail_above: dict[str, float], **given: Any) -> N
 @options.fail_above("No finding is a pass.")
 @click.option(
     "--fail-off-by",
-    type=click.FloatRange(1),
+    type=float,
     metavar="RATIO",
     help="Exit with 3 if a segment's ratio is surely above this, such as 1.2, or surely below 1 over it.",
 )
@@ -159,6 +162,8 @@ def segments(output: str | None, fail_above: dict[str, float], fail_off_by: floa
       polars-calib segments log.parquet --forecast p --outcome click \\
         --feature country --feature device
     """
+    if fail_off_by is not None and not fail_off_by >= 1:
+        raise click.UsageError("--fail-off-by must be a number of 1 or more.")
     data, arguments = load_forecasts(given | {"by": given["features"]})
     del arguments["by"]
     with terminal.progress():
@@ -172,9 +177,12 @@ def segments(output: str | None, fail_above: dict[str, float], fail_off_by: floa
     else:
         print("No segment's forecasts are evidently too high or too low.")
     if fail_above or fail_off_by is not None:
-        scored = {name: arguments[name] for name in ("forecast", "outcome", "trials", "positive") if name in arguments}
-        counts = Calib(data).score(**scored).lazy().collect()  # without rows there are no findings either
-        if not gate.segments_pass(findings, labels, fail_above, fail_off_by, counts):
+        far_off = findings.clear()
+        if fail_off_by is not None:
+            far_off = Calib(data).segments(**arguments, off_by=fail_off_by).lazy().collect()
+        scored = {name: arguments[name] for name in _SCORED_AS_SEARCHED if name in arguments}
+        scores = Calib(data).score(**scored).lazy().collect()  # without rows there are no findings either
+        if not gate.segments_pass(findings, labels, fail_above, far_off=far_off, scores=scores):
             raise click.exceptions.Exit(gate.FAILED)
 
 

@@ -219,11 +219,11 @@ def find_keys(schema: Schema, given: IntoColumns | None, role: str = "by") -> li
     return keys
 
 
-def require_room(keys: Iterable[Column], results: Collection[str]) -> None:
+def require_room(keys: Iterable[Column], results: Collection[str], role: str = "by") -> None:
     """Keys stand beside the result's columns, so their names must differ."""
     for key in keys:
         if key.name in results:
-            raise InputError(f"The by column {key.name!r} is named like a result column. Rename it first.")
+            raise InputError(f"The {role} column {key.name!r} is named like a result column. Rename it first.")
 
 
 def require_new(schema: Schema, outputs: Iterable[str], option: str) -> None:

@@ -131,10 +131,54 @@ def test_counts_classes_and_partitions_give_the_same():
         assert_frame_equal(parts.calib.segments("p", "y", FEATURES[:2]), expected)
 
 
+def test_a_fault_in_most_values_is_not_taken_for_a_shared_one():
+    log = clicks(8, 200_000, times(1.5, pl.col("country") != "BR"))
+    assert sorted(log.calib.segments("p", "y", FEATURES)["country"]) == ["DE", "IN", "JP"]
+
+
+@pytest.mark.parametrize("where, expected", [(True, None), (pl.col("device") == "web", "web")])
+def test_a_shift_in_log_odds_is_one_row(where, expected):
+    odds = ((pl.col("age") - 50) / 12).exp()
+    true_odds = odds * times(1.4, where)
+    log = clicks(9, 200_000).with_columns(p=odds / (1 + odds), y=pl.col("luck") < true_odds / (1 + true_odds))
+    assert log.calib.segments("p", "y", FEATURES)[FEATURES].rows() == [(None, expected, None)]
+
+
+def test_a_part_of_a_fault_does_not_stand_for_it():
+    log = clicks(10, 100_000).with_columns(p=(pl.col("age") - 17) / 64, constant=pl.lit("a"), empty=None)
+    log = log.with_columns(y=pl.col("luck") < pl.col("p") * times(0.5, pl.col("country") == "DE"))
+    for other in ("age", "constant", "empty"):
+        assert log.calib.segments("p", "y", ["country", other])["country", other].rows() == [("DE", None)]
+
+
+def test_runs_of_hours_have_their_true_ends():
+    hour = (pl.int_range(pl.len()) % 24).alias("hour")
+    assert (
+        clicks(11, 100_000, times(1.6, hour.is_between(3, 6))).calib.segments("p", "y", hour)["hour"].item() == "3 to 6"
+    )
+
+
+@pytest.mark.parametrize("certain", [0.0, 1.0])
+def test_certain_forecasts_in_one_segment_are_one_row(certain):
+    log = clicks(12, 40_000).with_columns(p=pl.when(country="DE").then(certain).otherwise("p"))
+    found = log.calib.segments("p", "y", FEATURES)
+    assert found[FEATURES].rows() == [("DE", None, None)]
+    assert found["ratio_upper"].item() == approx(found["ratio"].item(), rel=0.1)
+
+
+def test_overlapping_faults_are_off_by_more_than_either(call):
+    log = clicks(13, 300_000, times(1.3, pl.col("country") == "BR") * times(1.3, pl.col("device") == "web"))
+    assert call(log, "segments", "p", "y", FEATURES)["ratio_lower"].max() < 1.5
+    assert call(log, "segments", "p", "y", FEATURES, off_by=1.5)[FEATURES].rows() == [("BR", "web", None)]
+    assert call(log, "segments", "p", "y", FEATURES, off_by=1.7).is_empty()
+
+
 def test_certain_forecasts(call):
     rows = pl.DataFrame({"g": [1, 2] * 50, "p": [0.0, 1.0] * 50, "y": [0, 1] * 50})
     assert call(rows, "segments", "p", "y", "g").is_empty()
-    assert call(rows.with_columns(y=1), "segments", "p", "y", "g")["g", "ratio", "p_value"].rows() == [("1", np.inf, 0)]
+    assert call(rows.with_columns(y=1), "segments", "p", "y", "g")["g", "ratio", "p_value"].rows() == [
+        ("1", np.inf, approx(0))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +188,7 @@ def test_certain_forecasts(call):
         ("y", {}, "outcome"),
         ([], {}, "features"),
         (pl.col("age").alias("ratio"), {}, "named like a result"),
+        ("age", {"cluster": pl.lit(1)}, "one cluster"),
         ("age", {"depth": 3}, "depth"),
         ("age", {"weight": -pl.col("age")}, "weights"),
     ],
@@ -201,3 +246,9 @@ def test_a_calibrated_forecaster_rarely_has_a_finding(design):
 def test_a_planted_fault_is_found_alone(design):
     found = [search(design, seed, 60_000, times(2.5, PLANTED))[FEATURES].rows() for seed in range(10)]
     assert found.count([("BR", "android", None)]) >= 8
+
+
+def test_the_one_value_without_a_fault_is_listed_as_an_exception():
+    log = clicks(14, 200_000, times(1.5, pl.int_range(pl.len()) % 12 > 0))
+    found = log.calib.segments("p", "y", (pl.int_range(pl.len()) % 12).cast(pl.String).alias("shop"))
+    assert found["shop", "ratio"].rows() == [(None, approx(1.46, abs=0.03)), ("0", approx(1, abs=0.06))]

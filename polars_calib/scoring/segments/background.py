@@ -1,16 +1,21 @@
 """What the findings so far explain: a factor on the forecasts of each, fitted together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from polars_calib.arrays import Array, compacted, divide
-from polars_calib.scoring.segments.tables import Records, Table
+from polars_calib.scoring.segments.features import Span
+from polars_calib.scoring.segments.tables import BANDS, Records, Table
 
-MOST_SWEEPS = 300
-SETTLED = 1e-7
+MOST_SWEEPS = 100
+SETTLED = 1e-6
+LARGEST_FACTOR = 1e13
+EVIDENT_GAIN = 2  # in log likelihood
+
+Form = Callable[[Array, Array], Array]  # from forecasts and their factors to rates
 
 
 @dataclass(frozen=True)
@@ -18,33 +23,38 @@ class Segment:
     table: Table
     place: int
 
+    @classmethod
+    def at(cls, table: Table, conditions: Mapping[int, Span]) -> "Segment":
+        """The table's segment with these spans of its axes."""
+        place = 0
+        for axis, levels in zip(table.axes, table.levels, strict=True):
+            place = place * len(levels.spans) + levels.spans.index(conditions[axis])
+        return cls(table, place)
+
     @cached_property
-    def spans(self) -> list[tuple[int, int]]:
-        return [
-            levels.spans[span] for levels, span in zip(self.table.levels, self.table.spans(self.place), strict=True)
-        ]
+    def conditions(self) -> dict[int, Span]:
+        """The span of each feature that it restricts."""
+        table = self.table
+        spans = zip(table.axes, table.levels, table.spans(self.place), strict=True)
+        return {axis: levels.spans[span] for axis, levels, span in spans}
 
     @cached_property
     def rows(self) -> Array:
         """Which records are in it."""
         levels = self.table.records.levels
         inside = np.ones(len(levels[0]), bool)
-        for axis, (start, end) in zip(self.table.axes, self.spans, strict=True):
+        for axis, (start, end) in self.conditions.items():
             inside &= (levels[axis] >= start) & (levels[axis] < end)
         return inside
 
     @cached_property
     def borders(self) -> list["Segment"]:
         """Its slices at each rough end. With factors of their own, they do not come back as further findings."""
-        table, found = self.table, []
-        for axis, levels in enumerate(table.levels):
-            for border in levels.borders(self.spans[axis]):
-                spans = table.spans(self.place)
-                spans[axis] = levels.spans.index(border)
-                found.append(
-                    Segment(table, int(np.ravel_multi_index(spans, [len(each.spans) for each in table.levels])))
-                )
-        return found
+        return [
+            Segment.at(self.table, self.conditions | {axis: border})
+            for axis, levels in zip(self.table.axes, self.table.levels, strict=True)
+            for border in levels.borders(self.conditions[axis])
+        ]
 
     def sum(self, name: str) -> float:
         return float(self.table.sums[name][self.place])
@@ -53,30 +63,40 @@ class Segment:
 class Background:
     """A record's expected events are multiplied by `shared` and, if it is among the `moved`, by its `factor`."""
 
-    def __init__(self, findings: Sequence[Segment], records: Records) -> None:
+    def __init__(self, findings: Sequence[Segment], records: Records, *, shared: float = 1.0) -> None:
         self._records = records
-        self.shared, self.moved, self.factor = 1.0, np.zeros(0, np.intp), np.zeros(0)
+        self.shared, self.moved, self.factor = shared, np.zeros(0, np.intp), np.zeros(0)
         segments = [segment for finding in findings for segment in [finding, *finding.borders]]
         if segments:
             self._fit(list(dict.fromkeys(segments)))
 
     def _fit(self, segments: list[Segment]) -> None:
-        """Proportional fitting, on the patterns of segments that the records are in."""
-        pattern = np.zeros(len(segments[0].rows), np.intp)
-        for segment in segments:
-            pattern = compacted(2 * pattern + segment.rows)
-        examples = np.empty(pattern.max(initial=-1) + 1, np.intp)
-        examples[pattern] = np.arange(len(pattern))
+        """The factors multiply the forecasts or, if that fits evidently better, their odds."""
+        records = self._records
+        cell = _cells(records.bands, [segment.rows for segment in segments])
+        examples = np.empty(cell.max(initial=-1) + 1, np.intp)
+        examples[cell] = np.arange(len(cell))
         members = np.array([segment.rows[examples] for segment in segments])
-        expected = np.bincount(pattern, self._records.sums["expected"], len(examples))
-        ratios = [divide(np.array(each.sum("observed")), np.array(each.sum("expected")), 1) for each in segments]
-        factors = _proportional_fit(members, expected, np.array(ratios) * (members @ expected))
+        weight, expected, observed = (
+            np.bincount(cell, records.sums[name]) for name in ("weight", "expected", "observed")
+        )
+        ratios = np.array([each.sum("observed") / max(each.sum("expected"), 1e-300) for each in segments])
+        goals, forecast = ratios * (members @ expected), divide(expected, weight, 0)
 
-        is_all = np.array([not segment.table.axes for segment in segments])
-        self.shared = float(factors[is_all].prod())
-        by_pattern = np.where(members[~is_all], factors[~is_all, None], 1).prod(axis=0)
-        self.moved = np.flatnonzero((by_pattern != 1)[pattern])
-        self.factor = by_pattern[pattern[self.moved]]
+        factors, of_odds = (_fitted(members, weight, forecast, goals, form) for form in (_as_ratio, _as_odds))
+        rows_per_weight = records.sums["n"].sum() / weight.sum()
+        gain = _likelihood(_as_odds(forecast, _product(members, of_odds)), weight, observed)
+        gain -= _likelihood(_as_ratio(forecast, _product(members, factors)), weight, observed)
+        if gain * rows_per_weight > EVIDENT_GAIN:
+            by_record = _product(members, of_odds)[cell]
+            own = divide(records.sums["expected"], records.sums["weight"], 0)
+            by_record /= 1 + own * (by_record - 1)
+        else:
+            is_all = np.array([not segment.table.axes for segment in segments])
+            self.shared = float(factors[is_all].prod())
+            by_record = _product(members[~is_all], factors[~is_all])[cell]
+        self.moved = np.flatnonzero(by_record != 1)
+        self.factor = by_record[self.moved]
 
     @cached_property
     def expected(self) -> Array:
@@ -104,19 +124,50 @@ class Background:
         return self.shared * (1 + mean), self.shared**2 * (1 - records.sampled_share) * (variance + unseen)
 
 
-def _proportional_fit(members: Array, expected: Array, observed: Array) -> Array:
-    """Factors for the segments, under which the patterns' expected events add up to each one's observed."""
-    factors, fitted = np.ones(len(members)), expected.copy()
+def _cells(bands: Array, memberships: Sequence[Array]) -> Array:
+    """Numbers the records that are alike in their forecast's band and in all these segments."""
+    cell, most = bands, BANDS
+    for inside in memberships:
+        cell, most = 2 * cell + inside, 2 * most
+        if most > len(cell):
+            cell = compacted(cell)
+            most = int(cell.max(initial=0)) + 1
+    return compacted(cell)
+
+
+def _as_ratio(forecast: Array, factor: Array) -> Array:
+    return forecast * factor
+
+
+def _as_odds(forecast: Array, factor: Array) -> Array:
+    return forecast * factor / (1 + forecast * (factor - 1))
+
+
+def _product(members: Array, factors: Array) -> Array:
+    return np.exp(np.log(factors) @ members)
+
+
+def _likelihood(rate: Array, weight: Array, observed: Array) -> float:
+    rate = rate.clip(1e-300, 1 - 1e-9)
+    return float(observed @ np.log(rate) + (weight - observed) @ np.log1p(-rate))
+
+
+def _fitted(members: Array, weight: Array, forecast: Array, goals: Array, form: Form) -> Array:
+    """Factors for the segments, under which each one's cells add up to its goal. Each is solved for in its turn."""
+    factors, by_cell = np.ones(len(members)), np.ones(len(weight))
     for _ in range(MOST_SWEEPS):
         largest_change = 0.0
         for place, inside in enumerate(members):
-            reached = fitted[inside].sum()
-            change = (
-                max(observed[place] / reached, 1e-9) if reached > 0 and observed[place] + factors[place] > 1e-8 else 1
-            )
-            fitted[inside] *= change
-            factors[place] *= change
-            largest_change = max(largest_change, abs(change - 1))
+            reached = weight[inside] @ form(forecast[inside], by_cell[inside])
+            if reached > 0:
+                change = goals[place] / reached
+                if form is _as_odds:
+                    total = weight[inside].sum()
+                    change *= max(total - reached, 1e-12 * total) / max(total - goals[place], 1e-12 * total)
+                change = np.clip(factors[place] * change, 1 / LARGEST_FACTOR, LARGEST_FACTOR) / factors[place]
+                by_cell[inside] *= change
+                factors[place] *= change
+                largest_change = max(largest_change, abs(change - 1))
         if largest_change < SETTLED:
             break
     return factors

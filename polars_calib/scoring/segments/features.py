@@ -6,6 +6,7 @@ needs no cut points in advance: it drops bits until few codes are left, and thos
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,8 @@ MOST_VALUES = 1000  # of a text
 MOST_UNCUT = 32  # numbers, such as hours or days of a month
 RANGES = 10
 NULL = "(null)"
+
+Span = tuple[int, int]  # from a level up to, but not including, another
 
 
 def is_ordered(feature: Column) -> bool:
@@ -53,7 +56,8 @@ def require_few_values(feature: Column, values: int, rows: float = math.inf) -> 
     if not is_ordered(feature) and values > max(min(MOST_VALUES, rows / 2), MOST_VALUES / 10):
         raise InputError(
             f"The feature {feature.name!r} has too many values to search, {values:,} or more. It may have up to "
-            f"{MOST_VALUES:,}, and must be no id. Leave it out, or merge its rare values."
+            f"{MOST_VALUES:,}, and must be no id. Leave it out, merge its rare values or, if it spells dates or "
+            "numbers, parse them."
         )
 
 
@@ -63,13 +67,13 @@ class Levels:
 
     codes: pl.Series  # that occur
     of_code: Array  # the level of each
-    spans: list[tuple[int, int]]  # from a level up to, but not including, another
+    spans: list[Span]
     labels: list[str]
-    cut: int = 0  # how many of the first levels are ranges of numbers, whose ends are only rough
+    cut: int = 0  # how many of the first levels are numbers among which a span's ends are only rough
 
     @classmethod
-    def of(cls, feature: Column, counts: pl.DataFrame, dropped_bits: int) -> "Levels":
-        """`counts` has the codes and their rows."""
+    def of(cls, feature: Column, counts: pl.DataFrame, dropped_bits: int, *, alone: bool) -> "Levels":
+        """`counts` has the codes and their rows. A feature that is not `alone` but in a pair has fewer runs."""
         codes, rows = counts.sort(counts.columns[0], nulls_last=True)
         known = len(codes) - codes.null_count()
         of_code, cut = np.arange(len(codes)), 0
@@ -85,9 +89,11 @@ class Levels:
                     : len(codes)
                 ]
                 values, cut, starts = values[starts], len(starts), np.arange(len(starts))
-            spans = _spans(len(values), starts)
+            every_end = alone or len(values) <= RANGES
+            spans = _spans(len(values), range(len(values)) if every_end else starts.tolist())
             texts = _as_text(feature, values)
             labels = [_range_label(texts, *span) if cut else _run_label(texts, *span) for span in spans]
+            cut = cut if every_end else len(values)
         if codes.has_nulls():
             spans, labels = [*spans, (of_code[-1], of_code[-1] + 1)], [*labels, NULL]
         return cls(codes=codes, of_code=of_code, spans=spans, labels=labels, cut=cut)
@@ -118,7 +124,7 @@ class Levels:
         is_run = np.array([end - start > 1 for start, end in self.spans])
         return np.asarray(1 / np.bincount(is_run)[is_run * 1] / (1 + is_run.any()))
 
-    def borders(self, span: tuple[int, int]) -> list[tuple[int, int]]:
+    def borders(self, span: Span) -> list[Span]:
         """The levels on both sides of its ends, within which a fault's true end may lie."""
         ends = [end for end in span if 0 < end < self.cut]
         return [(level, level + 1) for end in ends for level in (end - 1, end) if (level, level + 1) != span]
@@ -131,8 +137,8 @@ def _even_starts(rows: Array) -> Array:
     return np.flatnonzero(np.diff(ranges, prepend=-1))
 
 
-def _spans(levels: int, starts: Array) -> list[tuple[int, int]]:
-    ends = range(levels + 1) if levels <= RANGES else [*starts.tolist(), levels]
+def _spans(levels: int, starts: Iterable[int]) -> list[Span]:
+    ends = [*starts, levels]
     runs = [(start, end) for start, end in itertools.combinations(ends, 2) if 1 < end - start < levels]
     return [*((level, level + 1) for level in range(levels)), *runs]
 

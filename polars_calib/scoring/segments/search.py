@@ -19,15 +19,17 @@ from polars_calib.keys import numbered_rows
 from polars_calib.scoring.counting import check_positive
 from polars_calib.scoring.observing import Observing, Stream
 from polars_calib.scoring.segments.features import Levels, coded
-from polars_calib.scoring.segments.selection import Finding, findings_in
+from polars_calib.scoring.segments.selection import Finding, Selector
 from polars_calib.scoring.segments.tables import Records, Table
 from polars_calib.scoring.segments.tallying import ROWS, Axes, Plan, Tallies, Tallying
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
+from polars_calib.text import listing
 
 MOST_FEATURES = 100
 MOST_FINDINGS = 1000
 MOST_SEGMENTS = 20_000_000
+NEVER = 1e-13  # stands for a forecast of 0
 _RESULTS = {
     "n": pl.Int64(),
     **dict.fromkeys(["mean_forecast", "base_rate", "ratio", "ratio_lower", "ratio_upper", "p_value"], pl.Float64()),
@@ -44,6 +46,7 @@ class Search:
     depth: int = 2
     confidence: float = 0.95
     limit: int = 30
+    off_by: float | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.features) <= MOST_FEATURES:
@@ -51,7 +54,9 @@ class Search:
         require_between(self.depth, "depth", 1, 2, whole=True)
         require_between(self.limit, "limit", 1, MOST_FINDINGS, whole=True)
         require_confidence(self.confidence)
-        require_room(self.features, ["forecast", *_RESULTS])
+        if self.off_by is not None:
+            require_between(self.off_by, "off_by", 1, 1e9)
+        require_room(self.features, ["forecast", *_RESULTS], role="feature")
         if any(feature.same_as(self.forecasts.outcome) for feature in self.features):
             raise InputError(
                 f"The outcome {self.forecasts.outcome.name!r} cannot be a feature: it would explain itself."
@@ -88,7 +93,9 @@ class Search:
     def _terms_of(self, stream: Stream) -> dict[str, pl.Expr]:
         rows = self._observing.expressions(stream)
         n = times(indicator(rows.forecast.is_not_null() & rows.outcome.is_not_null()), rows.copies)
-        p, y, weight = rows.forecast.fill_null(0.0), rows.outcome.fill_null(0.0), times(n, rows.weight)
+        # No factor could move a certain forecast, so its failure would never be explained.
+        p = pl.when(rows.forecast == 0).then(NEVER).when(rows.forecast == 1).then(1 - 1e-9).otherwise(rows.forecast)
+        p, y, weight = p.fill_null(0.0), rows.outcome.fill_null(0.0), times(n, rows.weight)
         terms = {"n": n, "observed": weight * y, "expected": weight * p, "expected_squared": weight * p * p}
         if rows.weight is not None:
             w2, w3 = weight * rows.weight, weight * rows.weight**2
@@ -126,15 +133,17 @@ class Search:
         rows = []
         if tallies.rows:
             self._require_sound(source, tallies.tables[0,])
-            levels = self._levels(tallies)
+            levels = {depth: self._levels(tallies, alone=depth == 1) for depth in (1, 2)}
+            _require_few_segments(tallies, levels)
             of_records = [
-                own.of_rows(tallies.records[code]) for own, code in zip(levels, self._plan.codes, strict=True)
+                own.of_rows(tallies.records[code]) for own, code in zip(levels[1], self._plan.codes, strict=True)
             ]
-            clusters = numbered_rows(select(tallies.records, self._plan.clusters))[1] if self.cluster else None
+            clusters = self._clusters(tallies.records)
             for forecaster, name in enumerate(self._scored.names):
                 records = Records(of_records, self._sums(tallies.records, forecaster), clusters, tallies.sampled_share)
                 tables = self._tables(tallies, levels, records, forecaster)
-                findings = findings_in(tables, confidence=self.confidence, limit=int(self.limit))
+                selector = Selector(tables=tables, confidence=self.confidence, limit=int(self.limit))
+                findings = selector.findings() if self.off_by is None else selector.beyond(self.off_by)
                 rows += [(name, *self._row(finding)) for finding in findings]
         return pl.DataFrame(rows, schema=dict(self.schema), orient="row")
 
@@ -144,33 +153,37 @@ class Search:
         if not sums[_term_name(0, "observed")].sum():
             check_positive(source, self.forecasts)
 
-    def _levels(self, tallies: Tallies) -> list[Levels]:
-        levels = [
-            Levels.of(feature, tallies.tables[place,][self._plan.codes[place], ROWS], tallies.dropped_bits[place])
-            for place, feature in enumerate(self.features)
-        ]
-        segments = sum(math.prod(len(levels[axis].spans) for axis in axes) for axes in tallies.tables)
-        if segments > MOST_SEGMENTS:
+    def _levels(self, tallies: Tallies, *, alone: bool) -> list[Levels]:
+        counts = [tallies.tables[place,][code, ROWS] for place, code in enumerate(self._plan.codes)]
+        described = zip(self.features, counts, tallies.dropped_bits, strict=True)
+        return [Levels.of(*feature, alone=alone) for feature in described]
+
+    def _clusters(self, records: pl.DataFrame) -> Array | None:
+        if not self.cluster:
+            return None
+        keys, clusters = numbered_rows(select(records, self._plan.clusters))
+        if keys.height < 2:
             raise InputError(
-                f"These features make {segments:,} segments, and the limit is {MOST_SEGMENTS:,}. "
-                "Search fewer at a time, or pass `depth=1`."
+                f"All rows are in one cluster of {listing(names_of(self.cluster))}, so nothing can be tested."
             )
-        return levels
+        return clusters
 
     def _sums(self, table: pl.DataFrame, forecaster: int) -> dict[str, Array]:
         sums = {name: floats(table[_term_name(own, name)]) for own, name in self._terms if own == forecaster}
         return {"weight": sums["n"]} | sums
 
-    def _tables(self, tallies: Tallies, levels: list[Levels], records: Records, forecaster: int) -> list[Table]:
+    def _tables(
+        self, tallies: Tallies, levels: dict[int, list[Levels]], records: Records, forecaster: int
+    ) -> list[Table]:
         """All rows, single features and pairs each get an equal share of the allowed false findings."""
         all_axes: list[Axes] = [(), *tallies.tables]
         of_depth = Counter(map(len, all_axes))
         tables = []
         for axes in all_axes:
-            summed, own = tallies.tables[axes or (0,)], [levels[axis] for axis in axes]
+            summed, own = tallies.tables[axes or (0,)], [levels[len(axes)][axis] for axis in axes]
             cells = np.zeros(summed.height, np.intp)
-            for axis in axes:
-                cells = cells * levels[axis].count + levels[axis].of_rows(summed[self._plan.codes[axis]])
+            for axis, of_axis in zip(axes, own, strict=True):
+                cells = cells * of_axis.count + of_axis.of_rows(summed[self._plan.codes[axis]])
             size = math.prod(each.count for each in own)
             sums = {name: np.bincount(cells, values, size) for name, values in self._sums(summed, forecaster).items()}
             share = 1 / len(self._scored.names) / len(of_depth) / of_depth[len(axes)]
@@ -183,9 +196,20 @@ class Search:
         for axis, levels, span in zip(table.axes, table.levels, table.spans(segment.place), strict=True):
             labels[axis] = levels.labels[span]
         expected, observed = (segment.sum(name) / segment.sum("weight") for name in ("expected", "observed"))
-        ratio = observed / expected if expected else math.inf
+        ratios = [observed / expected, finding.lower, finding.upper]
+        if expected < 1.001 * NEVER:
+            expected, ratios = 0, [math.inf] * 3
         n = round(segment.sum("n"))
-        return (*labels, n, expected, observed, ratio, finding.lower, finding.upper, math.exp(finding.log_p))
+        return (*labels, n, expected, observed, *ratios, math.exp(finding.log_p))
+
+
+def _require_few_segments(tallies: Tallies, levels: dict[int, list[Levels]]) -> None:
+    segments = sum(math.prod(len(levels[len(axes)][axis].spans) for axis in axes) for axes in tallies.tables)
+    if segments > MOST_SEGMENTS:
+        raise InputError(
+            f"These features make {segments:,} segments, and the limit is {MOST_SEGMENTS:,}. "
+            "Search fewer at a time, or pass `depth=1`."
+        )
 
 
 def _term_name(forecaster: int, name: str) -> str:

@@ -1,16 +1,20 @@
 """Picks the findings: the most surprising segment, then the most surprising once that is taken out, and so on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from polars_calib.arrays import Array
 from polars_calib.scoring.segments.background import Background, Segment
-from polars_calib.scoring.segments.judging import Judge
+from polars_calib.scoring.segments.judging import Judge, Verdicts
 from polars_calib.scoring.segments.tables import Table
 from polars_calib.scoring.uncertainty import wilson
 
 SPARE_ROUNDS = 5  # for findings that later ones will explain
+MOST_ROWS_FOR_AN_EXCEPTION = 2  # that may be added to say where a fault is, instead of where it is not
 
 
 class Finding(NamedTuple):
@@ -19,51 +23,97 @@ class Finding(NamedTuple):
     lower: float  # of the ratio
     upper: float
 
-
-def findings_in(tables: Sequence[Table], *, confidence: float, limit: int) -> list[Finding]:
-    """The worst first. The first table is that of all rows."""
-    threshold = np.log1p(-confidence)
-    chosen: list[Segment] = []
-    for _ in range(limit + SPARE_ROUNDS):
-        log_p, best = _most_surprising(tables, chosen)
-        if not log_p < threshold:
-            break
-        chosen.append(best)
-    while chosen:
-        findings = sorted((_given_the_others(each, chosen, tables[0], confidence) for each in chosen), key=_log_p)
-        if findings[-1].log_p < threshold:
-            # One that only lacks the bias of the others has no fault of its own.
-            return [each for each in findings if not each.lower <= 1 <= each.upper][:limit]
-        chosen.remove(findings[-1].segment)
-    return []
+    @property
+    def is_exception(self) -> bool:
+        """Whether it stands out only by lacking the fault of a wider finding."""
+        return self.lower <= 1 <= self.upper
 
 
-def _log_p(finding: Finding) -> float:
-    return finding.log_p
+@dataclass(frozen=True, kw_only=True)
+class Selector:
+    tables: Sequence[Table]  # the first is that of all rows
+    confidence: float
+    limit: int
 
+    @property
+    def _threshold(self) -> float:
+        return float(np.log1p(-self.confidence))
 
-def _most_surprising(tables: Sequence[Table], chosen: list[Segment]) -> tuple[float, Segment]:
-    """Of equally surprising ones, such as certain forecasts that failed, the most specific."""
-    judge = Judge(Background(chosen, tables[0].records), tables[0])
-    taken = [segment for finding in chosen for segment in [finding, *finding.borders]]
-    candidates = []
-    for table in tables:
-        log_p = judge(table).log_p
-        log_p[[segment.place for segment in taken if segment.table is table]] = np.inf
-        ties = np.flatnonzero(log_p == log_p.min())
-        place = int(ties[np.argmin(table.sums["n"][ties])])
-        candidates.append((float(log_p[place]), Segment(table, place)))
-    return min(candidates, key=lambda candidate: (candidate[0], candidate[1].sum("n")))
+    def findings(self) -> list[Finding]:
+        """The surest first."""
+        found = self._search(barred={})
+        exceptions = [each.segment.rows for each in found if each.is_exception]
+        if exceptions:
+            faultless = np.flatnonzero(np.any(exceptions, axis=0))
+            narrower = self._search(barred={table: table.record_sums(None, faultless) > 0 for table in self.tables})
+            is_short = 0 < len(narrower) <= len(found) + MOST_ROWS_FOR_AN_EXCEPTION
+            if is_short and not any(each.is_exception for each in narrower):
+                found = narrower
+        return found[: self.limit]
 
+    def beyond(self, ratio: float) -> list[Finding]:
+        """For each feature and pair, the surest segment above this ratio, and the surest below its inverse."""
+        found = []
+        for bound, direction in ((ratio, 1), (1 / ratio, -1)):
+            judge = Judge(Background([], self.tables[0].records, shared=bound), self.tables[0])
+            for table in self.tables:
+                verdicts = judge(table)
+                is_beyond = direction * (table.sums["observed"] - bound * table.sums["expected"]) > 0
+                log_p = np.where(is_beyond, verdicts.log_p, np.inf)
+                if log_p.min() < self._threshold:
+                    found.append(self._finding(Segment(table, int(log_p.argmin())), verdicts))
+        return sorted(found, key=attrgetter("log_p"))[: self.limit]
 
-@np.errstate(all="ignore")
-def _given_the_others(segment: Segment, chosen: list[Segment], everything: Table, confidence: float) -> Finding:
-    from scipy.special import stdtrit
+    def _search(self, barred: dict[Table, Array]) -> list[Finding]:
+        chosen: list[Segment] = []
+        for _ in range(self.limit + SPARE_ROUNDS):
+            best = self._most_surprising(chosen, barred)
+            if best is None:
+                break
+            chosen.append(best)
+        while chosen:
+            findings = [self._given(each, [other for other in chosen if other != each]) for each in chosen]
+            findings.sort(key=attrgetter("log_p"))
+            if findings[-1].log_p < self._threshold:
+                return findings
+            chosen.remove(findings[-1].segment)
+        return []
 
-    others = [each for each in chosen if each != segment]
-    verdicts = Judge(Background(others, everything.records), everything)(segment.table)
-    log_p, size, freedom = (np.broadcast_to(values, verdicts.log_p.shape)[segment.place] for values in verdicts)
-    weight = segment.sum("weight")
-    rate = np.minimum(segment.sum("observed") / weight, 1)
-    ends = np.array(wilson(rate, size, stdtrit(freedom, (1 + confidence) / 2))) * weight / segment.sum("expected")
-    return Finding(segment, float(log_p), *ends)
+    def _most_surprising(self, chosen: list[Segment], barred: dict[Table, Array]) -> Segment | None:
+        judge = self._judge(chosen)
+        taken = [segment for finding in chosen for segment in [finding, *finding.borders]]
+        log_p = {table: np.where(barred.get(table, False), np.inf, judge(table).log_p) for table in self.tables}
+        for segment in taken:
+            log_p[segment.table][segment.place] = np.inf
+        table = min(self.tables, key=lambda table: log_p[table].min())
+        if not log_p[table].min() < self._threshold:
+            return None
+        best = Segment(table, int(log_p[table].argmin()))
+        # A part of a fault can be more surprising than the whole, by chance or where its forecasts are surer.
+        parents = [each for each in self._parents(best) if log_p[each.table][each.place] < self._threshold]
+        for parent in sorted(parents, key=lambda each: log_p[each.table][each.place]):
+            if self._given(best, [*chosen, parent]).log_p >= self._threshold:
+                return parent
+        return best
+
+    def _parents(self, segment: Segment) -> list[Segment]:
+        """The segments that have all its conditions but one."""
+        conditions = segment.conditions
+        wider = [table for table in self.tables if set(table.axes) < set(conditions)]
+        return [Segment.at(table, conditions) for table in wider if len(table.axes) == len(conditions) - 1]
+
+    def _judge(self, findings: list[Segment]) -> Judge:
+        return Judge(Background(findings, self.tables[0].records), self.tables[0])
+
+    def _given(self, segment: Segment, others: list[Segment]) -> Finding:
+        return self._finding(segment, self._judge(others)(segment.table))
+
+    @np.errstate(all="ignore")
+    def _finding(self, segment: Segment, verdicts: Verdicts) -> Finding:
+        from scipy.special import stdtrit
+
+        log_p, size, freedom = (np.broadcast_to(values, verdicts.log_p.shape)[segment.place] for values in verdicts)
+        weight = segment.sum("weight")
+        rate = np.minimum(segment.sum("observed") / weight, 1)
+        rates = np.array(wilson(rate, size, stdtrit(freedom, (1 + self.confidence) / 2)))
+        return Finding(segment, float(log_p), *(rates * weight / segment.sum("expected")))

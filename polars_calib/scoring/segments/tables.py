@@ -3,20 +3,29 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from polars_calib.arrays import Array, Sums, compacted
+from polars_calib.arrays import Array, Sums, compacted, divide
 from polars_calib.scoring.segments.features import Levels
 from polars_calib.scoring.segments.tallying import Axes
 
+BANDS = 241  # of a tenth in log odds
 
-class Records(NamedTuple):
+
+@dataclass(frozen=True)
+class Records:
     levels: list[Array]  # of each feature
     sums: Sums
     clusters: Array | None
     sampled_share: float
+
+    @cached_property
+    def bands(self) -> Array:
+        """Of forecasts that are nearly alike."""
+        p = divide(self.sums["expected"], self.sums["weight"], 0.5).clip(1e-6, 1 - 1e-6)
+        return (10 * np.log(p / (1 - p)) + BANDS // 2).clip(0, BANDS - 1).astype(np.intp)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
