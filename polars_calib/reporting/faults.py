@@ -1,5 +1,6 @@
 """Each fault in plain ratios, with the call that would fix it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from polars_calib.reporting.fixes import Fixes
 from polars_calib.reporting.periods import Calendar, Periods
 from polars_calib.reporting.wording import number, off_by, p_clause, percent
 from polars_calib.streaming.passes import GROUP
-from polars_calib.text import printable
+from polars_calib.text import counted, printable
 
 BANDS = 12  # in which a fault of no simple shape is looked for
 
@@ -23,7 +24,7 @@ class Fault(NamedTuple):
     where: str
     what: str
     evidence: str
-    fix: str
+    fix: str  # empty if there is no line to show
     when: str = ""  # follows `where`, and is never broken across lines
 
 
@@ -47,14 +48,39 @@ def sized(evidence: Evidence, cells: Cells, verdict: dict[str, Any]) -> dict[str
     forecasts = evidence.scoring.forecasts
     forecaster, fault = verdict["forecaster"], verdict["fault"]
     subject = TOP_FORECASTS if forecasts.top_label else "forecasts"
-    any_shape = fault == "miscalibrated" or (evidence.scoring.per_class and forecasts.labels is not None)
     if evidence.scoring.joint:
         forecaster, subject = most_biased(forecasts, cells, verdict[GROUP], forecaster)
-        fault, any_shape = "too high or too low", subject != TOP_FORECASTS
     buckets = buckets_of(cells, verdict[GROUP], forecaster)
-    parts = {name: Rates.of(part) for name, part in _telling_parts(fault, buckets, subject).items()}
+    if evidence.scoring.joint:
+        telling, any_shape = {subject: buckets}, subject != TOP_FORECASTS
+    else:
+        fault = _borne_out(fault, buckets)
+        telling = _telling_parts(fault, buckets, subject)
+        any_shape = fault == "miscalibrated" or (evidence.scoring.per_class and forecasts.labels is not None)
+    parts = {name: Rates.of(part) for name, part in telling.items()}
     size = ", and ".join(f"{name} are {off_by(*rates)}" for name, rates in parts.items())
-    return verdict | {"size": size, "rates": "; ".join(map(str, parts.values())), "any_shape": any_shape}
+    figures = "; ".join(f"{rates} for the {name}" if len(parts) > 1 else str(rates) for name, rates in parts.items())
+    return verdict | {"fault": fault, "size": size, "rates": figures, "any_shape": any_shape}
+
+
+def _halves(buckets: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The buckets above the mean forecast, and the others."""
+    is_high = pl.col("forecast_sum") > Rates.of(buckets).forecast * pl.col("weight")
+    return buckets.filter(is_high), buckets.filter(~is_high)
+
+
+def _borne_out(fault: str, buckets: pl.DataFrame) -> str:
+    """The test's name for a fault, unless the figures that would stand beside it say otherwise."""
+    if not fault.endswith("confident"):
+        return fault
+    halves = [Rates.of(half) for half in _halves(buckets) if half.height]
+    are_too_high = [half.forecast > half.observed for half in halves]
+    if all(are_too_high):
+        return "too high"
+    if not any(are_too_high):
+        return "too low"
+    shown = "overconfident" if are_too_high[0] else "underconfident"
+    return fault if fault == shown else "miscalibrated"
 
 
 def _telling_parts(fault: str, buckets: pl.DataFrame, subject: str) -> dict[str, pl.DataFrame]:
@@ -62,10 +88,9 @@ def _telling_parts(fault: str, buckets: pl.DataFrame, subject: str) -> dict[str,
     if fault == "miscalibrated":
         band = _worst_band(buckets)
         return {f"{subject} near {number(100 * Rates.of(band).forecast, 2)}%": band}
-    is_high = pl.col("forecast_sum") > Rates.of(buckets).forecast * pl.col("weight")
-    high, low = buckets.filter(is_high), buckets.filter(~is_high)
-    if fault.startswith("too") or high.is_empty() or low.is_empty():
+    if fault.startswith("too"):
         return {subject: buckets}
+    high, low = _halves(buckets)
     return {f"high {subject}": high, "low ones": low}
 
 
@@ -84,15 +109,40 @@ def overall_fault(row: dict[str, Any], fixes: Fixes, where: str) -> Fault:
     return Fault(where, row["size"], evidence + ".", fixes.overall(any_shape=row["any_shape"]))
 
 
+def infinite_fault(fixes: Fixes) -> Fault:
+    evidence = "At least one outcome had a forecast of exactly 0. A floor keeps forecasts away from 0 and 1."
+    return Fault("Overall", "something that was given no chance happened", evidence, fixes.floored())
+
+
+def _distance_from_one(ratio: float) -> float:
+    """Half is as far off as double."""
+    return abs(math.log(ratio)) if ratio > 0 else math.inf
+
+
 def change_fault(change: Change, calendar: Calendar, periods: Periods, subject: str, fixes: Fixes) -> Fault:
-    """On the side of the change that is further off."""
+    """Led by the side of the change that is further off. It always says how things stand now."""
     before, after = off_by(1, change.before), off_by(1, change.after)
-    where, what, other_side = "Since", f"{subject} are {after}", f"Until then they were {before}"
-    if abs(change.before - 1) > abs(change.after - 1):
-        where, what, other_side = "Before", f"{subject} were {before}", f"Since then they are {after}"
-    evidence = f"{other_side}. For the change, {p_clause(change.p_value)}."
+    evidence = f"For the change, {p_clause(change.p_value)}."
+    if _distance_from_one(change.before) > _distance_from_one(change.after):
+        side, what = "Before", f"{subject} were {before}; since then they are {after}"
+    else:
+        side, what = "Since", f"{subject} are {after}"
+        evidence = f"Until then they were {before}. {evidence}"
+    where = f"{side} {calendar.prefix}".rstrip()
     fix = fixes.since(calendar, periods.starts[change.period])
     return Fault(where, what, evidence, fix, when=periods.labels[change.period])
+
+
+def is_exception(finding: dict[str, Any]) -> bool:
+    """Whether a row of the search is a part of another finding that shows no fault itself."""
+    lower, upper = finding["ratio_lower"], finding["ratio_upper"]
+    return lower is not None and upper is not None and lower <= 1 <= upper
+
+
+def without_repeated_fixes(faults: Sequence[Fault]) -> list[Fault]:
+    """One call corrects all classes, so only the last of the faults that share it shows it."""
+    last = {fault.fix: place for place, fault in enumerate(faults)}
+    return [fault if last[fault.fix] == place else fault._replace(fix="") for place, fault in enumerate(faults)]
 
 
 def finding_fault(finding: dict[str, Any], features: Sequence[Column], subject: str, fixes: Fixes) -> Fault:
@@ -100,11 +150,15 @@ def finding_fault(finding: dict[str, Any], features: Sequence[Column], subject: 
     named = [feature for feature in features if finding[feature.name] is not None]
     rates = Rates(finding["mean_forecast"], finding["base_rate"])
     ends = " to ".join(number(finding[end]) for end in ("ratio_lower", "ratio_upper"))
-    evidence = f"{finding['n']:,} forecasts: {rates}. Observed over expected is {number(finding['ratio'])} ({ends}); "
+    evidence = (
+        f"{counted(finding['n'], 'forecast')}: {rates}. Observed over expected is {number(finding['ratio'])} ({ends}); "
+    )
     evidence += f"{p_clause(finding['p_value'])}."
     what = f"{subject} are {off_by(1, finding['ratio'])}"
     if not named:
         return Fault("Across all segments", what, evidence, fixes.overall())
     where = ", ".join(printable(f"{feature.name} = {finding[feature.name]}") for feature in named)
+    if is_exception(finding):
+        return Fault(f"Where {where}", f"{subject} are within noise", evidence, fix="")
     conditions = [condition_code(feature, finding[feature.name]) for feature in named]
     return Fault(f"Where {where}", what, evidence, fixes.in_segment(conditions, named))

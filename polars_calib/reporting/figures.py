@@ -10,6 +10,8 @@ from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.faults import Rates
 from polars_calib.reporting.reliability import MOST_CLASSES, diagram
 
+LONGEST_MARK_NAME = 30  # every mark of a diagram repeats it
+
 
 class Figure(NamedTuple):
     caption: str
@@ -18,7 +20,9 @@ class Figure(NamedTuple):
 
 
 def reliability_figure(evidence: Evidence, buckets: pl.DataFrame, caption: str, note: str, colour: int) -> Figure:
-    spec = diagram(evidence, {("", caption): buckets}, evidence.rare, colour=style.colour_of(colour))
+    spec = diagram(
+        evidence, {("", caption[:LONGEST_MARK_NAME]): buckets}, evidence.rare, colour=style.colour_of(colour)
+    )
     return Figure(caption, note, style.svg(spec))
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_calib.frames import TEXT
 from polars_calib.inputs.columns import Column, formulas_of, names_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.reporting.conditions import clock_code, column_code, moment_code
-from polars_calib.reporting.periods import Calendar
+from polars_calib.reporting.periods import TEXT_FORMATS, Calendar
 
 MOST_VECTOR_SCALED = 50  # classes; more get a curve each only if a single class is at fault
+LONGEST_FORECAST = 1000  # characters; a longer list of classes is not spelt out in every line
+FLOOR = 1e-6
 
 
 class Fixes:
@@ -25,6 +26,9 @@ class Fixes:
 
     def overall(self, *, any_shape: bool = False) -> str:
         return self._line([], [], any_shape=any_shape)
+
+    def floored(self) -> str:
+        return self._line([f"floor={FLOOR}"], [])
 
     def by_groups(self, keys: Sequence[Column], *, any_shape: bool) -> str:
         pool = [] if any_shape and self._forecasts.labels is None else ["pool=True"]
@@ -41,13 +45,17 @@ class Fixes:
 
     def _line(self, options: Sequence[str], keys: Sequence[Column], *, any_shape: bool = False) -> str:
         forecasts = self._forecasts
-        arguments = [self._forecast, repr(forecasts.outcome.name), f"method={self._method(any_shape)!r}", *options]
+        is_spelt_out = len(self._forecast) <= LONGEST_FORECAST
+        forecast = self._forecast if is_spelt_out else "forecast"
+        arguments = [forecast, repr(forecasts.outcome.name), f"method={self._method(any_shape)!r}", *options]
         optional = {"weight": forecasts.weight, "trials": forecasts.trials}
         given = {name: column for name, column in optional.items() if column is not None}
         arguments += [f"{name}={column.name!r}" for name, column in given.items()]
         if forecasts.positive is not None:
             arguments.append(f"positive={_plain(forecasts.positive)!r}")
         line = f"fixed = df.calib.apply(df.calib.fit_recalibration({', '.join(arguments)}))"
+        if not is_spelt_out:
+            line += "  # first set forecast to this model, as you gave it to the report"
         computed = formulas_of([*self._columns, forecasts.outcome, *given.values(), *keys])
         if computed:  # an expression cannot be turned back into code
             line += f"  # first add your expressions to df as {list(computed)!r}"
@@ -88,11 +96,10 @@ def _is_since(calendar: Calendar, start: datetime | int) -> str:
     if isinstance(start, int):
         return f"{time} >= {start}"
     is_midnight = start.time() == datetime.min.time()
-    if isinstance(dtype, TEXT):  # ISO times sort as text
-        if is_midnight:
-            return f"{time}.cast(pl.String) >= '{start:%Y-%m-%d}'"
-        shortest = str(start).removesuffix(":00")
-        return f"{time}.cast(pl.String).str.replace('T', ' ') >= {shortest!r}"
+    if calendar.is_text:  # read as the report reads it, since text with offsets or "NA" does not sort by time
+        iso = f"{time}.cast(pl.String).str.strip_chars().str.to_uppercase().str.replace('T', ' ')"
+        reading = f"{iso}.str.to_datetime(form, time_unit='us', strict=False).dt.replace_time_zone(None)"
+        return f"pl.coalesce({reading} for form in {TEXT_FORMATS!r}) >= {moment_code(start)}"
     if is_midnight or dtype == pl.Date:
         return f"{time}.dt.date() >= pl.date({start.year}, {start.month}, {start.day})"
     return f"{clock_code(calendar.time)} >= {moment_code(start)}"

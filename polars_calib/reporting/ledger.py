@@ -6,6 +6,7 @@ from functools import cached_property
 import polars as pl
 
 from polars_calib.arrays import times
+from polars_calib.errors import InputError
 from polars_calib.frames import hidden, select
 from polars_calib.inputs.columns import names_of
 from polars_calib.keys import distinct
@@ -19,6 +20,7 @@ from polars_calib.streaming.cell_sums import CELL, Summing, Tally
 from polars_calib.streaming.passes import GROUP, Grouped
 from polars_calib.streaming.sources import Source
 
+_POLARS_CONTEXT = "This error occurred in the following expression"
 _EVENT_PARTS = {"weight": "observed", "w2": "event_w2", "w2_forecast": "event_w2_forecast"}
 
 
@@ -124,7 +126,14 @@ class Ledger:
         unused = {name: pl.lit(0.0, pl.Float64) for tally in tallies for name in tally.terms}
         alike = [Tally(tally.slot, unused | dict(tally.terms)) for tally in tallies]
         summing = Summing(tallies=alike, cells=self._own_cell(self._models), event_parts=event_parts)
-        return self.source.gather(summing.as_pass(self._observing.selection))
+        try:
+            return self.source.gather(summing.as_pass(self._observing.selection))
+        except InputError as error:
+            # Polars adds our own expression to the message about a bad time, which tells the user nothing.
+            message, context, _ = str(error).partition(_POLARS_CONTEXT)
+            if not context:
+                raise
+            raise InputError(message.strip()) from None
 
     @cached_property
     def _with_clusters(self) -> pl.DataFrame:

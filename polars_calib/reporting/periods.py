@@ -25,7 +25,7 @@ MOST_PERIODS = 400
 MOST_DEFAULT_PERIODS = 60
 _LENGTHS = {"1h": "hour", "6h": "6 hours", "1d": "day", "1w": "week", "1mo": "month", "1q": "quarter", "1y": "year"}
 _DURATION = re.compile(r"(0*[1-9]\d{0,5}(mo|[yqw]))|(0*[1-9]\d{0,8}(ms|[dhms]))+")
-_TEXT_FORMATS = ["%F", "%F %T%.f", "%F %R"]
+TEXT_FORMATS = ["%F", "%F %T%.f", "%F %R", "%F %T%.f%#z", "%F %R%#z"]
 _NO_TIME = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]
 
 
@@ -62,6 +62,15 @@ class Calendar:
     @property
     def zone(self) -> str | None:
         return getattr(self.time.dtype, "time_zone", None)
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.time.dtype, TEXT)
+
+    @property
+    def prefix(self) -> str:
+        """Goes before a period's label in a sentence, where a bare integer would mean nothing."""
+        return f"{printable(self.time.name)} = " if self.time.dtype.is_integer() else ""
 
     @property
     def key(self) -> Column:
@@ -130,9 +139,9 @@ def _parsed(name: str, text: pl.Series) -> pl.Series:
     """Each cell is read alone, since a format that was guessed from the first could differ from batch to batch."""
     cell = pl.col("text").str.strip_chars().str.to_uppercase()
     iso = pl.when(cell.str.contains(r"^\d{4}-")).then(cell.str.replace("T", " ", literal=True))
-    readings = [iso.str.to_datetime(form, time_unit="us", strict=False) for form in _TEXT_FORMATS]
-    in_utc = iso.str.to_datetime("%F %T%.f%#z", time_unit="us", strict=False).dt.replace_time_zone(None)
-    cells = text.to_frame("text").with_columns(time=pl.coalesce(*readings, in_utc), is_given=~cell.is_in(_NO_TIME))
+    readings = [iso.str.to_datetime(form, time_unit="us", strict=False) for form in TEXT_FORMATS]
+    in_utc = pl.coalesce(reading.dt.replace_time_zone(None) for reading in readings)
+    cells = text.to_frame("text").with_columns(time=in_utc, is_given=~cell.is_in(_NO_TIME))
     unread = text.filter((cells["time"].is_null() & cells["is_given"]).fill_null(False))
     if len(unread):
         raise InputError(
@@ -165,7 +174,9 @@ def _labels(starts: pl.Series, every: str | int) -> list[str]:
     form = "%F %T"
     if every.endswith("y"):
         form = "%Y"
-    elif every.endswith(("mo", "q")):
+    elif every.endswith("q"):
+        return [f"{year} Q{quarter}" for year, quarter in zip(starts.dt.year(), starts.dt.quarter(), strict=True)]
+    elif every.endswith("mo"):
         form = "%Y-%m"
     elif _are_whole_days(starts):
         form = "%F"

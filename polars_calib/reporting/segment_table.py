@@ -34,6 +34,7 @@ def segment_table(evidence: Evidence, alpha: float) -> dict[str, Any]:
         "rows": rows,
         "worst": rows[0],
         "tested": judged.height,
+        "testable": judged["adjusted"].is_not_null().any(),
         "groups": judged[GROUP].n_unique(),
         "flagged": judged.filter("evident")[GROUP].n_unique(),
         "fixes": _fixes(evidence, faulty),

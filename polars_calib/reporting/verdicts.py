@@ -8,8 +8,8 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.keys import sort_ranks
 from polars_calib.reporting.evidence import Cells, Evidence
+from polars_calib.reporting.wording import short_name
 from polars_calib.streaming.passes import GROUP
-from polars_calib.text import printable
 
 STRICTNESS = 10  # the far tail of the calibration term is heavier than its interval assumes
 
@@ -29,7 +29,7 @@ def verdicts(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
     adjusted = _adjusted(scores["calibration_p_value"].to_numpy())
     renamed = scores.rename({scoring.loss.column + end: "score" + end for end in ("", "_lower", "_upper")})
     judged = renamed.with_columns(
-        forecast=pl.Series([printable(name) for name in scores["forecast"]], dtype=pl.String),
+        forecast=pl.Series([short_name(name) for name in scores["forecast"]], dtype=pl.String),
         forecaster=pl.int_range(pl.len()) % forecasters,
         adjusted=pl.Series(adjusted, nan_to_null=True),
         by_test=adjusted < alpha,

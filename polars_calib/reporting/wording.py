@@ -1,6 +1,19 @@
 """Numbers and faults in plain words."""
 
 import math
+import zlib
+
+from polars_calib.text import printable
+
+LONGEST_NAME = 120
+
+
+def short_name(name: str) -> str:
+    """A checksum stands for the rest of a long name, since charts tell forecasters apart by their names."""
+    text = printable(name)
+    if len(text) <= LONGEST_NAME:
+        return text
+    return f"{text[: LONGEST_NAME - 10]}\u2026 {zlib.crc32(text.encode()):08x}"
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -45,6 +58,8 @@ def off_by(forecast: float, observed: float) -> str:
     if observed == 0:
         return "too high, with no event at all"
     multiple = forecast / observed
+    if multiple == 0:
+        return "too low, with events that were given no chance"
     if multiple >= 1.995:
         return f"{number(multiple, 2)} times too high"
     return f"{rough_percent(abs(multiple - 1))} too {'high' if multiple > 1 else 'low'}"

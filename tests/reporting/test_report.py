@@ -12,7 +12,7 @@ import vl_convert
 from playwright.sync_api import sync_playwright
 
 import polars_calib as calib
-from polars_calib.reporting import wording
+from polars_calib.reporting import faults, wording
 
 ODD = "^it's \"<b>\\$"
 START = datetime(2026, 3, 1)
@@ -65,7 +65,7 @@ def test_three_scans_find_both_faults_and_the_calls_fix_them(log):
     text = text_of(report)
     assert text.count("A change began") == 1 and "A change began around 2026-03-19" in text
     assert f"Where country = {ODD}, device = phone, forecasts are" in text and "<b>" not in report.html
-    assert "bad is too low: forecasts are 50% too low" in text
+    assert "bad: forecasts are 50% too low" in text
     assert "Each of the 500 clusters by user counts as one" in text
 
     segment, since = (pl.col("country") == ODD) & (pl.col("device") == "phone"), pl.col("at") >= date(2026, 3, 19)
@@ -92,8 +92,9 @@ AT = pl.col("at")
         ),
         (AT.dt.strftime("%FT%T"), None, "2026-03-19"),
         (AT.dt.strftime("%FT%TZ"), None, "2026-03-19"),
-        (AT.dt.day(), None, "19"),
-        (pl.col("second") // 3600, 48, "432"),
+        ((AT + timedelta(hours=12)).dt.strftime("%FT%R+12:00"), None, "2026-03-19"),
+        (AT.dt.day(), None, f"{ODD} = 19"),
+        (pl.col("second") // 3600, 48, f"{ODD} = 432"),
     ],
 )
 def test_kinds_of_time(log, time, every, label):
@@ -245,3 +246,71 @@ def test_nothing_overflows_and_a_notebook_keeps_its_styles(log):
         page.set_content(f"<style>h1 {{ display: none }}</style><p>cell</p>{report._repr_html_()}")
         assert page.frame_locator("iframe").locator("h1").is_visible()
         assert page.evaluate("getComputedStyle(document.querySelector('p')).maxWidth") == "none"
+
+
+GOOD = pl.col("good")
+
+
+def test_forecasters_on_different_rows_are_not_ranked(log):
+    rows = log.with_columns(q=pl.when(GOOD < 0.1).then(GOOD * 2), absent=pl.lit(None, pl.Float64))
+    text = text_of(rows.calib.report(["good", "q", "absent"], "y"))
+    assert "On the rows that both have, good beats q." in text and "the best" not in text
+    assert "90,000 forecasts of" in text and "absent has no forecasts" in text
+
+
+def test_an_infinite_loss_is_a_fault(log):
+    rows = log.with_columns(q=pl.when(pl.int_range(pl.len()) == pl.col("y").arg_max()).then(0.0).otherwise(GOOD))
+    report = rows.calib.report(["good", "q"], "y", rule="log")
+    assert "q has an infinite log loss" in text_of(report) and "does not show" not in text_of(report)
+    assert fixed_by(report, rows, "floor=")["q"].min() > 0
+    assert "none is best" in text_of(rows.with_columns(r="q").calib.report(["q", "r"], "y", rule="log"))
+
+
+@pytest.mark.parametrize("before, words", [(0.65, "Since 2026-03-19, forecasts are"), (0.3, "since then they are")])
+def test_the_summary_gives_the_current_state(log, before, words):
+    rows = log.with_columns(q=GOOD * pl.when(date(2026, 3, 19) <= AT).then(2).otherwise(before))
+    assert words in text_of(rows.calib.report("q", "y", time="at")).split("Faults, and")[0]
+
+
+@pytest.mark.parametrize(
+    "events, fault",
+    [([10, 50], "too high"), ([30, 90], "too low"), ([10, 90], "miscalibrated"), ([30, 50], "overconfident")],
+)
+def test_a_fault_is_named_as_its_figures_show(events, fault):
+    buckets = pl.DataFrame({"weight": [100, 100], "forecast_sum": [20, 80], "event_weight": events})
+    assert faults._borne_out("overconfident", buckets) == fault
+
+
+def test_classes_are_no_rivals():
+    rows, models = classifier(6, 4000)
+    text = text_of(rows.calib.report(models[0], "y", per_class=True))
+    assert "the best" not in text and "The event happened" not in text and text.count("fixed = ") == 1
+
+
+def test_what_could_not_be_tested_is_no_negative_result(log):
+    text = text_of(log.with_columns(k=1).calib.report("p", "y", cluster="k", features="device", by="country"))
+    assert "could not search device" in text and "segments could not be tested" in text and "one cluster" in text
+    assert "1 forecast of" in text_of(log.head(1).calib.report("p", "y"))
+
+
+def test_exceptions_and_infinite_ratios():
+    assert faults.is_exception({"ratio_lower": 0.9, "ratio_upper": np.inf})
+    assert not faults.is_exception({"ratio_lower": np.inf, "ratio_upper": np.inf})
+    assert "no chance" in wording.off_by(1, np.inf)
+
+
+def test_a_bad_time_gets_only_our_message(log):
+    with pytest.raises(calib.InputError) as caught:
+        log.with_columns(at=pl.lit("3/4/2024")).calib.report("p", "y", time="at")
+    assert str(caught.value).endswith("18:30:00.")
+
+
+def test_long_names_keep_the_page_small(log):
+    names = ["<" * 20_000 + str(place) for place in range(14)]
+    rows = log.head(3000).with_columns(pl.col("bad").alias(name) for name in names)
+    assert len(rows.calib.report(names, "y", by="device").html.encode()) < 3e6
+
+
+def test_quarters_are_named(log):
+    rows = log.with_columns(at=START + pl.duration(days=pl.col("second") // 3600))
+    assert re.search(r"2026 Q[1-4]", rows.calib.report("p", "y", time="at", every="1q").html)
