@@ -150,15 +150,14 @@ def finding_fault(finding: dict[str, Any], features: Sequence[Column], subject: 
     named = [feature for feature in features if finding[feature.name] is not None]
     rates = Rates(finding["mean_forecast"], finding["base_rate"])
     ends = " to ".join(number(finding[end]) for end in ("ratio_lower", "ratio_upper"))
-    evidence = (
-        f"{counted(finding['n'], 'forecast')}: {rates}. Observed over expected is {number(finding['ratio'])} ({ends}); "
-    )
-    evidence += f"{p_clause(finding['p_value'])}."
+    figures = f"{counted(finding['n'], 'forecast')}: {rates}. "
+    figures += f"Observed over expected is {number(finding['ratio'])} ({ends})"
+    evidence = f"{figures}; {p_clause(finding['p_value'])}."
     what = f"{subject} are {off_by(1, finding['ratio'])}"
     if not named:
         return Fault("Across all segments", what, evidence, fixes.overall())
     where = ", ".join(printable(f"{feature.name} = {finding[feature.name]}") for feature in named)
-    if is_exception(finding):
-        return Fault(f"Where {where}", f"{subject} are within noise", evidence, fix="")
+    if is_exception(finding):  # a small p-value beside "within noise" would read as a fault
+        return Fault(f"Where {where}", f"{subject} are within noise", f"{figures}.", fix="")
     conditions = [condition_code(feature, finding[feature.name]) for feature in named]
     return Fault(f"Where {where}", what, evidence, fixes.in_segment(conditions, named))

@@ -314,3 +314,11 @@ def test_long_names_keep_the_page_small(log):
 def test_quarters_are_named(log):
     rows = log.with_columns(at=START + pl.duration(days=pl.col("second") // 3600))
     assert re.search(r"2026 Q[1-4]", rows.calib.report("p", "y", time="at", every="1q").html)
+
+
+def test_an_exception_is_no_fault(log):
+    rows = log.head(12_000).with_columns(k=(pl.int_range(pl.len()) % 12).cast(pl.String))
+    text = text_of(
+        rows.with_columns(p=GOOD * pl.when(k="3").then(1).otherwise(0.4)).calib.report("p", "y", features="k")
+    )
+    assert "An exception: Where k = 3" in text and "is_in_segment" not in text
