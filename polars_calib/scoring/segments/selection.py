@@ -13,6 +13,7 @@ from polars_calib.scoring.segments.judging import Judge, Verdicts
 from polars_calib.scoring.segments.tables import Table
 from polars_calib.scoring.uncertainty import wilson
 
+EVIDENT = 3  # standard errors between a part of a segment and the rest
 SPARE_ROUNDS = 5  # for findings that later ones will explain
 MOST_ROWS_FOR_AN_EXCEPTION = 2  # that may be added to say where a fault is, instead of where it is not
 
@@ -22,11 +23,6 @@ class Finding(NamedTuple):
     log_p: float
     lower: float  # of the ratio
     upper: float
-
-    @property
-    def is_exception(self) -> bool:
-        """Whether it stands out only by lacking the fault of a wider finding."""
-        return self.lower <= 1 <= self.upper
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +38,12 @@ class Selector:
     def findings(self) -> list[Finding]:
         """The surest first."""
         found = self._search(barred={})
-        exceptions = [each.segment.rows for each in found if each.is_exception]
+        exceptions = [each.segment.rows for each in found if self._is_exception(each)]
         if exceptions:
             faultless = np.flatnonzero(np.any(exceptions, axis=0))
             narrower = self._search(barred={table: table.record_sums(None, faultless) > 0 for table in self.tables})
             is_short = 0 < len(narrower) <= len(found) + MOST_ROWS_FOR_AN_EXCEPTION
-            if is_short and not any(each.is_exception for each in narrower):
+            if is_short and not any(map(self._is_exception, narrower)):
                 found = narrower
         return found[: self.limit]
 
@@ -63,6 +59,10 @@ class Selector:
                 if log_p.min() < self._threshold:
                     found.append(self._finding(Segment(table, int(log_p.argmin())), verdicts))
         return sorted(found, key=attrgetter("log_p"))[: self.limit]
+
+    def _is_exception(self, finding: Finding) -> bool:
+        """Whether it stands out only by lacking the fault of a wider finding."""
+        return self._given(finding.segment, []).log_p >= self._threshold
 
     def _search(self, barred: dict[Table, Array]) -> list[Finding]:
         chosen: list[Segment] = []
@@ -92,9 +92,17 @@ class Selector:
         # A part of a fault can be more surprising than the whole, by chance or where its forecasts are surer.
         parents = [each for each in self._parents(best) if log_p[each.table][each.place] < self._threshold]
         for parent in sorted(parents, key=lambda each: log_p[each.table][each.place]):
-            if self._given(best, [*chosen, parent]).log_p >= self._threshold:
+            if not self._differs(best, parent, chosen):
                 return parent
         return best
+
+    def _differs(self, part: Segment, whole: Segment, chosen: list[Segment]) -> bool:
+        from scipy.special import ndtri_exp
+
+        rest = 1 - part.sum("expected") / whole.sum("expected")
+        log_p = self._given(part, [*chosen, whole]).log_p + part.table.log_shares[part.place]
+        # The whole's factor was fitted to the part too, which leaves it only the rest's share of its variance.
+        return bool(rest > 1e-9 and -ndtri_exp(min(log_p, 0) - np.log(2)) > EVIDENT * np.sqrt(rest))
 
     def _parents(self, segment: Segment) -> list[Segment]:
         """The segments that have all its conditions but one."""
