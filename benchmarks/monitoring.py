@@ -1,5 +1,6 @@
 """The segment search beside sliceline, and its memory on a large log."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -26,19 +27,22 @@ def clicks(rows, seed=14):
 def sliceline(codes, errors):
     from sliceline.slicefinder import Slicefinder
 
-    return Slicefinder(max_l=2, k=1).fit(codes, errors).top_slices_
+    with warnings.catch_warnings(action="ignore"):  # about its optional Numba, and small inputs
+        return Slicefinder(max_l=2, k=1).fit(codes, errors).top_slices_
 
 
 def run(folder, only):
-    header("work", "DataFrame, ms", "LazyFrame, ms", "sliceline, ms", "DataFrame is faster by")
+    header("work", "DataFrame, ms", "LazyFrame, ms", "sliceline is given", "its ms", "DataFrame is faster by")
     for rows in (1000, 1_000_000):
         frame, codes = clicks(rows)
         frame.write_parquet(folder / "log.parquet")
         seconds, found = best(partial(frame.calib.segments, "p", "y", FEATURES))
         lazy, _ = best(pl.scan_parquet(folder / "log.parquet").calib.segments("p", "y", FEATURES).collect)
-        theirs, _ = best(partial(sliceline, codes, ((frame["y"] - frame["p"]) ** 2).to_numpy()))
+        errors = ((frame["y"] - frame["p"]) ** 2).to_numpy()
         assert rows == 1000 or found["f1", "f3"].rows() == [("value 1", "value 1")]
-        row(f"segments, {rows:,} rows, 8 features", ms(seconds), ms(lazy), ms(theirs), f"{theirs / seconds:.1f}x")
+        for given, features in {"the same texts": frame[FEATURES].to_numpy(), "ready integer codes": codes}.items():
+            theirs, _ = best(partial(sliceline, features, errors))
+            row(f"{rows:,} rows, 8 features", ms(seconds), ms(lazy), given, ms(theirs), f"{theirs / seconds:.1f}x")
     if only == "100M":
         (folder / "rows").mkdir()
         for number in range(20):

@@ -40,6 +40,15 @@ def coded(feature: Column) -> pl.Expr:
     return pl.when(number < 0).then(-size).when(number.is_not_nan()).then(size)
 
 
+def most_values(codes: pl.Series) -> int:
+    """How many distinct codes there are, or a few more. Categories are numbered from 0, which spares counting."""
+    if codes.dtype == pl.Categorical:
+        highest: Any = codes.to_physical().max() or 0
+        if highest < MOST_VALUES / 10:
+            return int(highest) + 1
+    return codes.n_unique()
+
+
 def bits_to_drop(codes: pl.Series) -> int:
     """The fewest that leave no more than `MOST_CODES`."""
     values = codes.drop_nulls().to_numpy()
@@ -103,7 +112,16 @@ class Levels:
         return int(self.of_code.max(initial=-1)) + 1
 
     def of_rows(self, codes: pl.Series) -> Array:
-        return codes.replace_strict(self.codes, pl.Series(self.of_code, dtype=pl.Int32)).to_numpy()
+        if codes.dtype != pl.Categorical:
+            return codes.replace_strict(self.codes, pl.Series(self.of_code, dtype=pl.Int32)).to_numpy()
+        return self._of_category.take(_category_numbers(codes))
+
+    @cached_property
+    def _of_category(self) -> Array:
+        numbers = _category_numbers(self.codes)
+        levels = np.zeros(numbers.max() + 1, np.int16)
+        levels[numbers] = self.of_code
+        return levels
 
     @cached_property
     def has_runs(self) -> bool:
@@ -128,6 +146,11 @@ class Levels:
         """The levels on both sides of its ends, within which a fault's true end may lie."""
         ends = [end for end in span if 0 < end < self.cut]
         return [(level, level + 1) for end in ends for level in (end - 1, end) if (level, level + 1) != span]
+
+
+def _category_numbers(codes: pl.Series) -> Array:
+    """From 1, with 0 for null."""
+    return (codes.to_physical() + 1).fill_null(0).to_numpy()
 
 
 def _even_starts(rows: Array) -> Array:

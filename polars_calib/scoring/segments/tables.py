@@ -109,4 +109,7 @@ class Table:
         )
 
     def _of_segments(self, by_cell: Array) -> Array:
-        return np.asarray(self._members @ by_cell)
+        sums = by_cell.reshape([each.count for each in self.levels])
+        for each in self.levels:  # one axis at a time, which then goes last
+            sums = (each.members @ sums if each.has_runs else sums).T
+        return np.ravel(sums)

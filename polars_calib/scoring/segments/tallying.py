@@ -1,7 +1,7 @@
 """The scan: exact sums for each feature and each pair, and *records* that show how segments overlap.
 
-The records are the rows themselves or, past `MOST_RECORDS`, a random sample. With clusters they are all the
-combinations of cluster and features that occur.
+The records are the rows themselves or, past `MOST_RECORDS`, a random sample a quarter to half as large. With
+clusters they are all the combinations of cluster and features that occur.
 """
 
 import itertools
@@ -17,9 +17,10 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.frames import hidden_names
 from polars_calib.inputs.columns import Column
-from polars_calib.scoring.segments.features import bits_to_drop, is_ordered, require_few_values
+from polars_calib.scoring.segments.features import bits_to_drop, is_ordered, most_values, require_few_values
 
 MOST_RECORDS = 1 << 20
+MOST_CELLS_IN_BLOCK = 128
 ROWS, LOT = "rows", "lot"  # a row's lot is a random number, and the sample holds the lowest
 
 Axes = tuple[int, ...]  # the places of one or two features
@@ -55,15 +56,17 @@ class Tallies:
     dropped_bits: list[int]  # from each feature's codes
     tables: dict[Axes, pl.DataFrame]
     records: pl.DataFrame
+    sampled_share: float = 1.0
 
     @classmethod
     def of(cls, plan: Plan, rows: pl.DataFrame) -> "Tallies":
         bits = _bits_to_drop(plan, [rows[code] for code in plan.codes])
         rows = _coarser(rows.with_columns(pl.lit(1.0).alias(ROWS)), plan, bits)
-        tables = {axes: plan.summed(rows, [plan.codes[place] for place in axes]) for axes in plan.tables}
-        return cls(
-            plan=plan, rows=rows.height, dropped_bits=bits, tables=tables, records=_records(plan, rows, rows.height)
-        )
+        records = plan.summed(rows, [*plan.clusters, *plan.codes]) if plan.clusters else rows
+        return cls(plan=plan, rows=rows.height, dropped_bits=bits, tables=_tables(plan, rows), records=records)
+
+    def _sample(self, share: float) -> pl.DataFrame:
+        return self.records if share == self.sampled_share else self.records.filter(self.records[LOT] < share)
 
     def __add__(self, other: "Tallies") -> "Tallies":
         plan = self.plan
@@ -77,20 +80,40 @@ class Tallies:
         more = _bits_to_drop(plan, [tables[place,][code] for place, code in enumerate(plan.codes)])
         for axes, table in tables.items():
             tables[axes] = plan.summed(_coarser(table, plan, more), [plan.codes[place] for place in axes])
-        rows = self.rows + other.rows
-        records = _records(plan, _coarser(both(self.records, other.records), plan, more), rows)
-        return Tallies(plan=plan, rows=rows, dropped_bits=(common + more).tolist(), tables=tables, records=records)
+        rows, share = self.rows + other.rows, min(self.sampled_share, other.sampled_share)
+        while not plan.clusters and rows > MOST_RECORDS and rows * share > MOST_RECORDS / 2:
+            share /= 2
+        records = _coarser(both(self._sample(share), other._sample(share)), plan, more)
+        if plan.clusters:
+            records = plan.summed(records, [*plan.clusters, *plan.codes])
+        bits = (common + more).tolist()
+        return Tallies(plan=plan, rows=rows, dropped_bits=bits, tables=tables, records=records, sampled_share=share)
 
-    @property
-    def sampled_share(self) -> float:
-        return 1.0 if self.plan.clusters else min(MOST_RECORDS / max(self.rows, 1), 1)
+
+def _tables(plan: Plan, rows: pl.DataFrame) -> dict[Axes, pl.DataFrame]:
+    """Features with few values form blocks. One pass over the rows for two blocks then serves all their pairs."""
+    blocks: list[list[str]] = []
+    cells = MOST_CELLS_IN_BLOCK
+    for values, code in sorted((most_values(rows[code]), code) for code in plan.codes):
+        if not blocks or cells * values > MOST_CELLS_IN_BLOCK:
+            blocks.append([])
+            cells = 1
+        blocks[-1].append(code)
+        cells *= values
+    together = itertools.combinations(blocks, min(plan.depth, len(blocks)))
+    joint = [plan.summed(rows, list(itertools.chain(*some))) for some in together]
+    tables = {}
+    for axes in plan.tables:
+        keys = [plan.codes[place] for place in axes]
+        tables[axes] = plan.summed(next(table for table in joint if set(keys) <= set(table.columns)), keys)
+    return tables
 
 
 def _bits_to_drop(plan: Plan, codes: Sequence[pl.Series]) -> list[int]:
     bits = []
     for feature, own in zip(plan.features, codes, strict=True):
         if not is_ordered(feature):
-            require_few_values(feature, own.n_unique())
+            require_few_values(feature, most_values(own))
         bits.append(bits_to_drop(own) if is_ordered(feature) else 0)
     return bits
 
@@ -104,16 +127,8 @@ def _coarser(frame: pl.DataFrame, plan: Plan, bits: Sequence[int] | Array) -> pl
     return frame.with_columns(pl.col(code) // (1 << count) for code, count in dropped.items())
 
 
-def _records(plan: Plan, rows: pl.DataFrame, of_all: int) -> pl.DataFrame:
-    if plan.clusters:
-        return plan.summed(rows, [*plan.clusters, *plan.codes])
-    if of_all <= MOST_RECORDS:
-        return rows
-    return rows.filter(rows[LOT] < MOST_RECORDS / of_all)
-
-
 class Tallying:
-    """The collector, which threads may share. It adds rows up a million at a time."""
+    """The collector, which threads may share. It adds rows up a quarter of a million at a time."""
 
     def __init__(self, plan: Plan, schema: pl.Schema) -> None:
         self._plan = plan
@@ -126,7 +141,7 @@ class Tallying:
         batch = batch.hstack([pl.Series(LOT, np.random.default_rng(seed).random(batch.height, np.float32))])
         with self._lock:
             self._waiting.append(batch)
-            if sum(rows.height for rows in self._waiting) < MOST_RECORDS:
+            if sum(rows.height for rows in self._waiting) < MOST_RECORDS // 4:
                 return
             waiting, self._waiting = self._waiting, [batch.clear()]
             earlier = self._take_tallies()
