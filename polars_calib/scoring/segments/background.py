@@ -105,12 +105,16 @@ class Background:
         expected[self.moved] *= self.factor
         return expected
 
+    @cached_property
+    def _of_moved(self) -> tuple[Array, Array]:
+        return self._records.sums["expected"][self.moved], self.factor - 1
+
     def ratio(self, table: Table) -> tuple[Array | float, Array | float]:
         """The ratio that it predicts for each segment, and the variance of that if the records are a sample."""
         if not len(self.moved):
             return self.shared, 0
         records = self._records
-        expected, excess = records.sums["expected"][self.moved], self.factor - 1
+        expected, excess = self._of_moved
         gained = table.record_sums(expected * excess, self.moved)
         if records.sampled_share == 1:
             return self.shared * (1 + divide(gained, table.sums["expected"], 0)), 0

@@ -114,12 +114,12 @@ class Levels:
     def of_rows(self, codes: pl.Series) -> Array:
         if codes.dtype != pl.Categorical:
             return codes.replace_strict(self.codes, pl.Series(self.of_code, dtype=pl.Int32)).to_numpy()
-        return self._of_category.take(_category_numbers(codes))
+        return np.concatenate([self._of_category[_category_numbers(chunk)] for chunk in codes.get_chunks()])
 
     @cached_property
     def _of_category(self) -> Array:
         numbers = _category_numbers(self.codes)
-        levels = np.zeros(numbers.max() + 1, np.int16)
+        levels = np.zeros(numbers.max() + 2, np.int16)
         levels[numbers] = self.of_code
         return levels
 
@@ -149,8 +149,11 @@ class Levels:
 
 
 def _category_numbers(codes: pl.Series) -> Array:
-    """From 1, with 0 for null."""
-    return (codes.to_physical() + 1).fill_null(0).to_numpy()
+    """With -1 for null."""
+    numbers = codes.to_physical()
+    if numbers.has_nulls():
+        numbers = numbers.cast(pl.Int32).fill_null(-1)
+    return numbers.to_numpy()
 
 
 def _even_starts(rows: Array) -> Array:

@@ -90,7 +90,8 @@ class Selector:
             return None
         best = Segment(table, int(log_p[table].argmin()))
         # A part of a fault can be more surprising than the whole, by chance or where its forecasts are surer.
-        parents = [each for each in self._parents(best) if log_p[each.table][each.place] < self._threshold]
+        within_reach = min(self._threshold, log_p[table].min() / 2)
+        parents = [each for each in self._parents(best) if log_p[each.table][each.place] < within_reach]
         for parent in sorted(parents, key=lambda each: log_p[each.table][each.place]):
             if not self._differs(best, parent, chosen):
                 return parent

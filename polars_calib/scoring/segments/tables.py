@@ -91,7 +91,7 @@ class Table:
         return math.prod(each.count for each in self.levels)
 
     def _cell_of(self, rows: Array | slice) -> Array:
-        cells = np.zeros(len(self.records.levels[0][rows]), np.intp)
+        cells = np.zeros(len(self.records.levels[0] if isinstance(rows, slice) else rows), np.intp)
         for axis, levels in zip(self.axes, self.levels, strict=True):
             cells *= levels.count
             cells += self.records.levels[axis][rows]

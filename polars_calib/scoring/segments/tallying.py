@@ -128,12 +128,13 @@ def _coarser(frame: pl.DataFrame, plan: Plan, bits: Sequence[int] | Array) -> pl
 
 
 class Tallying:
-    """The collector, which threads may share. It adds rows up a quarter of a million at a time."""
+    """The collector, which threads may share. Past the rows that are kept anyway, it adds them up in smaller lots."""
 
     def __init__(self, plan: Plan, schema: pl.Schema) -> None:
         self._plan = plan
         self._waiting = [pl.DataFrame(schema={**schema, LOT: pl.Float32})]
         self._tallies: list[Tallies] = []
+        self._flushed = False
         self._lock = threading.Lock()
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
@@ -141,10 +142,11 @@ class Tallying:
         batch = batch.hstack([pl.Series(LOT, np.random.default_rng(seed).random(batch.height, np.float32))])
         with self._lock:
             self._waiting.append(batch)
-            if sum(rows.height for rows in self._waiting) < MOST_RECORDS // 4:
+            if sum(rows.height for rows in self._waiting) < (MOST_RECORDS // 4 if self._flushed else MOST_RECORDS):
                 return
             waiting, self._waiting = self._waiting, [batch.clear()]
             earlier = self._take_tallies()
+            self._flushed = True
         tallies = self._added(waiting, earlier)
         with self._lock:
             self._tallies.append(tallies)
@@ -162,4 +164,4 @@ class Tallying:
         return taken
 
     def _added(self, waiting: list[pl.DataFrame], earlier: list[Tallies]) -> Tallies:
-        return reduce(Tallies.__add__, reversed(earlier), Tallies.of(self._plan, pl.concat(waiting, rechunk=True)))
+        return reduce(Tallies.__add__, reversed(earlier), Tallies.of(self._plan, pl.concat(waiting, rechunk=False)))
