@@ -32,7 +32,7 @@ def sliceline(codes, errors):
 
 
 def run(folder, only):
-    header("work", "DataFrame, ms", "LazyFrame, ms", "sliceline is given", "its ms", "DataFrame is faster by")
+    header("work", "DataFrame, ms", "LazyFrame, ms", "sliceline, ms", "DataFrame is faster by")
     for rows in (1000, 1_000_000):
         frame, codes = clicks(rows)
         frame.write_parquet(folder / "log.parquet")
@@ -40,9 +40,8 @@ def run(folder, only):
         lazy, _ = best(pl.scan_parquet(folder / "log.parquet").calib.segments("p", "y", FEATURES).collect)
         errors = ((frame["y"] - frame["p"]) ** 2).to_numpy()
         assert rows == 1000 or found["f1", "f3"].rows() == [("value 1", "value 1")]
-        for given, features in {"the same texts": frame[FEATURES].to_numpy(), "ready integer codes": codes}.items():
-            theirs, _ = best(partial(sliceline, features, errors))
-            row(f"{rows:,} rows, 8 features", ms(seconds), ms(lazy), given, ms(theirs), f"{theirs / seconds:.1f}x")
+        theirs, _ = best(partial(sliceline, codes, errors))
+        row(f"{rows:,} rows, 8 features", ms(seconds), ms(lazy), ms(theirs), f"{theirs / seconds:.1f}x")
     if only == "100M":
         (folder / "rows").mkdir()
         for number in range(20):

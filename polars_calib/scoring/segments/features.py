@@ -42,7 +42,7 @@ def coded(feature: Column) -> pl.Expr:
 
 def most_values(codes: pl.Series) -> int:
     """How many distinct codes there are, or a few more. Categories are numbered from 0, which spares counting."""
-    if codes.dtype == pl.Categorical:
+    if isinstance(codes.dtype, pl.Categorical):
         highest: Any = codes.to_physical().max() or 0
         if highest < MOST_VALUES / 10:
             return int(highest) + 1
@@ -112,7 +112,7 @@ class Levels:
         return int(self.of_code.max(initial=-1)) + 1
 
     def of_rows(self, codes: pl.Series) -> Array:
-        if codes.dtype != pl.Categorical:
+        if not isinstance(codes.dtype, pl.Categorical):
             return codes.replace_strict(self.codes, pl.Series(self.of_code, dtype=pl.Int32)).to_numpy()
         return np.concatenate([self._of_category[_category_numbers(chunk)] for chunk in codes.get_chunks()])
 
