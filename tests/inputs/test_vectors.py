@@ -105,7 +105,8 @@ def test_several_models_score_as_each_alone(call, models, options):
 def test_several_models_roll_up_and_are_drawn(call, models, tmp_path):
     stored = call(models, "buckets", ["new", "old"], "race", by="county")
     assert_frame_equal(call(stored, "rollup").drop("ece"), models.calib.score(["new", "old"], "race").drop("ece"))
-    assert "old[black]" in models.calib.plot(["new", "old"], "race").to_json()
+    chart = models.calib.plot(["new", "old"], "race").to_json()
+    assert all(f'"{name}"' in chart for name in ["new", "old", "Class black"])
     models.calib.report(["new", "old"], "race", by="age", path=tmp_path / "report.html")
     assert "old" in (tmp_path / "report.html").read_text()
 

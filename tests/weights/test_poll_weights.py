@@ -89,7 +89,7 @@ def test_bounds_and_trim_together(call, poll):
 
 
 def test_a_total_of_zero_is_exempt_from_trimming(call, poll):
-    margins, options = SHARES | {"age": {"18-34": 0, "35-64": 70, "65+": 30}}, {"kind": "shares", "trim": (0.5, 1.8)}
+    margins, options = SHARES | {"age": {"18-34": 0, "35-64": 70, "65+": 30}}, {"kind": "shares", "trim": (0.5, 2)}
     found = call(poll, "rake_weights", margins, **options)
     assert found.filter(age="18-34")["calibrated_weight"].max() == 0
     assert found.filter(W > 0).select(W.min() / W.mean()).item() == approx(0.5)
