@@ -275,7 +275,7 @@ searching = together(
     classes,
     vector,
     trials,
-    click.option("--cluster", multiple=True, metavar="COLUMN", help="Ties dependent rows together, such as a user's."),
+    cluster,
     click.option("--depth", type=click.IntRange(1, 2), default=2, show_default=True, help="1 leaves out the pairs."),
     click.option("--confidence", type=LEVEL, default=0.95, show_default=True, help="For the whole search."),
     click.option(
