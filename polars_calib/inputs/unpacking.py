@@ -1,6 +1,6 @@
 """From a batch of one Array, List or Struct column to a column for each class.
 
-One transposed copy in NumPy is half again as fast as `arr.get` for each class, and far faster to plan for many.
+One transposed copy in NumPy is far faster to plan than `arr.get` for each of many classes.
 """
 
 from dataclasses import dataclass
