@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array
@@ -48,7 +49,7 @@ def frame_of(columns: Iterable[pl.Series], height: int = 0) -> pl.DataFrame:
     """A frame of these columns. A later one replaces its namesake, and `height` counts only if there are none."""
     named = {column.name: column for column in columns}
     if not named:
-        return pl.DataFrame(schema={}, height=height)
+        return pl.DataFrame(np.empty((height, 0)))
     if "" in named:  # a list is faster, but renames this column
         return pl.DataFrame(named)
     return pl.DataFrame(list(named.values()))

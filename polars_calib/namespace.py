@@ -745,7 +745,7 @@ class Calib(Generic[FrameT]):
             per_class=per_class,
             confidence=confidence,
         )
-        return reliability_chart(Evidence(source, scoring, merge_buckets=buckets is None), log_odds)
+        return reliability_chart(Evidence(source, scoring, merge_buckets=buckets is None, with_overall=False), log_odds)
 
     def report(
         self,

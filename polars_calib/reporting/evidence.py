@@ -1,7 +1,7 @@
 """What charts and reports are drawn from: bucket sums by group, and over all groups."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
 
@@ -10,11 +10,12 @@ from polars_calib.scoring.bucket_table import with_intervals
 from polars_calib.scoring.calibration_test import CalibrationTest, calibration_test
 from polars_calib.scoring.clustered_test import clustered_test
 from polars_calib.scoring.clusters import BUCKET_KEYS, CLUSTER, ClusterSums, pooled
+from polars_calib.scoring.counting import Counting
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes import FixedScheme, LogOdds
 from polars_calib.scoring.scores import Scoring
-from polars_calib.streaming.passes import GROUP, Grouped
+from polars_calib.streaming.passes import GROUP, TOTAL_GROUP, Grouped, with_total
 from polars_calib.streaming.sources import Source
 
 EXTREME = 0.035  # forecasts this near 0 or 1 crowd together on a plain axis
@@ -27,27 +28,32 @@ Cells = Grouped[pl.DataFrame]
 class Evidence:
     """`groups` and `overall` are cells, split by cluster if there are any. The methods allow for that."""
 
-    def __init__(self, source: Source, scoring: Scoring, *, merge_buckets: bool) -> None:
-        self._source = source
+    def __init__(self, source: Source, scoring: Scoring, *, merge_buckets: bool, with_overall: bool) -> None:
         self.merge_buckets = merge_buckets  # until each point of a diagram can be read
         _ = scoring.schema  # refuses keys that are named like results, before any row is read
         self.scoring = scoring
-        self.groups = self._count(scoring)
-
-    def _count(self, scoring: Scoring) -> Cells:
         counting = replace(scoring.counting, also_top_label=scoring.joint)
-        counted = self._source.gather(counting.as_pass(self._source))
-        cells = counting.finish(self._source, counted).sort("lower", "upper")
-        return Grouped(counting.keys(counted), collect(cells, counted.result.height))
+        summing = counting.as_pass(source)
+        # Buckets that are cut from each group's own rows do not add up, so all the rows are cut once more.
+        if with_overall and scoring.by and not self._buckets_add_up:
+            summing = with_total(summing)
+        keys, table = source.gather(summing)
+        is_total = table[GROUP] == TOTAL_GROUP
+        self.groups = _cells(source, counting, Grouped(keys, table.filter(~is_total)))
+        total = Grouped(frame_of([], 1), table.filter(is_total).with_columns(pl.col(GROUP) * 0))
+        self._cut_overall = partial(_cells, source, counting, total)
+
+    @property
+    def _buckets_add_up(self) -> bool:
+        return self.scoring.clustered or isinstance(self.scoring.scheme, FixedScheme)
 
     @cached_property
     def overall(self) -> Cells:
         if not self.scoring.by:
             return self.groups
-        clustered = self.scoring.clustered
-        if not (clustered or isinstance(self.scoring.scheme, FixedScheme)):
-            return self._count(replace(self.scoring, by=[]))
-        summed = self.groups.result.group_by("forecaster", "lower", "upper", *[CLUSTER] * clustered).sum()
+        if not self._buckets_add_up:
+            return self._cut_overall()
+        summed = self.groups.result.group_by("forecaster", "lower", "upper", *[CLUSTER] * self.scoring.clustered).sum()
         return Grouped(frame_of([], 1), summed.with_columns(pl.col(GROUP) * 0).sort("lower", "upper"))
 
     @cached_property
@@ -92,6 +98,11 @@ class Evidence:
         if not self.scoring.clustered:
             return None
         return cells.result.filter(pl.col(GROUP) == group, pl.col("weight") > 0)[CLUSTER].n_unique()
+
+
+def _cells(source: Source, counting: Counting, counted: Grouped[pl.DataFrame]) -> Cells:
+    cells = counting.finish(source, counted).sort("lower", "upper")
+    return Grouped(counting.keys(counted), collect(cells, counted.result.height))
 
 
 def unsplit(cells: Cells) -> pl.DataFrame:

@@ -4,7 +4,8 @@ import itertools
 import logging
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -26,6 +27,7 @@ BATCH_ROWS = 1 << 17  # longer batches are cut, so that their arrays fit the pro
 BATCHES_PER_LOG = 16
 ROW = hidden("row")  # each row's place in the input, for a selection that has this among its columns
 GROUP = "group"  # the column of group numbers in a collected table
+TOTAL_GROUP = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,27 @@ class Pass:
     merger: Callable[[], Collector[pl.DataFrame]]  # the collector of those
     long_replies: bool = False  # whether they can be as long as the partition
     aggregate: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None  # the table as an ordinary plan, if it can be one
+
+
+def with_total(summing: Pass) -> Pass:
+    """The same pass, whose table also has all the rows together as `TOTAL_GROUP`."""
+    return replace(
+        summing, collector=partial(_WithTotal, summing.collector), merger=partial(_WithTotal, summing.merger)
+    )
+
+
+class _WithTotal:
+    def __init__(self, collector: Callable[[], Collector[pl.DataFrame]]) -> None:
+        self._by_group = collector()
+        self._total = collector()
+
+    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        self._by_group.add(batch, groups, count)
+        self._total.add(batch, None, 1)
+
+    def result(self, count: int) -> pl.DataFrame:
+        total = self._total.result(1).with_columns(pl.col(GROUP) + TOTAL_GROUP)
+        return pl.concat([self._by_group.result(count), total])
 
 
 class Gathering(Generic[Result]):

@@ -77,6 +77,28 @@ def test_three_scans_find_both_faults_and_the_calls_fix_them(log):
     assert ratio(fixed_by(report, log, "'bad'"), "bad") == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.parametrize("buckets", [calib.Quantile(7), calib.Isotonic()])
+def test_ordered_buckets_by_group_take_no_extra_scan(log, buckets):
+    seen = []
+    counted = log.lazy().map_batches(lambda rows: seen.append(rows.height) or rows, streamable=True)
+    report = counted.calib.report("p", "y", time="at", features=["country"], by="device", buckets=buckets)
+    assert sum(seen) == 3 * log.height
+
+    overall = log.calib.score("p", "y", buckets=buckets)
+    assert wording.number(overall["classification"].item()) in text_of(report)
+
+
+def test_a_page_that_is_too_large_is_drawn_again_with_fewer_models(log, monkeypatch):
+    rows = log.head(5000).with_columns(**{f"m{k}": pl.col("p") * (1 - k / 10) for k in range(4)})
+    whole = rows.calib.report(pl.col("^m.$"), "y")
+    limit = len(whole.html.encode()) - 1
+    monkeypatch.setattr("polars_calib.reporting.report.MOST_BYTES", limit)
+    smaller = rows.calib.report(pl.col("^m.$"), "y")
+    assert len(smaller.html.encode()) < limit
+    assert smaller.html.count("<svg") == whole.html.count("<svg") - 1
+    assert all(f"m{k}" in text_of(smaller) for k in range(4))
+
+
 AT = pl.col("at")
 
 

@@ -20,7 +20,7 @@ from polars_calib.scoring.counting import check_positive
 from polars_calib.scoring.observing import Observing, Stream
 from polars_calib.scoring.segments.features import Levels, coded
 from polars_calib.scoring.segments.selection import Finding, Selector
-from polars_calib.scoring.segments.tables import Records, Table
+from polars_calib.scoring.segments.tables import Records, Table, cell_numbers
 from polars_calib.scoring.segments.tallying import ROWS, Axes, Plan, Tallies, Tallying
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
@@ -181,9 +181,8 @@ class Search:
         tables = []
         for axes in all_axes:
             summed, own = tallies.tables[axes or (0,)], [levels[len(axes)][axis] for axis in axes]
-            cells = np.zeros(summed.height, np.intp)
-            for axis, of_axis in zip(axes, own, strict=True):
-                cells = cells * of_axis.count + of_axis.of_rows(summed[self._plan.codes[axis]])
+            of_rows = [each.of_rows(summed[self._plan.codes[axis]]) for axis, each in zip(axes, own, strict=True)]
+            cells = cell_numbers(own, of_rows, summed.height)
             size = math.prod(each.count for each in own)
             sums = {name: np.bincount(cells, values, size) for name, values in self._sums(summed, forecaster).items()}
             share = 1 / len(self._scored.names) / len(of_depth) / of_depth[len(axes)]

@@ -1,6 +1,7 @@
 """One forecaster's sums for all the segments of one feature or one pair."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -12,6 +13,15 @@ from polars_calib.scoring.segments.features import Levels
 from polars_calib.scoring.segments.tallying import Axes
 
 BANDS = 241  # of a tenth in log odds
+
+
+def cell_numbers(axes: Sequence[Levels], levels: Sequence[Array], height: int) -> Array:
+    """Each row's cell, from its level on each axis."""
+    cells = np.zeros(height, np.intp)
+    for axis, of_rows in zip(axes, levels, strict=True):
+        cells *= axis.count
+        cells += of_rows
+    return cells
 
 
 @dataclass(frozen=True)
@@ -91,11 +101,8 @@ class Table:
         return math.prod(each.count for each in self.levels)
 
     def _cell_of(self, rows: Array | slice) -> Array:
-        cells = np.zeros(len(self.records.levels[0] if isinstance(rows, slice) else rows), np.intp)
-        for axis, levels in zip(self.axes, self.levels, strict=True):
-            cells *= levels.count
-            cells += self.records.levels[axis][rows]
-        return cells
+        height = len(self.records.levels[0] if isinstance(rows, slice) else rows)
+        return cell_numbers(self.levels, [self.records.levels[axis][rows] for axis in self.axes], height)
 
     @cached_property
     def _members(self) -> Any:

@@ -65,6 +65,10 @@ class Tallies:
         records = plan.summed(rows, [*plan.clusters, *plan.codes]) if plan.clusters else rows
         return cls(plan=plan, rows=rows.height, dropped_bits=bits, tables=_tables(plan, rows), records=records)
 
+    @property
+    def is_large(self) -> bool:
+        return self.records.height > 2 * MOST_RECORDS
+
     def _sample(self, share: float) -> pl.DataFrame:
         return self.records if share == self.sampled_share else self.records.filter(self.records[LOT] < share)
 
@@ -156,12 +160,14 @@ class Tallying:
 
     def _take_tallies(self) -> list[Tallies]:
         """Records by cluster keep growing, so they are merged only with others of their size."""
-        large = [each for each in self._tallies if each.records.height > 2 * MOST_RECORDS]
-        if sum(each.records.height for each in large[1:]) < sum(each.records.height for each in large[:1]):
-            taken, self._tallies = [each for each in self._tallies if each.records.height <= 2 * MOST_RECORDS], large
-            return taken
-        taken, self._tallies = self._tallies, []
-        return taken
+        large = [each for each in self._tallies if each.is_large]
+        small = [each for each in self._tallies if not each.is_large]
+        heights = [each.records.height for each in large]
+        if 2 * max(heights, default=0) > sum(heights):
+            self._tallies = large
+            return small
+        self._tallies = []
+        return large + small
 
     def _added(self, waiting: list[pl.DataFrame], earlier: list[Tallies]) -> Tallies:
         return reduce(Tallies.__add__, reversed(earlier), Tallies.of(self._plan, pl.concat(waiting, rechunk=False)))
