@@ -71,9 +71,9 @@ def floats(column: pl.Series) -> Array:
     return column.to_numpy()
 
 
-def indicator(condition: pl.Expr) -> pl.Expr:
-    """1.0, 0.0 or null."""
-    return condition.cast(pl.UInt8).cast(pl.Float64)  # four times as fast as one cast
+def indicator(condition: pl.Expr, dtype: type[pl.DataType] = pl.Float64) -> pl.Expr:
+    """1, 0 or null. To choose between constants is twice as fast as a cast."""
+    return pl.when(condition).then(pl.lit(1, dtype)).when(~condition).then(pl.lit(0, dtype))
 
 
 def collect(plan: pl.LazyFrame, rows: float) -> pl.DataFrame:

@@ -125,6 +125,18 @@ class ClassShifts(Balancing):
             return Curvature(blocks)
         return Curvature.of_contrasts(blocks, np.eye(count)[first] - np.eye(count)[second], sums["pairs"])
 
+    def extrapolate(self, sums: Sums, step: Array) -> Sums | None:
+        """Along a step of reach r, no probability's second derivative exceeds r^2 times that probability."""
+        if not self.exact_curvature:
+            return None
+        by_cell = self.design.spread(step)
+        moved = sums["sums"].copy()
+        for first, second, pair in zip(*np.triu_indices(len(step), 1), sums["pairs"], strict=True):
+            flow = pair * (by_cell[first] - by_cell[second])
+            moved[first] += flow
+            moved[second] -= flow
+        return {"sums": moved}
+
     def persevere(self) -> None:
         super().persevere()
         self.exact_curvature |= self._hessians_fit

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 import polars as pl
 
-from polars_calib.frames import hidden, select
+from polars_calib.frames import hidden, indicator, select
 from polars_calib.inputs.columns import Column, names_of, with_computed
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.keys import distinct
@@ -73,7 +73,7 @@ class Counting:
         """Each forecaster has a cell for each bucket, and after them one for its missing rows."""
         rows = self._observing.expressions(stream)
         bucket = scheme.index(rows.forecast, nudge_for(self.forecasts.dtype_of(stream.forecaster)))
-        slot = (bucket * 2 + pl.col(stream.event)).fill_null(scheme.size * 2)
+        slot = (bucket * 2 + indicator(pl.col(stream.event), pl.Int32)).fill_null(scheme.size * 2)
         if self._forecasters > 1:
             slot = slot.cast(pl.Int64) + stream.forecaster * 2 * (scheme.size + 1)
         return Tally(slot, self.terms.of(rows))

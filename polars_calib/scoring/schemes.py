@@ -88,7 +88,7 @@ class Nearest(FixedScheme):
 
 def _quarter_octave(x: pl.Expr) -> pl.Expr:
     """A float's exponent and its next two bits. They rise like its logarithm, at a fifth of the cost."""
-    return _whole_part(x.reinterpret(dtype=pl.Int64) // 2**50)
+    return (x.reinterpret(dtype=pl.Int64) // 2**50).cast(pl.Int16, wrap_numerical=True)
 
 
 def _quarter_octave_start(number: int) -> float:
@@ -113,7 +113,8 @@ class Graded(FixedScheme):
     def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
         """The number of edges below: the coarse ones, the cuts near 0, and the cuts near 1."""
         to_one = (1 - 1e-15) - p  # a forecast on an edge goes up
-        return self.coarse.index(p, nudge) + self._last_cut(p) - self._last_cut(to_one) + len(self._CUTS)
+        cuts_below = self._last_cut(p) - self._last_cut(to_one) + len(self._CUTS)
+        return self.coarse.index(p, nudge) + cuts_below
 
     def _last_cut(self, distance: pl.Expr) -> pl.Expr:
         at_least = pl.max_horizontal(_quarter_octave(distance), self._CUTS[0] - 1)  # five times as fast as `clip`

@@ -67,6 +67,14 @@ class Problem(ABC):
         """
         return reach <= 1
 
+    def extrapolate(self, sums: Sums, step: Array) -> Sums | None:
+        """The sums after a step, to first order, if the curvature gives them.
+
+        Their relative error must be within `r * (r + 3 * drift) / 2`, for a short step of reach `r` from a point that
+        is `drift` away from where the curvature was measured.
+        """
+        return None
+
     def check(self, x: Array, step: Array, active: Array) -> None:  # noqa: B027
         """Called now and then while problems are slow to converge, to raise if they never will."""
 
@@ -104,6 +112,9 @@ def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES
         if not search.active.any():
             break
         step, reach = search.propose()
+        search.finish_by_extrapolation(step, reach)
+        if not search.active.any():
+            break
         if passes >= FIRST_CHECK and passes % CHECK_EVERY == 0:
             problem.check(search.point.x, step, search.active)
         search.try_step(step, reach)
@@ -120,6 +131,7 @@ class _Search:
         self._radius = np.full(problem.size, FIRST_RADIUS)
         self._growth = np.full(problem.size, MOST_GROWTH)
         self._leaping = np.zeros(problem.size, bool)
+        self._drift = np.zeros(problem.size)  # how far each has moved since its curvature was measured
         self._gap_before = np.full(problem.size, np.inf)
         self._diagonal_serves = not problem.exact_curvature
 
@@ -141,15 +153,25 @@ class _Search:
         shortening = np.minimum(divide(limit, reach, 1), 1)
         return step * shortening[problem.owner], np.minimum(reach, limit)
 
+    def finish_by_extrapolation(self, step: Array, reach: Array) -> None:
+        """Take the steps that are so short that they provably end within the tolerance. That saves the last pass."""
+        is_short = self.active & (reach * (reach + 3 * self._drift) < 0.9 * self._tol)
+        foreseen = self._problem.extrapolate(self.point.sums, step) if is_short.any() else None
+        if foreseen is not None:
+            trial = Point.at(self._problem, self.point.x + step, self.point.sums | foreseen)
+            self._move(trial, is_short & (trial.gap <= self._tol / 2))
+
     def try_step(self, step: Array, reach: Array) -> None:
         """Measure at the step's end, and move the problems for which that is better."""
         problem, active = self._problem, self.active
         step = self._with_leaps(step)
         x = self.point.x + step
-        measured = problem.measure(x, active, curvature=not self._curvature_reusable(reach)[active].all())
+        curvature = not self._curvature_reusable(reach)[active].all()
+        measured = problem.measure(x, active, curvature=curvature)
         trial = Point.at(problem, x, self.point.sums | measured)
         accepted = active & self._is_better(trial, step, reach)
         self._move(trial, accepted)
+        self._drift[accepted] = 0 if curvature else (self._drift + reach)[accepted]
         self._resize_region(grown=accepted & ~self._leaping, refused=active & ~accepted, reach=reach)
 
     def _with_leaps(self, step: Array) -> Array:

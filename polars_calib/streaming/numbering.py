@@ -72,8 +72,8 @@ class KeyNumbers:
         if memo is None:
             return self._look_up(batch)
         places = memo.places(codes)
-        numbers = memo.numbers.take(places)
-        if not numbers.all():
+        numbers = memo.numbers.take(places, mode="wrap")  # all are in range, and this mode is the fastest
+        if numbers.min() == 0:
             unknown = np.flatnonzero(numbers == 0)
             rows = unknown[pl.Series(places[unknown]).arg_unique().to_numpy()]
             memo.numbers[places[rows]] = self._look_up(batch, rows) + 1
