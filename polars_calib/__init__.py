@@ -9,9 +9,9 @@ from polars_calib.fit import Fit, read_fit
 from polars_calib.inputs.margins import Margin
 from polars_calib.inputs.vectors import Vector
 from polars_calib.namespace import Calib
+from polars_calib.partitions.partitions import Partitions
 from polars_calib.reporting.document import Report
 from polars_calib.scoring.schemes import Edges, Exact, Graded, Isotonic, LogOdds, Nearest, Quantile, Uniform
-from polars_calib.streaming.partitions import Partitions
 
 __version__ = "0.1.0"
 __all__ = [

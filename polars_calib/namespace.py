@@ -23,6 +23,7 @@ from polars_calib.inputs.models import Models
 from polars_calib.inputs.options import Gaps, require_choice
 from polars_calib.inputs.vectors import Vector
 from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
+from polars_calib.partitions.partitions import Partitions
 from polars_calib.raking.applying import applying_rake
 from polars_calib.raking.flips import rank_flips
 from polars_calib.raking.options import RakeOptions
@@ -46,7 +47,6 @@ from polars_calib.scoring.segments import Search
 from polars_calib.storage.fits import FitRecord
 from polars_calib.storage.sinks import sink_parquet
 from polars_calib.streaming.lengths import with_lengths
-from polars_calib.streaming.partitions import Partitions
 from polars_calib.streaming.skips import count_skips, logging_skips
 from polars_calib.streaming.sources import Eager, Lazy, Source
 from polars_calib.streaming.transforms import Transform

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 import polars_calib  # noqa: F401
 from polars_calib import frames
 from polars_calib.scoring import ordering
+from polars_calib.solver import blocks
 from polars_calib.streaming import cell_sums, passes, sorting, spool
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -45,6 +46,7 @@ def tiny_memory(monkeypatch):
     """Makes a few thousand rows take the paths of billions: many batches, spooling and merged sorts."""
     monkeypatch.setattr(passes, "BATCH_ROWS", 257)
     monkeypatch.setattr(ordering, "STRETCH_ROWS", 129)
+    monkeypatch.setattr(blocks, "FEWEST_SORTED", 0)
     monkeypatch.setattr(frames, "FEW_ROWS", 0)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
     monkeypatch.setattr(sorting, "PAGE_ROWS", 64)

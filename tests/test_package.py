@@ -23,7 +23,7 @@ LAYERS = [
     ["inputs"],
     ["storage"],
     ["streaming"],
-    ["solver"],
+    ["solver", "partitions"],
     ["scoring"],
     ["raking", "weights", "recalibration"],
     ["reporting", "sql", "renaming"],

@@ -7,10 +7,10 @@ import polars as pl
 
 from polars_calib import InputError
 from polars_calib.cli.formats import format_of
+from polars_calib.cli.listings import list_files
 from polars_calib.cli.places import Places
 from polars_calib.storage import hive
 from polars_calib.storage.access import is_remote
-from polars_calib.storage.datasets import list_files
 
 
 def keys_to_leave_out(source: str, output: str, *, partition_by: Sequence[str], on_cluster: bool) -> list[str]:

@@ -8,8 +8,8 @@ import click
 
 from polars_calib import InputError
 from polars_calib.cli.formats import format_of
+from polars_calib.cli.listings import list_files
 from polars_calib.cli.places import Places
-from polars_calib.storage.datasets import list_files
 from polars_calib.storage.sinks import is_folder_name
 
 

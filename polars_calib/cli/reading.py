@@ -12,9 +12,9 @@ from polars_calib.cli import csv_cells
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
+from polars_calib.cli.listings import dataset_at, list_files
 from polars_calib.cli.spreadsheets import STRIPPED, KeyTypes, Reading, Sheet
 from polars_calib.frames import Schema
-from polars_calib.storage.datasets import Dataset, list_files
 
 Data = Any  # a LazyFrame or `Partitions`. `Calib` takes both, but is typed for frames alone
 
@@ -118,7 +118,7 @@ def is_csv(source: str) -> bool:
 
 
 def scan_parquet(source: str) -> pl.LazyFrame:
-    dataset = Dataset(source)
+    dataset = dataset_at(source)
     click.get_current_context().obj.update(dataset.alone)  # so that a damaged one can be named
     return dataset.scan()
 

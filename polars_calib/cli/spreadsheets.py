@@ -11,9 +11,9 @@ from polars_calib import InputError
 from polars_calib.cli import csv_cells
 from polars_calib.cli.csv_layout import find_layout
 from polars_calib.cli.csv_rows import scan_text
+from polars_calib.cli.listings import list_files
 from polars_calib.cli.total_rows import TotalRow, find_total_rows
 from polars_calib.frames import TEXT, frame_of, literal, nameless
-from polars_calib.storage.datasets import list_files
 from polars_calib.text import listing
 
 KeyTypes = Mapping[str, pl.DataType | None]  # None leaves the type to the file

@@ -14,10 +14,10 @@ import polars as pl
 from polars_calib import Calib
 from polars_calib.cli.formats import extension_of, format_of
 from polars_calib.cli.hive_parts import keys_to_leave_out
+from polars_calib.cli.listings import list_files
 from polars_calib.cli.spreadsheets import as_read
 from polars_calib.frames import TEXT, frame_of, nameless
 from polars_calib.storage.access import is_remote
-from polars_calib.storage.datasets import list_files
 from polars_calib.storage.listing import DESKTOP_FILES
 from polars_calib.storage.publishing import publishing
 

@@ -9,7 +9,7 @@ from polars_calib.arrays import Array, divide
 from polars_calib.frames import Schema, each, hidden, renamed
 from polars_calib.raking.class_totals import with_rest_shared
 from polars_calib.raking.forms import Form, Solved, Task, series_of
-from polars_calib.solver.rows import Block
+from polars_calib.solver.blocks import Block
 from polars_calib.streaming.totals import Totals
 
 SLOPE = "slope"

@@ -14,8 +14,9 @@ from polars_calib.keys import describe
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import agree
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.design import Design, Overlap
-from polars_calib.solver.rows import Block, Rows
+from polars_calib.solver.rows import Rows
 from polars_calib.text import listing
 
 SAME = 1e-6  # margins this close differ only by the precision in which their targets were stored

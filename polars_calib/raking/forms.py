@@ -14,8 +14,9 @@ from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, names_of
 from polars_calib.inputs.margins import Target
 from polars_calib.solver import kernels
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.design import Design
-from polars_calib.solver.rows import Block, Rows
+from polars_calib.solver.rows import Rows
 from polars_calib.streaming.totals import Totals
 
 # Whether a row has a result. It is false if the targets rule the row out, and null if nothing applies to it.

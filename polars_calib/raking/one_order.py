@@ -15,8 +15,8 @@ from polars_calib.raking.forms import Form, Solved, Task, series_of
 from polars_calib.raking.shifting import FAR, TOTAL, centred, factors_of, scaled, shifted_probability
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import OutOfReach
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.kernels import Factors, below_zero
-from polars_calib.solver.rows import Block
 from polars_calib.streaming.transforms import result_name
 
 _OTHERS, _KEPT = slice(-2), slice(-2, None)  # among the solver's variables
@@ -129,4 +129,4 @@ class OneOrder(Form):
 def _within_what_is_left(kept_factors: Factors, block: Block) -> Block:
     """The other classes, with each row weighted by what the kept class leaves them."""
     left = kernels.last_class(block._replace(values=block.values[_KEPT]), kept_factors)
-    return Block(block.values[_OTHERS], times(left, block.weight), block.cells)
+    return block._replace(values=block.values[_OTHERS], weight=times(left, block.weight))

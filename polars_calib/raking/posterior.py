@@ -26,8 +26,8 @@ from polars_calib.raking.forms import Solved, Task
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import OutOfReach
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.kernels import Factors
-from polars_calib.solver.rows import Block
 from polars_calib.streaming.totals import Totals
 from polars_calib.streaming.transforms import result_name
 from polars_calib.text import listing
@@ -54,7 +54,7 @@ class Posterior(LogitShift):
 
     def survey(self, block: Block, totals: Totals, size: int) -> None:
         super().survey(block, totals, size)
-        totals.add("certain", block.cells, (block.values == 0)[::-1] * 1.0, size)
+        block.add(totals, "certain", (block.values == 0)[::-1] * 1.0, size)
 
     def solve(self, task: Task) -> Solved:
         counts = np.round(task.totals)  # of events and of non-events
@@ -131,7 +131,7 @@ def _choose_roots(variance: Array, farthest: Array) -> tuple[Array, Array]:
 def _add_logarithms(factors: Factors, angle: Array, roots: Array, block: Block, totals: Totals, size: int) -> None:
     """The logarithm of G at each root: that of its squared length, and its angle."""
     both, total = kernels.unnormalised(block, factors)
-    shifted = Block(both / total, None, block.cells)
+    shifted = block._replace(values=both / total, weight=None)
     for root in range(1, roots.max(initial=0) + 1):
         if shifted.cells is not None and roots.min() < root:
             shifted = shifted.take(np.flatnonzero(shifted.per_row(roots) >= root))

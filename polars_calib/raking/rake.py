@@ -20,7 +20,9 @@ from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
 from polars_calib.raking.raked import Raked, row_checksum, share_columns
 from polars_calib.solver.balancing import OutOfReach
 from polars_calib.solver.design import Design, align
-from polars_calib.solver.rows import MISSING, WEIGHT, Reading, Rows, hold
+from polars_calib.solver.holding import hold
+from polars_calib.solver.reading import MISSING, WEIGHT, Reading
+from polars_calib.solver.rows import Rows
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.lengths import with_lengths
 from polars_calib.streaming.passes import Selection

@@ -22,7 +22,8 @@ from polars_calib.inputs.margins import Margin, Target, class_columns
 from polars_calib.keys import describe
 from polars_calib.raking.forms import Solved, Task
 from polars_calib.raking.shifting import LogitShift
-from polars_calib.solver.rows import Block, Rows
+from polars_calib.solver.blocks import Block
+from polars_calib.solver.rows import Rows
 from polars_calib.streaming.passes import log
 from polars_calib.streaming.totals import Totals
 from polars_calib.text import listing
@@ -127,8 +128,8 @@ def _add_sums(factors: Array, block: Block, totals: Totals, size: int) -> None:
         total[block.weight == 0] = 1
     ratios = block.values * (1 / total)
     weighted = times(ratios, block.weight)
-    totals.add("logs", block.cells, times(np.log(total), block.weight), size)
-    totals.add("ratios", block.cells, weighted, size)
+    block.add(totals, "logs", times(np.log(total), block.weight), size)
+    block.add(totals, "ratios", weighted, size)
     if block.cells is None:
         totals.merge("products", np.dot(weighted, ratios.T).reshape(-1, 1))
     else:

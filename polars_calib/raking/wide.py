@@ -11,7 +11,7 @@ from polars_calib.inputs.columns import each_as_floats
 from polars_calib.raking.forms import MOVED
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver import kernels
-from polars_calib.solver.rows import Block
+from polars_calib.solver.blocks import Block
 from polars_calib.streaming.threads import one_blas_thread
 
 MOST_PLANNED_CLASSES = 128

@@ -20,7 +20,9 @@ from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.schemes import Isotonic
 from polars_calib.scoring.terms import Terms
-from polars_calib.solver.rows import WEIGHT, Block, Kernel, Reading, hold
+from polars_calib.solver.blocks import Block, Kernel
+from polars_calib.solver.holding import hold
+from polars_calib.solver.reading import WEIGHT, Reading
 from polars_calib.storage.fits import FitRecord, vector_option
 from polars_calib.streaming.passes import GROUP, Selection, with_keys
 from polars_calib.streaming.sources import Source
@@ -117,10 +119,10 @@ def _survey(of_likelihood: Kernel, counted: bool, block: Block, totals: Totals, 
     trials = 1
     if counted:
         trials, block = block.values[0], block._replace(values=block.values[1:])
-        totals.add("trials", block.cells, trials, size)
+        block.add(totals, "trials", trials, size)
     if block.weight is not None:
         with np.errstate(over="ignore"):
-            totals.add("squared_weight", block.cells, block.weight**2 / trials, size)
+            block.add(totals, "squared_weight", block.weight**2 / trials, size)
     of_likelihood(block, totals, size)
 
 

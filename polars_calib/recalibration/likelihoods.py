@@ -10,7 +10,8 @@ from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InputError
 from polars_calib.keys import describe
 from polars_calib.solver import newton
-from polars_calib.solver.rows import Block, Kernel, Rows
+from polars_calib.solver.blocks import Block, Kernel
+from polars_calib.solver.rows import Rows
 from polars_calib.streaming.totals import Totals
 
 TOL = 1e-9
@@ -168,7 +169,7 @@ class Logistic(Likelihood):
         x, y = block.values[:-1], block.values[-1]
         extents = np.concatenate([OFFSET - x, OFFSET + x])
         for name, happened in (("events", y), ("others", 1 - y)):
-            totals.add(name, block.cells, times(happened, block.weight), size)
+            block.add(totals, name, times(happened, block.weight), size)
             totals.raise_to(f"max_{name}", block.cells, extents * (happened > 0), size)
 
     def _range(self, outcome: str) -> tuple[Array, Array]:
@@ -243,11 +244,11 @@ def _logistic_sums(
     error = times(y - q, block.weight)
     variance = times(q * (1 - q), block.weight) if curvature else q
     for i, column in enumerate(columns):
-        totals.add(str(i), block.cells, times(error, column), size)
+        block.add(totals, str(i), times(error, column), size)
         if curvature:
             weighted = times(variance, column)
             for j in range(i, len(columns)):
-                totals.add(f"{i},{j}", block.cells, times(weighted, columns[j]), size)
+                block.add(totals, f"{i},{j}", times(weighted, columns[j]), size)
 
 
 class Temperature(Likelihood):
@@ -267,7 +268,7 @@ class Temperature(Likelihood):
     def survey(block: Block, totals: Totals, size: int) -> None:
         lowest = block.values.min(axis=0, where=block.values > -np.inf, initial=0)
         totals.raise_to("max_range", block.cells, -lowest, size)
-        totals.add("surprises", block.cells, (block.values[-1] < 0) * 1.0, size)  # another class was more likely
+        block.add(totals, "surprises", (block.values[-1] < 0) * 1.0, size)  # another class was more likely
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_temperature_sums, x / self.unit, self.smoothing)
@@ -308,5 +309,5 @@ def _temperature_sums(x: Array, smoothing: Array, block: Block, totals: Totals, 
         occurred = occurred + block.per_row(smoothing) * (logs.sum(axis=0) / possible.sum(axis=0) - occurred)
     weighted *= logs
     expected = weighted.sum(axis=0)
-    totals.add("error", block.cells, times(occurred - expected, block.weight), size)
-    totals.add("variance", block.cells, times(np.einsum("jn,jn->n", weighted, logs) - expected**2, block.weight), size)
+    block.add(totals, "error", times(occurred - expected, block.weight), size)
+    block.add(totals, "variance", times(np.einsum("jn,jn->n", weighted, logs) - expected**2, block.weight), size)

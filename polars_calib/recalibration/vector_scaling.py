@@ -12,7 +12,8 @@ import numpy as np
 from polars_calib.arrays import Array, Sums, times
 from polars_calib.recalibration.likelihoods import NO_RANGE, TOL, Likelihood, Prior, Temperature
 from polars_calib.solver import newton
-from polars_calib.solver.rows import Block, Kernel, Rows
+from polars_calib.solver.blocks import Block, Kernel
+from polars_calib.solver.rows import Rows
 from polars_calib.streaming.totals import Totals
 
 ROUGH_TOL = 1e-5
@@ -56,8 +57,8 @@ class VectorScaling(Likelihood):
     @staticmethod
     def survey(block: Block, totals: Totals, size: int) -> None:
         logs, happened, possible = _parts_of(block)
-        totals.add("events", block.cells, times(happened, block.weight), size)
-        totals.add("possible", block.cells, possible * 1.0, size)
+        block.add(totals, "events", times(happened, block.weight), size)
+        block.add(totals, "possible", possible * 1.0, size)
         totals.raise_to("max_range", block.cells, -logs, size)
 
     def _first_guess(self) -> Array:
@@ -131,8 +132,8 @@ def _add_sums(x: Array, unit: Array, smoothing: Array, block: Block, totals: Tot
     if smoothing.any():
         happened += block.per_row(smoothing) * (possible / possible.sum(axis=0) - happened)
     error, variance = times(happened - q, block.weight), times(q * (1 - q), block.weight)
-    totals.add("error", block.cells, np.concatenate([error, error * logs]), size)
-    totals.add("curvature", block.cells, np.concatenate([variance, variance * logs, variance * logs * logs]), size)
+    block.add(totals, "error", np.concatenate([error, error * logs]), size)
+    block.add(totals, "curvature", np.concatenate([variance, variance * logs, variance * logs * logs]), size)
 
 
 def _add_product(x: Array, unit: Array, direction: Array, block: Block, totals: Totals, size: int) -> None:
@@ -144,4 +145,4 @@ def _add_product(x: Array, unit: Array, direction: Array, block: Block, totals: 
     change = bias + power * logs
     change -= np.einsum("jn,jn->n", q, change)
     change *= times(q, block.weight)
-    totals.add("product", block.cells, np.concatenate([change, change * logs]), size)
+    block.add(totals, "product", np.concatenate([change, change * logs]), size)

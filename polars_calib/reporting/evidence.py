@@ -28,7 +28,7 @@ Cells = Grouped[pl.DataFrame]
 class Evidence:
     """`groups` and `overall` are cells, split by cluster if there are any. The methods allow for that."""
 
-    def __init__(self, source: Source, scoring: Scoring, *, merge_buckets: bool, with_overall: bool) -> None:
+    def __init__(self, source: Source, scoring: Scoring, *, merge_buckets: bool, with_overall: bool = True) -> None:
         self.merge_buckets = merge_buckets  # until each point of a diagram can be read
         _ = scoring.schema  # refuses keys that are named like results, before any row is read
         self.scoring = scoring

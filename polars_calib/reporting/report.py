@@ -69,7 +69,7 @@ def build_report(
             confidence=scoring.confidence,
             limit=MOST_FINDINGS,
         )
-    evidence = Evidence(source, scoring, merge_buckets=merge_buckets, with_overall=True)
+    evidence = Evidence(source, scoring, merge_buckets=merge_buckets)
     sections = _Sections(source, evidence, calendar, search, confidence=scoring.confidence)
     for most_models in MOST_MODELS:
         page = render(title=title, **sections.content(most_models))

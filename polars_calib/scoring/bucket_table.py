@@ -48,7 +48,7 @@ class Layout:
 
 def bucket_table(scoring: Scoring, source: Source) -> Any:
     schema = result_schema(scoring.by, _columns(scoring))
-    return source.summary(scoring.counting.as_pass(source), partial(_finish, scoring, source), schema)
+    return source.summary(scoring.counting.as_pass(source), partial(_finish, scoring), schema)
 
 
 def _columns(scoring: Scoring) -> list[str]:

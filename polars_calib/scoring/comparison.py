@@ -1,7 +1,6 @@
 """Paired differences between forecasters and a baseline."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,7 +79,7 @@ class Comparison:
         tallies = [self.tally(observing, baseline, stream, place) for place, stream in enumerate(challengers)]
         summing = Summing(tallies=tallies, cells=2 * len(tallies), event_parts={"n": "events"})
         schema = result_schema(self.by, self._columns)
-        return source.summary(summing.as_pass(observing.selection), partial(self._finish, source), schema)
+        return source.summary(summing.as_pass(observing.selection), self._finish, schema)
 
     def tally(self, observing: Observing, of_baseline: Stream, of_challenger: Stream, place: int) -> Tally:
         """Each challenger has a cell for the rows that it shares with the baseline, and one for the others."""

@@ -9,11 +9,11 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, Sums, run_starts, times
-from polars_calib.frames import floats, hidden
+from polars_calib.frames import floats
 from polars_calib.scoring.observing import MATES, WEIGHT, Observing, Stream
 from polars_calib.scoring.schemes import OrderedScheme, Ties
 from polars_calib.scoring.terms import Observations, Terms
-from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, numbered
+from polars_calib.streaming.passes import GROUP, Pass
 from polars_calib.streaming.sorting import Rows, Sorter
 from polars_calib.streaming.spool import Spool
 from polars_calib.streaming.threads import in_threads
@@ -21,23 +21,11 @@ from polars_calib.streaming.totals import Totals
 
 BYTES_PER_ROW = 100  # a run, its sorted copy and the sort's own arrays
 STRETCH_ROWS = 1 << 16
-_REPEATS = hidden("repeats")
 
 
 def ordered_pass(observing: Observing, scheme: OrderedScheme, terms: Terms, memory: float) -> Pass:
     collector = partial(_Orderings, observing.streams, scheme, terms, memory)
-    return Pass(
-        selection=observing.selection,
-        collector=collector,
-        on_worker=partial(_distinct_rows, observing.selection),
-        merger=collector,
-        long_replies=True,
-    )
-
-
-def _distinct_rows(selection: Selection, rows: pl.LazyFrame) -> Grouped[pl.DataFrame]:
-    distinct = selection.plan(rows, coded=False).group_by(pl.all()).len(_REPEATS)
-    return numbered(selection.keys, distinct.collect(engine="streaming"))
+    return Pass(selection=observing.selection, collector=collector, merger=None)
 
 
 class _Orderings:
@@ -74,14 +62,11 @@ def _observations(batch: pl.DataFrame, stream: Stream) -> tuple[Observations, Ar
     if forecast.has_nulls() or event.has_nulls():
         missing = (forecast.is_null() | event.is_null()).to_numpy()
         event = event.fill_null(False)
-    copies, repeats = optional(stream.copies), optional(_REPEATS)
-    if repeats is not None:
-        copies = times(repeats, copies)
     rows = Observations(
         forecast=floats(forecast),
         outcome=event.to_numpy(),
         weight=optional(WEIGHT),
-        copies=copies,
+        copies=optional(stream.copies),
         joint_loss=optional(stream.joint_loss),
         mates=optional(MATES),
     )

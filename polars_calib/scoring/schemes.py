@@ -283,7 +283,10 @@ class Isotonic(OrderedScheme):
         if len(first) > 1:
             rate += 2.0 * (group - group[0])  # lifting each group above the one before lets one call fit them all
         blocks = isotonic_regression(rate, weights=weight).blocks[:-1]
-        later_blocks = blocks[1:][group[blocks[1:]] == group[blocks[:-1]]]
+        # The lift's rounding can part blocks of equal rate, which would make the result depend on the groups' order.
+        block_rate = np.add.reduceat(event_weight, blocks) / np.add.reduceat(weight, blocks)
+        rises = block_rate[1:] > block_rate[:-1] * (1 + 1e-14)
+        later_blocks = blocks[1:][rises & (group[blocks[1:]] == group[blocks[:-1]])]
         if used is not None:
             later_blocks = used[later_blocks]
         return np.sort(np.concatenate([first, later_blocks]))

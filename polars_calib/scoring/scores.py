@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -149,7 +149,7 @@ class Scoring:
         only_expressions = self.confidence is None and self.forecasts.positive is None and not self._several_joint
         return source.summary(
             self._counting_for_ece.as_pass(source),
-            partial(self._finish, source),
+            self._finish,
             self.schema,
             finish_plan=self._finish_plan if only_expressions else None,
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polars_calib.arrays import Array, divide, times
-from polars_calib.solver.rows import Block
+from polars_calib.solver.blocks import Block
 from polars_calib.streaming.totals import Totals
 
 SAFE = 1e-100  # below this, a row's denominator is taken in logarithms
@@ -76,7 +76,7 @@ class _Shifted:
     """A block's probabilities as `by_class * matrix * by_row`. With one cell, the matrix is never multiplied out."""
 
     def __init__(self, block: Block, factors: Factors, totals: Totals, size: int) -> None:
-        self._cells = block.cells
+        self._block = block
         self._totals = totals
         self._size = size
         self.matrix = block.values
@@ -88,7 +88,7 @@ class _Shifted:
             self.matrix, total = unnormalised(block, factors)
             self.by_class = np.ones((len(self.matrix), 1))
         if total.min(initial=1) == 0:
-            totals.add("stranded", block.cells, times((total == 0) * 1.0, block.weight), size)
+            block.add(totals, "stranded", times((total == 0) * 1.0, block.weight), size)
             total[total == 0] = np.inf
         self.by_row: Array | None = np.reciprocal(total, out=total)
         if block.cells is not None:
@@ -103,10 +103,10 @@ class _Shifted:
 
     def add(self, name: str, by_row: Array | None, classes: slice = slice(None), scale: Array | float = 1) -> None:
         """Add up `by_class * matrix * by_row` for these classes."""
-        if self._cells is None and by_row is not None:
+        if self._block.cells is None and by_row is not None:
             self._totals.merge(name, scale * self.by_class[classes] * np.dot(self.matrix[classes], by_row)[:, None])
         else:
-            self._totals.add(name, self._cells, times(self.matrix[classes], by_row), self._size)
+            self._block.add(self._totals, name, times(self.matrix[classes], by_row), self._size)
 
 
 def add_columns(block: Block, totals: Totals, size: int) -> None:
@@ -114,7 +114,7 @@ def add_columns(block: Block, totals: Totals, size: int) -> None:
         weight = np.ones(block.height) if block.weight is None else block.weight
         totals.merge("sums", np.dot(block.values, weight)[:, None])
     else:
-        totals.add("sums", block.cells, times(block.values, block.weight), size)
+        block.add(totals, "sums", times(block.values, block.weight), size)
 
 
 def add_shifted(factors: Factors, curvature: str | None, block: Block, totals: Totals, size: int) -> None:
@@ -143,10 +143,10 @@ def add_product(factors: Factors, direction: Array, block: Block, totals: Totals
 def add_best(direction: Array, block: Block, totals: Totals, size: int) -> None:
     """The sum of each row's weight times the largest direction among the classes that it allows."""
     best = np.where(block.values > 0, block.per_row(direction), -np.inf).max(axis=0)
-    totals.add("best", block.cells, times(np.where(best == -np.inf, 0, best), block.weight), size)
+    block.add(totals, "best", times(np.where(best == -np.inf, 0, best), block.weight), size)
 
 
 def add_first_allowed(rank: Array, block: Block, totals: Totals, size: int) -> None:
     """The weight of the rows by the best rank among the classes that they allow."""
     first = np.where(block.values > 0, block.per_row(rank), len(rank)).min(axis=0)
-    totals.add("first", block.cells, times((first == np.arange(len(rank))[:, None]) * 1.0, block.weight), size)
+    block.add(totals, "first", times((first == np.arange(len(rank))[:, None]) * 1.0, block.weight), size)

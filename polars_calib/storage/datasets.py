@@ -1,7 +1,8 @@
 """Parquet data sets of many files: globs, folders, Hive partitions and Delta tables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +11,13 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, literal
 from polars_calib.storage import hive
-from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
+from polars_calib.storage.access import Access, is_remote
 from polars_calib.storage.delta import DeltaSnapshot
 from polars_calib.storage.listing import Listing, find_files
 from polars_calib.storage.table_formats import DELTA
 from polars_calib.text import listing
 
 _READ_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
-
-
-def list_files(source: str | Path) -> list[str]:
-    """The files of a path, folder or glob, less the markers and drafts (`_SUCCESS`, `.x`) inside folders.
-
-    Of a Delta table, they are those that its log names. The log is not among them, so they are never a whole folder.
-    """
-    access = DEFAULT_ACCESS.settled(source)
-    found = _find_readable(source, access)
-    if found.table is None:
-        return found.files
-    files = DeltaSnapshot(found.table.folder, access).files
-    if not files:
-        raise InputError(f"The Delta table {source} has no rows.")
-    return files
 
 
 def _find_readable(source: str | Path, access: Access) -> Listing:
@@ -55,7 +41,11 @@ def _find_readable(source: str | Path, access: Access) -> Listing:
 
 
 class Dataset:
-    """Files whose footers show that they are whole and alike, or a Delta table. `options` are `pl.scan_parquet`'s."""
+    """The files of a path, folder or glob, or those that a Delta table's log names. `options` are `pl.scan_parquet`'s.
+
+    It is listed once. Markers and drafts (`_SUCCESS`, `.x`) inside folders are left out. The first scan reads the
+    footers, which must show that the files are whole and alike.
+    """
 
     def __init__(
         self,
@@ -67,53 +57,74 @@ class Dataset:
     ) -> None:
         self.access = Access(storage_options or {}, credential_provider)
         settled = self.access.settled(source)
-        found = _find_readable(source, settled)
-        self._reader: DeltaSnapshot | _PlainFiles
-        if found.table is None:
-            self._reader = _PlainFiles(found, options | settled.for_polars())
-        elif options:
-            raise InputError(f"{source} is a Delta table, so its log decides how it is read. Drop {listing(options)}.")
-        else:
-            self._reader = DeltaSnapshot(found.table.folder, settled)
-        self.files = self._reader.files
-        self.alone = {file: _without_keys(file, options | settled.for_polars()) for file in self.files}
-        if found.table is not None:  # Polars would panic at a truncated file
-            for file, plan in self.alone.items():
-                _schema(file, plan)
+        self._found = _find_readable(source, settled)
+        self._options = options | settled.for_polars()
+        self._table = None
+        if self._found.table is not None:
+            if options:
+                raise InputError(
+                    f"{source} is a Delta table, so its log decides how it is read. Drop {listing(options)}."
+                )
+            self._table = DeltaSnapshot(self._found.table.folder, settled)
+        self.files = self._found.files if self._table is None else self._table.files
+
+    @cached_property
+    def alone(self) -> dict[str, pl.LazyFrame]:
+        """Each file as it is stored, without Hive keys."""
+        return {file: _without_keys(_from_anywhere(file), self._options) for file in self.files}
+
+    @cached_property
+    def _reader(self) -> "DeltaSnapshot | _PlainFiles":
+        if self._table is None:
+            return _PlainFiles(self._found, require_same_schema(self.alone), self._options)
+        for file, plan in self.alone.items():  # Polars would panic at a truncated file
+            _schema(file, plan)
+        return self._table
 
     def scan(self) -> pl.LazyFrame:
         return self._reader.scan()
 
-    def scan_each(self) -> dict[str, pl.LazyFrame]:
-        """Plans that together have the rows of `scan`, and that mean the same in any working directory."""
-        return self._reader.scan_each()
+    @property
+    def is_divisible(self) -> bool:
+        """Whether `scan_some` can serve."""
+        return self._table is None or self._table.is_divisible
+
+    def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
+        """These files' part of `scan`, in a plan that means the same in any working directory."""
+        return self._reader.scan_some(files)
+
+    def heights(self) -> dict[str, int]:
+        """Each file's number of rows, from its footer."""
+        counts = pl.concat(plan.select(pl.len()) for plan in self.alone.values()).collect()
+        return dict(zip(self.files, counts.to_series(), strict=True))
 
 
 class _PlainFiles:
-    def __init__(self, found: Listing, options: dict[str, Any]) -> None:
-        self.files = found.files
-        stored = require_same_schema({file: _without_keys(file, options) for file in self.files})
+    def __init__(self, found: Listing, stored: Schema, options: dict[str, Any]) -> None:
+        self._files = found.files
         self._options = _scan_options(found, stored, options)
 
     def scan(self) -> pl.LazyFrame:
-        return pl.scan_parquet(self.files, **self._options)
+        return pl.scan_parquet(self._files, **self._options)
 
-    def scan_each(self) -> dict[str, pl.LazyFrame]:
-        return {file: self._scan_from_anywhere(file) for file in self.files}
-
-    def _scan_from_anywhere(self, file: str) -> pl.LazyFrame:
-        if is_remote(file):
-            return pl.scan_parquet(file, **self._options)
-        absolute = str(Path(file).absolute())
-        if not self._options["hive_partitioning"] or absolute.count("=") == file.count("="):
+    def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
+        absolute = [_from_anywhere(file) for file in files]
+        if not self._options["hive_partitioning"] or absolute[0].count("=") == files[0].count("="):
             return pl.scan_parquet(absolute, **self._options)
-        # The working directory has a name like `run=3`, which must not become a key.
+        return pl.concat(map(self._scan_below_keys, files))
+
+    def _scan_below_keys(self, file: str) -> pl.LazyFrame:
+        """The working directory has a name like `run=3`, which must not become a key."""
         as_given = pl.scan_parquet(file, **self._options)
         names = hive.keys_in([file])
         keys = as_given.select(literal(name) for name in names).head(1).collect()
         values = [pl.lit(key).first() for key in keys]
-        rows = _without_keys(absolute, self._options).with_columns(values)
+        rows = _without_keys(_from_anywhere(file), self._options).with_columns(values)
         return rows.select(literal(name) for name in as_given.collect_schema())
+
+
+def _from_anywhere(file: str) -> str:
+    return file if is_remote(file) else str(Path(file).absolute())
 
 
 def _without_keys(file: str, options: dict[str, Any]) -> pl.LazyFrame:

@@ -1,5 +1,6 @@
 """Reads a Delta table through its log."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -43,12 +44,14 @@ class DeltaSnapshot:
     def scan(self) -> pl.LazyFrame:
         return pl.scan_delta(self._folder, version=self._table.version(), **self._access.for_polars())
 
-    def scan_each(self) -> dict[str, pl.LazyFrame]:
-        """A plan for each file, if files can be read alone. Only the whole table's scan knows of deleted rows."""
+    @property
+    def is_divisible(self) -> bool:
+        """Whether files can be read alone. Only the whole table's scan knows of deleted rows."""
         features = self._table.protocol().reader_features or []
-        if "deletionVectors" in features or not self.files:
-            return {self._folder: self.scan()}
-        return {file: self._scan_file(file, keys=self._keys_by_file[file]) for file in self.files}
+        return bool(self.files) and "deletionVectors" not in features
+
+    def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
+        return pl.concat(self._scan_file(file, keys=self._keys_by_file[file]) for file in files)
 
     def _read_live_files(self) -> dict[str, dict[str, object]]:
         """Each file, with its values of the partition columns."""

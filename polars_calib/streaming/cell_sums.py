@@ -19,7 +19,7 @@ import polars as pl
 
 from polars_calib.arrays import Array
 from polars_calib.frames import collect, hidden
-from polars_calib.streaming.passes import GROUP, Pass, Selection, gather
+from polars_calib.streaming.passes import GROUP, Pass, Selection
 
 CELL = "cell"
 ROWS_PER_VISIT = 8  # how many rows wait for each slot before they are added
@@ -104,7 +104,6 @@ class Summing:
         return Pass(
             selection=summed,
             collector=self.collector,
-            on_worker=partial(gather, summed, self.collector),
             merger=merging.collector,
             aggregate=partial(self._aggregate, selection) if native else None,
         )

@@ -82,10 +82,11 @@ class KeyNumbers:
 
     def number_table(self, keys: pl.DataFrame) -> Array | None:
         """`number`, for a frame of the keys alone."""
-        return self.number(by_position(keys).with_columns(**self._table_codes))
+        return self.number(by_position(keys).with_columns(**self.codes))
 
     @cached_property
-    def _table_codes(self) -> dict[str, pl.Expr]:
+    def codes(self) -> dict[str, pl.Expr]:
+        """The `key_codes` of columns that go by their `key_names`. They mean the same in every plan."""
         sources = key_names(len(self._schema))
         keys = zip(self._schema.items(), sources, strict=True)
         return key_codes([Column(name, dtype, source) for (name, dtype), source in keys])

@@ -45,9 +45,17 @@ class Selection:
     def keys(self) -> Schema:
         return schema_of(self.by)
 
+    @property
+    def read(self) -> list[Column]:
+        return [*self.by, *self.inputs]
+
+    def keys_shown_in(self, result: Schema) -> list[Column]:
+        """The first keys, with which a result starts. Clusters are keys too, but no result shows them."""
+        return [key for key, name in zip(self.by, result, strict=False) if key.name == name]
+
     def plan(self, rows: pl.LazyFrame, *, coded: bool = True) -> pl.LazyFrame:
         """The keys under their `key_names`, their `key_codes` if asked for, and the columns."""
-        rows = with_computed(rows, [*self.by, *self.inputs])  # first, so that their selectors see no hidden column
+        rows = with_computed(rows, self.read)  # first, so that their selectors see no hidden column
         if ROW in self.columns:
             rows = rows.with_row_index(ROW)
         # A step of its own keeps Polars from sharing the next ones between two summaries, which holds all their rows.
@@ -84,17 +92,13 @@ class Pass:
 
     selection: Selection
     collector: Callable[[], Collector[pl.DataFrame]]
-    on_worker: Callable[[pl.LazyFrame], Grouped[pl.DataFrame]]  # what is sent back from a partition
-    merger: Callable[[], Collector[pl.DataFrame]]  # the collector of those
-    long_replies: bool = False  # whether they can be as long as the partition
+    merger: Callable[[], Collector[pl.DataFrame]] | None  # collects the partitions' tables; None if they do not add up
     aggregate: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None  # the table as an ordinary plan, if it can be one
 
 
 def with_total(summing: Pass) -> Pass:
     """The same pass, whose table also has all the rows together as `TOTAL_GROUP`."""
-    return replace(
-        summing, collector=partial(_WithTotal, summing.collector), merger=partial(_WithTotal, summing.merger)
-    )
+    return replace(summing, collector=partial(_WithTotal, summing.collector), merger=None)
 
 
 class _WithTotal:
@@ -119,6 +123,10 @@ class Gathering(Generic[Result]):
         self._collector = collector
         self._batches = itertools.count(1)
         self._rows = 0
+
+    def coded(self, selected: pl.LazyFrame) -> pl.LazyFrame:
+        """For batches from several plans, since each plan's own codes would differ."""
+        return selected.with_columns(**self._numbers.codes)
 
     def add(self, batch: pl.DataFrame) -> None:
         for part in batch.iter_slices(BATCH_ROWS):

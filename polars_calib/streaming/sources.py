@@ -22,7 +22,23 @@ from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
 
 Result = TypeVar("Result")
 Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
+FinishPass = Callable[["Source", Grouped[pl.DataFrame]], pl.DataFrame]  # the same, which may read the rows again
 Step = Callable[[pl.LazyFrame], pl.LazyFrame]
+
+
+class Kept(ABC):
+    """One result for each partition, which stays on its worker."""
+
+    @abstractmethod
+    def each(self, job: Callable[[Any], Result]) -> Iterator[Result]:
+        """Run a job on each result, where that result is."""
+
+    @abstractmethod
+    def changed(self, change: Callable[[Any], Any]) -> "Kept":
+        """Keep what this makes of each result."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Source(ABC):
@@ -37,17 +53,21 @@ class Source(ABC):
     def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
         """Run a job that reads these columns on each partition, where that partition is."""
 
+    def keep(self, job: Callable[[pl.LazyFrame], Any], columns: Sequence[Column]) -> Kept | None:
+        """The same, where the results stay on the workers. None if that is not possible."""
+        return None
+
     @abstractmethod
     def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
         """Run a pass now."""
 
-    def summary(self, summing: Pass, finish: Finish, schema: Schema, finish_plan: Step | None = None) -> Any:
+    def summary(self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None) -> Any:
         """A small result of one pass. `finish_plan` is `finish` for a single group, if that is only expressions."""
-        return finish(self.gather(summing))
+        return finish(self, self.gather(summing))
 
     def summary_of_rows(self, selection: Selection, finish: Finish, schema: Schema) -> Any:
         """A small result that needs all the selected rows at once, in order."""
-        parts = self.each(partial(_selected, selection), [*selection.by, *selection.inputs])
+        parts = self.each(partial(_selected, selection), selection.read)
         return finish(numbered(selection.keys, pl.concat(parts)))
 
     def add_up(self, selection: Selection, collector: Callable[[], Collector[Any]]) -> Any:
@@ -144,7 +164,7 @@ class _Remembering(Generic[Result]):
     cells: Array
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
-        self.cells[batch[ROW].to_numpy()] = groups
+        self.cells[batch[ROW].to_numpy().astype(np.intp)] = groups
         self.collector.add(batch, groups, count)
 
     def result(self, count: int) -> Result:
@@ -157,13 +177,15 @@ class Lazy(Local):
     def __init__(self, frame: pl.LazyFrame) -> None:
         super().__init__(frame, math.inf)
 
-    def summary(self, summing: Pass, finish: Finish, schema: Schema, finish_plan: Step | None = None) -> pl.LazyFrame:
+    def summary(
+        self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None
+    ) -> pl.LazyFrame:
         if summing.aggregate is None:
-            return gather_lazily(summing.selection, summing.collector, self.rows, finish, schema)
+            return gather_lazily(summing.selection, summing.collector, self.rows, partial(finish, self), schema)
         table = summing.aggregate(self.rows)
         if finish_plan is not None:
             return finish_plan(table)
-        return table.map_batches(lambda sums: finish(_one_group(sums)), schema=dict(schema))
+        return table.map_batches(lambda sums: finish(self, _one_group(sums)), schema=dict(schema))
 
     def summary_of_rows(self, selection: Selection, finish: Finish, schema: Schema) -> pl.LazyFrame:
         selected = selection.plan(self.rows, coded=False)

@@ -183,7 +183,8 @@ class FittedTransform:
         values = frame_of(fitted.values).to_struct()
 
         def values_of(places: pl.Series) -> pl.Series:
-            return values.gather(cells.take(places.to_numpy()))
+            first = places[0] if len(places) else 0  # no step has dropped a row yet, so they follow each other
+            return values.gather(cells[first : first + len(places)])
 
         def compute(rows: pl.LazyFrame) -> pl.LazyFrame:
             own_values = pl.col(_PLACE).map_batches(values_of, return_dtype=values.dtype, is_elementwise=True)

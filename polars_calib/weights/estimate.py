@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +63,7 @@ class Estimation:
                 raise InputError(f"The column {column.name!r} must hold numbers, Booleans or text, not {column.dtype}.")
 
     def run(self, source: Source) -> Any:
-        return source.summary(self._pass, partial(self._finish, source), schema_of(self.by) | RESULTS)
+        return source.summary(self._pass, self._finish, schema_of(self.by) | RESULTS)
 
     @property
     def _answers(self) -> list[Column]:

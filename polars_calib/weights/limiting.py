@@ -10,7 +10,8 @@ import numpy as np
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InfeasibleError, InputError
 from polars_calib.keys import describe
-from polars_calib.solver.rows import Block, Rows
+from polars_calib.solver.blocks import Block
+from polars_calib.solver.rows import Rows
 from polars_calib.streaming.totals import Totals
 from polars_calib.weights.options import NO_LIMITS, Limits
 from polars_calib.weights.population import Population, is_whole
@@ -46,7 +47,7 @@ class Sample:
 def add_old_weights(block: Block, totals: Totals, size: int) -> None:
     """The survey for `Sample.of`."""
     for old in block.values:
-        totals.add("old", block.cells, np.stack([old, old > 0, old * old]), size)
+        block.add(totals, "old", np.stack([old, old > 0, old * old]), size)
         totals.raise_to("max_old", block.cells, old, size)
         totals.raise_to("max_inverse", block.cells, divide(np.ones(len(old)), old, 0), size)
 
@@ -185,5 +186,5 @@ def _with_limits(bounds: Limits, trimmed: Array, block: Block) -> Block:
 @np.errstate(over="ignore")
 def _add_outcome(ratio: Array, block: Block, totals: Totals, size: int) -> None:
     new = new_weights(ratio, block)
-    totals.add("sums", block.cells, times(new, block.weight), size)
-    totals.add("squares", block.cells, times(new * new, block.weight), size)
+    block.add(totals, "sums", times(new, block.weight), size)
+    block.add(totals, "squares", times(new * new, block.weight), size)

@@ -11,8 +11,9 @@ import numpy as np
 from polars_calib.arrays import Array, Sums, sum_by, times
 from polars_calib.errors import InfeasibleError
 from polars_calib.solver.balancing import Balancing, Curvature, OutOfReach
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.design import Design
-from polars_calib.solver.rows import Block, Rows
+from polars_calib.solver.rows import Rows
 from polars_calib.streaming.totals import Totals
 
 LARGEST_SHIFT = 600  # whose exponential is still finite
@@ -30,16 +31,16 @@ def new_weights(ratio: Array, block: Block) -> Array:
 def add_limits(block: Block, totals: Totals, size: int) -> None:
     """The survey that `Ratios` needs."""
     _, least, most = block.values
-    totals.add("limits", block.cells, times(block.values, block.weight), size)
-    totals.add("contradictions", block.cells, (least > most) * 1.0, size)
+    block.add(totals, "limits", times(block.values, block.weight), size)
+    block.add(totals, "contradictions", (least > most) * 1.0, size)
 
 
 def _add_new(ratio: Array, block: Block, totals: Totals, size: int) -> None:
     _, least, most = block.values
     new = new_weights(ratio, block)
     sums = times(new, block.weight)
-    totals.add("sums", block.cells, sums, size)
-    totals.add("slope", block.cells, sums * ((new > least) & (new < most)), size)
+    block.add(totals, "sums", sums, size)
+    block.add(totals, "slope", sums * ((new > least) & (new < most)), size)
 
 
 @np.errstate(all="ignore")
@@ -50,7 +51,7 @@ def _add_rise(ratio: Array, later_shift: Array, block: Block, totals: Totals, si
     beyond = block.per_row(later_shift) - np.log(after / old)
     clipped = (after == least) | (after == most)
     rise = before * (np.expm1(inside) - inside) + np.where(clipped, (after - before) * beyond, 0)
-    totals.add("rise", block.cells, times(np.where(after == before, 0, rise), block.weight), size)
+    block.add(totals, "rise", times(np.where(after == before, 0, rise), block.weight), size)
 
 
 class Ratios(Balancing):

@@ -13,7 +13,9 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import find_keys, find_optional_number, names_of, require_room
 from polars_calib.inputs.margins import all_keys
 from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
-from polars_calib.solver.rows import Reading, hold, require_finite_weight
+from polars_calib.solver.holding import hold
+from polars_calib.solver.reading import Reading
+from polars_calib.solver.rows import require_finite_weight
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source

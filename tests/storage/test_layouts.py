@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 from polars_calib.cli.commands import run
-from polars_calib.storage.datasets import list_files
+from polars_calib.storage.datasets import Dataset
 from polars_calib.storage.listing import fixed_start, visible_files
 
 TARGET = ["--target", "turnout=0.5", "--by", "county"]
@@ -120,4 +120,4 @@ def test_a_windows_glob_hides_only_what_its_wildcards_match(folder):
 
 def test_a_glob_may_start_in_the_folder_above(hive, monkeypatch):
     monkeypatch.chdir(hive)
-    assert len(list_files("../in/*/*.parquet")) == len(list_files(hive))
+    assert len(Dataset("../in/*/*.parquet").files) == len(Dataset(hive).files)

@@ -17,7 +17,7 @@ import polars_calib as calib
 from polars_calib.cli.commands import run
 from polars_calib.storage.access import Access
 from polars_calib.storage.buckets import Bucket
-from polars_calib.storage.datasets import Dataset, list_files
+from polars_calib.storage.datasets import Dataset
 from polars_calib.storage.listing import find_files
 from polars_calib.storage.publishing import publishing, read_bytes
 
@@ -183,7 +183,7 @@ def test_listings_pass_over_markers_and_neighbours(bucket):
     for key in ("in/a.parquet", "in/.draft/b.parquet", "in2/c.parquet"):
         bucket.put_object(Key=key, Body=b"rows")
     for source in ("in", "in/", "in/*.parquet", "in/**/[a-c].parquet", "i?/a.parquet", "in/a.parquet"):
-        assert list_files(f"s3://data/{source}") == ["s3://data/in/a.parquet"]
+        assert Dataset(f"s3://data/{source}").files == ["s3://data/in/a.parquet"]
     assert read_bytes("s3://data/in/a.parquet", 2) == b"ro"
     assert read_bytes("s3://data/in/_SUCCESS", 2) == b""
     with pytest.raises(FileNotFoundError, match="s3://data/absent"):
@@ -204,8 +204,8 @@ def test_part_of_a_table_is_refused(bucket, source, log, name):
     for key in (f"lake/t/{log}", "lake/t/g=a/0.parquet", "lake/plain.parquet"):
         bucket.put_object(Key=key, Body=b"content")
     with pytest.raises(calib.InputError, match=name):
-        list_files(f"s3://data/{source}")
-    assert list_files("s3://data/lake/*.parquet") == ["s3://data/lake/plain.parquet"]
+        Dataset(f"s3://data/{source}")
+    assert Dataset("s3://data/lake/*.parquet").files == ["s3://data/lake/plain.parquet"]
 
 
 def test_a_role_that_may_list_only_its_own_prefix():
@@ -248,4 +248,4 @@ def test_google_options_reach_the_store(wrong_server):
 
 def test_other_schemes_are_refused():
     with pytest.raises(calib.InputError, match="gs:// and az://"):
-        list_files("ftp://127.0.0.1/data")
+        Dataset("ftp://127.0.0.1/data")

@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 from polars_calib.cli.commands import run
-from polars_calib.storage.datasets import Dataset, list_files
+from polars_calib.storage.datasets import Dataset
 
 ROWS = pl.DataFrame(
     {
@@ -36,7 +36,9 @@ def table(tmp_path):
 def assert_reads_as(table, expected):
     dataset = Dataset(table)
     assert_frame_equal(dataset.scan().collect().sort("p"), expected)
-    assert_frame_equal(pl.concat(dataset.scan_each().values()).collect().sort("p"), expected)
+    assert_frame_equal(
+        (dataset.scan_some(dataset.files) if dataset.is_divisible else dataset.scan()).collect().sort("p"), expected
+    )
 
 
 def commit(table, *actions):
@@ -51,7 +53,7 @@ def first_action(table, kind):
 
 def test_only_live_files_are_read_with_the_keys_of_the_log(table):
     assert_reads_as(table, ROWS)
-    assert len(list_files(table)) == len(Dataset(table).scan_each()) == 4
+    assert len(Dataset(table).files) == len(Dataset(table).heights()) == 4
 
 
 def test_later_columns_and_fields_are_null_in_older_files(tmp_path):
@@ -119,10 +121,10 @@ def test_part_of_a_table_or_a_folder_around_it_is_refused(table, tmp_path, sourc
 
 def test_one_file_of_a_table_is_refused_but_not_its_neighbours(table):
     with pytest.raises(calib.InputError, match="table's own folder"):
-        Dataset(list_files(table)[0])
+        Dataset(Dataset(table).files[0])
     ROWS.write_csv(table / "targets.csv")
     ROWS.write_parquet(table.parent / "plain.parquet")
-    assert len(list_files(table / "targets.csv")) == len(list_files(table.parent / "*.parquet")) == 1
+    assert len(Dataset(table / "targets.csv").files) == len(Dataset(table.parent / "*.parquet").files) == 1
 
 
 def test_a_table_is_not_replaced_by_its_own_rows(table):

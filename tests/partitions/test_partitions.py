@@ -7,27 +7,14 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from distributed import Client, LocalCluster
 from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 from polars_calib.cli.commands import run
+from polars_calib.partitions import tasks
 from polars_calib.storage.sinks import partition_keys, publishing_parts
-from polars_calib.streaming import partitions
 
 SHARES = {"white": 0.4, "black": 0.2, "other": 0.4}
-
-
-@pytest.fixture(scope="module")
-def client():
-    options = {
-        "host": "127.0.0.1",
-        "protocol": "tcp",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-    }
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
-        yield client
 
 
 @pytest.fixture
@@ -41,7 +28,7 @@ def folder(voters, tmp_path):
 
 @pytest.fixture
 def parts(folder, client):
-    return calib.Partitions.scan_parquet(folder / "*.parquet", executor=client.get_executor())
+    return calib.Partitions.scan_parquet(folder / "*.parquet", executor=client.get_executor(), partition_rows=3000)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +175,7 @@ def test_a_failed_job_waits_for_tasks_that_claim_to_be_cancelled(voters, tmp_pat
     client_waits = threading.Event()
     futures = []
 
-    def wait(pending, real_wait=partitions.wait):
+    def wait(pending, real_wait=tasks.wait):
         client_waits.set()
         real_wait(pending)
 
@@ -202,7 +189,7 @@ def test_a_failed_job_waits_for_tasks_that_claim_to_be_cancelled(voters, tmp_pat
                 super().submit(lambda: client_waits.wait(60) and future.set_result(task()))
             return future
 
-    monkeypatch.setattr(partitions, "wait", wait)
+    monkeypatch.setattr(tasks, "wait", wait)
     with LikeDask(1) as executor:
         with pytest.raises(OSError, match="full"):
             calib.Partitions([voters] * 3, executor=executor).sink_parquet(tmp_path / "out", partition_by="county")

@@ -1,0 +1,1 @@
+"""Runs the same plans on several machines, through any `concurrent.futures.Executor`."""

@@ -1,0 +1,70 @@
+"""One partition as a worker sees it: its plan, the transforms that follow, and the reply that goes back."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, NamedTuple
+
+import polars as pl
+
+from polars_calib.errors import CalibError
+from polars_calib.inputs.guard import explaining_faults
+from polars_calib.partitions.plan_paths import require_same_files
+from polars_calib.storage.datasets import naming_damage
+from polars_calib.streaming.sources import Result
+from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, Written
+
+
+class FittedStep(NamedTuple):
+    transform: FittedTransform
+    fitted: Fitted
+
+
+class Reply(NamedTuple, Generic[Result]):
+    result: Result
+    written: dict[int, list[Written]]  # for the fitted step at each place, the sums of the rows that it wrote
+
+
+@dataclass(frozen=True)
+class Part:
+    plan: pl.LazyFrame
+    files: Mapping[str, pl.LazyFrame] = field(default_factory=dict)  # each alone, so that a damaged one can be named
+    steps: tuple[Transform | FittedStep, ...] = ()
+
+    def run(self, job: Callable[[pl.LazyFrame], Result], client_directory: str | None) -> Reply[Result]:
+        require_same_files(self.plan, client_directory)
+        written: dict[int, list[Written]] = {}
+        with naming_damage(self.files), explaining_faults():
+            return Reply(job(self._transformed(written)), written)
+
+    def _transformed(self, written: dict[int, list[Written]]) -> pl.LazyFrame:
+        plan = self.plan
+        for place, step in enumerate(self.steps):
+            if isinstance(step, Transform):
+                plan = step.tidied(step.computed(plan))
+            else:
+                table = step.transform.table(step.fitted)
+                plan = step.transform.watched(plan, table, partial(written.__setitem__, place))
+        return plan
+
+    def verified(self, replies: Iterable[Reply[Result]]) -> Iterator[Result]:
+        """The results of all partitions. After the last, check that the steps met the rows that they were fitted to."""
+        written: dict[int, Written] = {}
+        for reply in replies:
+            for place, runs in reply.written.items():
+                written[place] = sum(runs, written.get(place, Written()))
+            yield reply.result
+        for place, sums in written.items():
+            step = self.steps[place]
+            assert isinstance(step, FittedStep)
+            step.transform.verify(step.fitted, [sums])
+
+
+def on_worker(task: Callable[..., Result], *arguments: Any) -> Result:
+    """Run a task whose error must travel. Pandera's account does not pickle whole, and the client makes its own."""
+    try:
+        return task(*arguments)
+    except CalibError as error:
+        if error.fault is not None:
+            error.__cause__ = None
+        raise

@@ -1,0 +1,116 @@
+"""The arrays that a solver's kernels work on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polars_calib.arrays import Array, run_starts
+from polars_calib.streaming.totals import Totals
+
+SHORTEST_RUN = 12  # rows for each cell, on average, from which it pays to sort a block by cell
+FEWEST_SORTED = 4096  # rows
+
+
+class Runs(NamedTuple):
+    """Where each cell's rows lie in a sorted block."""
+
+    cells: Array
+    starts: Array
+    lengths: Array
+
+    @classmethod
+    def of(cls, sorted_cells: Array) -> "Runs":
+        starts = run_starts(sorted_cells)
+        return cls(sorted_cells[starts].astype(np.intp), starts, np.diff(starts, append=len(sorted_cells)))
+
+
+class Block(NamedTuple):
+    values: Array  # variables by rows
+    weight: Array | None
+    cells: Array | None  # None if there is only one
+    runs: Runs | None = None  # if the rows are sorted by cell, which halves the cost of a pass
+
+    @property
+    def height(self) -> int:
+        return self.values.shape[1]
+
+    def take(self, rows: Array | slice) -> "Block":
+        """Some of the rows, in their order."""
+        taken = Block(_take(self.values, rows), _take(self.weight, rows), _take(self.cells, rows))
+        if self.runs is None or taken.cells is None or not taken.height:
+            return taken
+        return taken._replace(runs=Runs.of(taken.cells))
+
+    def sorted(self, size: int) -> "Block":
+        """The same rows, sorted if that pays. `size` is the number of cells."""
+        if self.cells is None or self.height < FEWEST_SORTED:
+            return self
+        cells = self.cells.astype(np.min_scalar_type(size))
+        is_clustered = np.count_nonzero(cells[1:] != cells[:-1]) * SHORTEST_RUN < self.height
+        if is_clustered:
+            return self._replace(cells=cells, runs=Runs.of(cells))
+        if size * SHORTEST_RUN > self.height:
+            return self
+        block = self._replace(cells=cells).take(np.argsort(cells, kind="stable"))
+        assert block.cells is not None
+        return block._replace(runs=Runs.of(block.cells))
+
+    def renumbered(self, numbers: Array) -> "Block":
+        """With each cell's number replaced by the one at its place."""
+        if self.cells is None:
+            return self
+        cells = numbers.astype(np.min_scalar_type(numbers.max())).take(self.cells)
+        runs = self.runs and self.runs._replace(cells=numbers.take(self.runs.cells))
+        return self._replace(cells=cells, runs=runs)
+
+    def per_row(self, by_cell: Array) -> Array:
+        """Each row's own column of an array that has one for each cell."""
+        if self.cells is None:
+            return by_cell
+        if self.runs is None:
+            return by_cell.take(self.cells, axis=-1, mode="wrap")
+        return by_cell.take(self.runs.cells, axis=-1).repeat(self.runs.lengths, axis=-1)
+
+    def add(self, totals: Totals, name: str, values: Array | None, size: int) -> None:
+        """Add each row's values to its cell's sums, or count the rows."""
+        if self.runs is None:
+            totals.add(name, self.cells, values, size)
+        elif values is None:
+            totals.add(name, self.runs.cells, self.runs.lengths * 1.0, size)
+        else:
+            totals.add(name, self.runs.cells, np.add.reduceat(values, self.runs.starts, axis=-1, dtype=float), size)
+
+
+def _take(array: Any, rows: Array | slice) -> Any:
+    if array is None:
+        return None
+    if isinstance(rows, slice):
+        return np.ascontiguousarray(array[..., rows])
+    return array.take(rows, axis=-1, mode="wrap")
+
+
+Kernel = Callable[[Block, Totals, int], None]  # adds a block's sums, given the number of cells
+Change = Callable[[Block], Block]
+
+
+def visit(kernel: Kernel, block: Block, totals: Totals, size: int, active: Array | None) -> None:
+    """Run a kernel on the rows of the `active` cells, or on all."""
+    if active is not None and block.cells is not None:
+        block = block.take(np.flatnonzero(block.per_row(active)))
+    kernel(block, totals, size)
+
+
+def take_stock(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
+    """Add `rows` and `weight` to a kernel's sums."""
+    if block.cells is None:
+        totals.merge("rows", np.array([block.height]))
+    else:
+        block.add(totals, "rows", None, size)
+    weigh(kernel, block, totals, size)
+
+
+def weigh(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
+    if block.weight is not None:
+        block.add(totals, "weight", block.weight, size)
+    kernel(block, totals, size)

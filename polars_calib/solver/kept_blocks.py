@@ -1,0 +1,41 @@
+"""Blocks that are kept on this machine for more passes."""
+
+import numpy as np
+
+from polars_calib.arrays import Array, Sums
+from polars_calib.solver.blocks import Block, Kernel, Runs, visit
+from polars_calib.streaming.spool import Spool
+from polars_calib.streaming.threads import in_threads
+from polars_calib.streaming.totals import Totals
+
+
+class KeptBlocks:
+    def __init__(self, memory: float) -> None:
+        self._spool = Spool(memory)
+        self._first_values: list[tuple[list[float], int]] = []
+
+    def append(self, block: Block) -> None:
+        cells = block.cells
+        if cells is not None:
+            cells = cells.astype(np.min_scalar_type(cells.max()), copy=False)
+        place = self._spool.append([block.values, block.weight, cells, *(block.runs or ())])
+        self._first_values.append((block.values[:2, 0].tolist(), place))
+
+    def __getitem__(self, place: int) -> Block:
+        values, weight, cells, *runs = self._spool[place]
+        if runs:
+            return Block(values, weight, cells, Runs(*runs))
+        return Block(values, weight, None if cells is None else cells.astype(np.intp))
+
+    @property
+    def places(self) -> list[int]:
+        """In an order that does not depend on which thread was faster, so that every run takes the same sample."""
+        return [place for _, place in sorted(self._first_values)]
+
+    def sum(self, size: int, kernel: Kernel, active: Array | None) -> Sums:
+        totals = Totals()
+        in_threads(lambda place: visit(kernel, self[place], totals, size, active), range(len(self._spool)))
+        return totals.result(size)
+
+    def close(self) -> None:
+        self._spool.close()

@@ -1,0 +1,76 @@
+"""From a source's rows to blocks, and the first pass over them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, Sums
+from polars_calib.frames import hidden, select
+from polars_calib.solver.blocks import Block, Kernel, take_stock
+from polars_calib.streaming import passes
+from polars_calib.streaming.passes import Selection
+from polars_calib.streaming.totals import Totals
+
+WEIGHT = hidden("weight")
+MISSING = hidden("missing")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How rows become blocks, and what the first pass adds up."""
+
+    selection: Selection  # its columns are the variables, and perhaps `WEIGHT` and the flag of `MISSING` rows
+    survey: Kernel
+    prepare: Callable[[Array], Array] = np.asarray  # from those variables to a block's values
+
+    @property
+    def variables(self) -> list[str]:
+        return [name for name in self.selection.columns if name not in (WEIGHT, MISSING)]
+
+    def blocks(self, batch: pl.DataFrame, cells: Array | None) -> Iterator[Block]:
+        """Fewer rows for wide matrices, but enough to outweigh the cost of visiting each column."""
+        missing = batch.get_column(MISSING, default=None)
+        if missing is not None and missing.any():
+            batch = batch.filter(~missing)
+            cells = None if cells is None else cells[~missing.to_numpy()]
+        variables = select(batch, self.variables)
+        weight = batch.get_column(WEIGHT, default=None)
+        step = max(4 * passes.BATCH_ROWS // max(variables.width, 1), passes.BATCH_ROWS // 32)
+        for start in range(0, batch.height, step):
+            rows = slice(start, start + step)
+            yield Block(
+                values=self.prepare(_matrix(variables[rows])),
+                weight=None if weight is None else weight[rows].to_numpy(),
+                cells=None if cells is None else cells[rows],
+            )
+
+
+def _matrix(variables: pl.DataFrame) -> Array:
+    if not variables.width:
+        return np.zeros((0, variables.height))
+    return variables.to_numpy(order="fortran").T
+
+
+class Survey:
+    """Collects the first pass."""
+
+    def __init__(self, reading: Reading, keep: Callable[[Block], None] | None = None) -> None:
+        self._reading = reading
+        self._keep = keep
+        self._totals = Totals()
+
+    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        if MISSING in self._reading.selection.columns:
+            self._totals.add("missing", groups, batch[MISSING].to_numpy() * 1.0, count)
+        for block in self._reading.blocks(batch, groups):
+            if self._keep is not None:
+                block = block.sorted(count)
+                self._keep(block)
+            take_stock(self._reading.survey, block, self._totals, count)
+
+    def result(self, count: int) -> Sums:
+        nothing = Block(self._reading.prepare(np.zeros((len(self._reading.variables), 0))), None, np.zeros(0, np.intp))
+        take_stock(self._reading.survey, nothing, self._totals, count)  # so that there is every sum without any row
+        return self._totals.result(count)
