@@ -47,6 +47,7 @@ def tiny_memory(monkeypatch):
     monkeypatch.setattr(passes, "BATCH_ROWS", 257)
     monkeypatch.setattr(ordering, "STRETCH_ROWS", 129)
     monkeypatch.setattr(blocks, "FEWEST_SORTED", 0)
+    monkeypatch.setattr(blocks, "SHORTEST_SORTED_RUN", 5)
     monkeypatch.setattr(frames, "FEW_ROWS", 0)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
     monkeypatch.setattr(sorting, "PAGE_ROWS", 64)

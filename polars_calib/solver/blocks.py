@@ -8,7 +8,9 @@ import numpy as np
 from polars_calib.arrays import Array, run_starts
 from polars_calib.streaming.totals import Totals
 
-SHORTEST_RUN = 12  # rows for each cell, on average, from which it pays to sort a block by cell
+# In rows, on average: runs of one cell from which it pays to use them, and from which it pays to sort for them.
+SHORTEST_USED_RUN = 24
+SHORTEST_SORTED_RUN = 100
 FEWEST_SORTED = 4096  # rows
 
 
@@ -47,10 +49,10 @@ class Block(NamedTuple):
         if self.cells is None or self.height < FEWEST_SORTED:
             return self
         cells = self.cells.astype(np.min_scalar_type(size))
-        is_clustered = np.count_nonzero(cells[1:] != cells[:-1]) * SHORTEST_RUN < self.height
+        is_clustered = np.count_nonzero(cells[1:] != cells[:-1]) * SHORTEST_USED_RUN < self.height
         if is_clustered:
             return self._replace(cells=cells, runs=Runs.of(cells))
-        if size * SHORTEST_RUN > self.height:
+        if size * SHORTEST_SORTED_RUN > self.height:
             return self
         block = self._replace(cells=cells).take(np.argsort(cells, kind="stable"))
         assert block.cells is not None
