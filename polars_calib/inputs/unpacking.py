@@ -1,6 +1,6 @@
 """From a batch of one Array, List or Struct column to a column for each class.
 
-One transposed copy in NumPy is far faster to plan than `arr.get` for each of many classes.
+A narrow Array of probabilities takes `arr.get`. For the rest, one transposed copy in NumPy is faster.
 """
 
 from dataclasses import dataclass
@@ -13,16 +13,18 @@ from polars_calib.frames import frame_of, nameless, select
 
 SOUND, TOP, LEAST, TOTAL, PREDICTED = "sound", "top", "least", "total", "predicted"
 CACHED_VALUES = 1 << 15
+MOST_PLANNED_WIDTH = 12
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unpacker:
-    """A row that is null, or not sound, is null in every class."""
+    """A null row is null in every class. A row that lacks only some of its numbers is not *sound*."""
 
     prefix: str  # of the columns that it makes
     width: int
     dtype: pl.DataType  # of the classes
     logits: bool
+    is_array: bool
     fields: list[str] | None  # of a Struct, in the order of the classes
 
     def class_name(self, place: int) -> str:
@@ -33,11 +35,18 @@ class Unpacker:
         return f"{self.prefix}log {place}"
 
     def classes(self, vectors: pl.Expr) -> pl.Expr:
+        if self.is_array and not self.logits and self.width <= MOST_PLANNED_WIDTH:
+            return self._elements(vectors)
         types = {self.class_name(place): self.dtype for place in range(self.width)}
         if self.logits:
             types |= {self.log_name(place): pl.Float64() for place in range(self.width)}
         struct = pl.Struct(types | {self.prefix + SOUND: pl.Boolean()})
         return vectors.map_batches(self._classes, return_dtype=struct, is_elementwise=True)
+
+    def _elements(self, arrays: pl.Expr) -> pl.Expr:
+        values = [arrays.arr.get(place).cast(self.dtype).alias(self.class_name(place)) for place in range(self.width)]
+        is_sound = arrays.is_null() | pl.all_horizontal(value.is_not_null() for value in values)
+        return pl.struct(*values, is_sound.alias(self.prefix + SOUND))
 
     def summary(self, vectors: pl.Expr) -> pl.Expr:
         """All that the top label and the rules need, which for many classes is far less."""

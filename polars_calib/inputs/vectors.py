@@ -132,6 +132,7 @@ class Packed:
             width=len(self.labels),
             dtype=pl.Float32() if is_narrow else pl.Float64(),
             logits=self.logits,
+            is_array=isinstance(self.column.dtype, pl.Array),
             fields=self.fields,
         )
 
