@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import numpy as np
 import polars as pl
@@ -58,35 +57,6 @@ def measure(folder, job):
     return map(float, subprocess.check_output([sys.executable, "-c", program], cwd=folder).split())
 
 
-def on_dask(folder, targets):
-    from distributed import Client, LocalCluster
-
-    import polars_calib as calib
-
-    header("Dask workers, one thread each", "score, s", "rake, s")
-    for workers in (1, 2):
-        options = {
-            "host": "127.0.0.1",
-            "protocol": "tcp",
-            "dashboard_address": None,
-            "env": {"POLARS_MAX_THREADS": "1"},
-        }
-        with (
-            LocalCluster(
-                n_workers=workers,
-                threads_per_worker=1,
-                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-                **options,
-            ) as cluster,
-            Client(cluster) as client,
-        ):
-            parts, times = calib.Partitions.scan_parquet(folder / "rows", executor=client.get_executor()), [time.time()]
-            parts.calib.score("a", "y", by="g")
-            times.append(time.time())
-            parts.calib.rake(targets, by="g").sink_parquet(folder / "out")
-            row(workers, *(f"{seconds:.1f}" for seconds in np.diff([*times, time.time()])))
-
-
 def run(folder, only):
     """`--only billion` needs about 60 GB of disk, so it is left out by default."""
     header("rows", "job", "seconds", "peak MB", "against the copy")
@@ -101,6 +71,3 @@ def run(folder, only):
                     pl.scan_parquet(folder / "out.parquet").group_by("g").agg(pl.col("a").mean()).sort("g").collect()
                 )
                 same(means["a"], targets["a"], 1e-9)
-    if size != "billion":
-        print()
-        on_dask(folder, targets)
