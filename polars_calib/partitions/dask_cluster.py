@@ -75,4 +75,4 @@ def _itself(job: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _on_reply(reply: Reply[Any], *, job: Callable[[Any], Result]) -> Reply[Result]:
-    return Reply(job(reply.result), reply.written)
+    return Reply(on_worker(job, reply.result), reply.written)

@@ -9,6 +9,7 @@ import polars as pl
 
 from polars_calib.errors import CalibError
 from polars_calib.inputs.guard import explaining_faults
+from polars_calib.partitions.allocator import reusing_memory
 from polars_calib.partitions.plan_paths import require_same_files
 from polars_calib.storage.datasets import naming_damage
 from polars_calib.streaming.sources import Result
@@ -63,7 +64,8 @@ class Part:
 def on_worker(task: Callable[..., Result], *arguments: Any) -> Result:
     """Run a task whose error must travel. Pandera's account does not pickle whole, and the client makes its own."""
     try:
-        return task(*arguments)
+        with reusing_memory():
+            return task(*arguments)
     except CalibError as error:
         if error.fault is not None:
             error.__cause__ = None

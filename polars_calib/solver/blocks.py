@@ -98,6 +98,8 @@ Change = Callable[[Block], Block]
 
 def visit(kernel: Kernel, block: Block, totals: Totals, size: int, active: Array | None) -> None:
     """Run a kernel on the rows of the `active` cells, or on all."""
+    if block.cells is not None and block.runs is None:  # kept narrow, but each use would widen them again
+        block = block._replace(cells=block.cells.astype(np.intp, copy=False))
     if active is not None and block.cells is not None:
         block = block.take(np.flatnonzero(block.per_row(active)))
     kernel(block, totals, size)

@@ -23,9 +23,7 @@ class KeptBlocks:
 
     def __getitem__(self, place: int) -> Block:
         values, weight, cells, *runs = self._spool[place]
-        if runs:
-            return Block(values, weight, cells, Runs(*runs))
-        return Block(values, weight, None if cells is None else cells.astype(np.intp))
+        return Block(values, weight, cells, Runs(*runs) if runs else None)
 
     @property
     def places(self) -> list[int]:

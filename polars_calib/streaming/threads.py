@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import polars as pl
@@ -16,22 +16,20 @@ Result = TypeVar("Result")
 MOST_THREADS = 8  # NumPy releases the interpreter lock inside each call, but not between calls
 
 
-class _Blas:
-    """Holds NumPy's own threads back while others run; the two kinds would fight over the cores."""
+class SharedSetting:
+    """A setting of the whole process, which holds from when the first thread asks for it until the last is done."""
 
-    def __init__(self) -> None:
+    def __init__(self, setting: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._setting = setting
+        self._undo = ExitStack()
         self._lock = threading.Lock()
         self._users = 0
 
-    @cached_property
-    def _libraries(self) -> Any:
-        return ThreadpoolController()
-
     @contextmanager
-    def one_thread(self) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
-                self._limit = self._libraries.limit(limits=1, user_api="blas")
+                self._undo.enter_context(self._setting())
             self._users += 1
         try:
             yield
@@ -39,10 +37,16 @@ class _Blas:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    self._limit.restore_original_limits()
+                    self._undo.close()
 
 
-one_blas_thread = _Blas().one_thread
+@cache
+def _libraries() -> Any:
+    return ThreadpoolController()
+
+
+# NumPy's own threads would fight with ours over the cores.
+one_blas_thread = SharedSetting(lambda: _libraries().limit(limits=1, user_api="blas")).held
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
