@@ -13,7 +13,7 @@ from polars_calib.partitions.partitions import Partitions
 from polars_calib.reporting.document import Report
 from polars_calib.scoring.schemes import Edges, Exact, Graded, Isotonic, LogOdds, Nearest, Quantile, Uniform
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Calib",
     "CalibError",

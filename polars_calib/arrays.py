@@ -30,6 +30,20 @@ def run_starts(*columns: Array) -> Array:
     return np.flatnonzero(changed)
 
 
+def stable_order(ids: Array) -> Array:
+    """`argsort` for whole numbers from 0, in which equal ones keep their order."""
+    largest = int(ids.max(initial=0))
+    place_bits = len(ids).bit_length()
+    if largest < 1 << 16 or largest.bit_length() + place_bits > 63:
+        return np.argsort(ids.astype(np.min_scalar_type(largest)), kind="stable")  # linear time up to 16 bits
+    # Sorting each id with its place in the low bits is five times as fast as sorting places by ids.
+    packed = np.left_shift(ids, place_bits, dtype=np.int64)
+    packed |= np.arange(len(ids))
+    packed.sort()
+    packed &= (1 << place_bits) - 1
+    return packed
+
+
 def sum_by(ids: Array, values: Array, size: int) -> Array:
     """Sum the last axis of `values` by id."""
     if size == 1:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polars_calib.arrays import Array, run_starts
+from polars_calib.arrays import Array, run_starts, stable_order
 from polars_calib.streaming.totals import Totals
 
 # In rows, on average: runs of one cell from which it pays to use them, and from which it pays to sort for them.
@@ -54,7 +54,7 @@ class Block(NamedTuple):
             return self._replace(cells=cells, runs=Runs.of(cells))
         if size * SHORTEST_SORTED_RUN > self.height:
             return self
-        block = self._replace(cells=cells).take(np.argsort(cells, kind="stable"))
+        block = self._replace(cells=cells).take(stable_order(cells))
         assert block.cells is not None
         return block._replace(runs=Runs.of(block.cells))
 

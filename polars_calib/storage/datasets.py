@@ -17,6 +17,7 @@ from polars_calib.storage.listing import Listing, find_files
 from polars_calib.storage.table_formats import DELTA
 from polars_calib.text import listing
 
+FOOTERS_AT_ONCE = 64  # each takes a thread and a file descriptor
 _READ_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
 
 
@@ -95,8 +96,11 @@ class Dataset:
 
     def heights(self) -> dict[str, int]:
         """Each file's number of rows, from its footer."""
-        counts = pl.concat(plan.select(pl.len()) for plan in self.alone.values()).collect()
-        return dict(zip(self.files, counts.to_series(), strict=True))
+        counting = [plan.select(pl.len()) for plan in self.alone.values()]
+        counts = []
+        for start in range(0, len(counting), FOOTERS_AT_ONCE):
+            counts += pl.collect_all(counting[start : start + FOOTERS_AT_ONCE])
+        return {file: count.item() for file, count in zip(self.files, counts, strict=True)}
 
 
 class _PlainFiles:

@@ -12,13 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
-from polars_calib.frames import collect, hidden
+from polars_calib.arrays import Array, run_starts, stable_order, sum_by
+from polars_calib.frames import hidden
 from polars_calib.streaming.passes import GROUP, Pass, Selection
 
 CELL = "cell"
@@ -118,7 +118,7 @@ class Summing:
         stacked = _stacked(rows, tallies)
         if self.cells <= MOST_MASKED_CELLS:
             return self._masked_sums(stacked)
-        return self.by_cell(stacked.group_by(_SLOT).sum().cast({_SLOT: pl.Int64}))
+        return self._by_cell(stacked.group_by(_SLOT).sum().cast({_SLOT: pl.Int64}))
 
     def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         slot = pl.col(_SLOT)
@@ -132,7 +132,7 @@ class Summing:
         table = rows.select(sums=pl.concat_list(cells)).explode("sums").unnest("sums")
         return table.filter(pl.col(self.terms[0]) != 0)
 
-    def by_cell(self, slots: pl.LazyFrame) -> pl.LazyFrame:
+    def _by_cell(self, slots: pl.LazyFrame) -> pl.LazyFrame:
         """From terms by slot, where the slots run on from group to group, to the table."""
         is_event = pl.col(_SLOT) % 2 == 1
         parts = {part: pl.when(is_event).then(pl.col(name)) for name, part in self.event_parts.items()}
@@ -195,7 +195,7 @@ class CellSums:
             elif dense:
                 self._queue(rows, count * width)
             else:
-                self._sparse.add(self._frame(rows.slots, rows.terms))
+                self._sparse.add(_Slots(rows.slots, rows.terms))
 
     def _count(self, rows: _Rows, start: int, end: int) -> None:
         sums = np.zeros((len(self._terms), end - start))
@@ -228,51 +228,69 @@ class CellSums:
             self._dense = grown
         self._used = max(self._used, size)
 
-    def _frame(self, slots: Array, terms: Sequence[Array | None]) -> pl.DataFrame:
-        columns = [np.ones(len(slots)) if term is None else term for term in terms]
-        return pl.DataFrame({_SLOT: slots, **dict(zip(self._terms, columns, strict=True))})
-
     def result(self, count: int) -> pl.DataFrame:
         self._add_waiting()
-        if not self._sparse.parts:
-            return self._dense_table()
-        used = np.flatnonzero(self._dense[0])
-        slots = pl.concat([self._frame(used, [row.take(used) for row in self._dense]), *self._sparse.parts])
-        return collect(self._summing.by_cell(slots.lazy()), slots.height)
+        used = np.flatnonzero(self._dense[0, : self._used] != 0)
+        summed = _Slots(used, [sums.take(used) for sums in self._dense])
+        if self._sparse.parts:
+            summed = _Slots.sum_of([summed, *self._sparse.parts])
+        return self._table(summed)
 
-    def _dense_table(self) -> pl.DataFrame:
-        """What `by_cell` gives, without the cost of grouping."""
-        others, events = self._dense[:, 0 : self._used : 2], self._dense[:, 1 : self._used : 2]
-        used = np.flatnonzero((others[0] != 0) | (events[0] != 0))
+    def _table(self, summed: "_Slots") -> pl.DataFrame:
+        """From slots in order, so that a cell's two are neighbours."""
+        cells = summed.slots >> 1
+        starts = run_starts(cells)
+        is_event = (summed.slots & 1).astype(bool)
+        place = np.cumsum(np.diff(cells, prepend=-1) > 0) - 1
         sums, parts = {}, {}
-        for place, name in enumerate(self._terms):
-            of_events = events[place][used]
-            sums[name] = others[place][used] + of_events
+        for name, values in zip(self._terms, summed.terms, strict=True):
+            sums[name] = sum_by(place, values, len(starts))
             if name in self._summing.event_parts:
-                parts[self._summing.event_parts[name]] = of_events
-        group, cell = np.divmod(used, self._summing.cells)
+                parts[self._summing.event_parts[name]] = sum_by(place, np.where(is_event, values, 0), len(starts))
+        group, cell = np.divmod(cells[starts], self._summing.cells)
         return pl.DataFrame({CELL: cell, **sums, **parts, GROUP: group})
+
+
+class _Slots(NamedTuple):
+    slots: Array
+    terms: Sequence[Any]  # an array for each term, or None for a count
+
+    @classmethod
+    def sum_of(cls, parts: Sequence["_Slots"]) -> "_Slots":
+        """Each slot once, and in order. Where few slots repeat, a sort is four times as fast as a `group_by`."""
+        slots = np.concatenate([part.slots for part in parts])
+        order = stable_order(slots)
+        slots = slots.take(order)
+        starts = run_starts(slots)
+        sums = []
+        for place in range(len(parts[0].terms)):
+            values = np.concatenate([part.values_of(place) for part in parts])
+            sums.append(np.add.reduceat(values.take(order), starts))
+        return cls(slots.take(starts), sums)
+
+    def values_of(self, place: int) -> Array:
+        values = self.terms[place]
+        return np.ones(len(self.slots)) if values is None else values
 
 
 class _SparseSums:
     """Rows by slot, which are added up whenever those that wait outnumber the sums so far."""
 
     def __init__(self) -> None:
-        self.parts: list[pl.DataFrame] = []
+        self.parts: list[_Slots] = []
         self._waiting = 0
         self._summed = 0
         self._lock = threading.Lock()
 
-    def add(self, rows: pl.DataFrame) -> None:
+    def add(self, rows: _Slots) -> None:
         with self._lock:
             self.parts.append(rows)
-            self._waiting += rows.height
-            if self._waiting <= max(self._summed, MOST_WAITING_VALUES // rows.width):
+            self._waiting += len(rows.slots)
+            if self._waiting <= max(self._summed, MOST_WAITING_VALUES // (len(rows.terms) + 1)):
                 return
             parts, self.parts = self.parts, []
             self._waiting = 0
-        # Neither under the lock nor streaming: the threads that would then wait are the ones that must run this query.
-        sums = pl.concat(parts).lazy().group_by(_SLOT).sum().collect(engine="in-memory")
+        sums = _Slots.sum_of(parts)
         with self._lock:
             self.parts.append(sums)
-            self._summed = sums.height
+            self._summed = len(sums.slots)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
+from polars_calib.arrays import Array, stable_order
 from polars_calib.frames import Schema, collect, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, schema_of, with_computed
 from polars_calib.inputs.guard import explaining_faults, guard
@@ -123,12 +124,28 @@ class Gathering(Generic[Result]):
         self._collector = collector
         self._batches = itertools.count(1)
         self._rows = 0
+        self._short: list[pl.DataFrame] = []  # batches that wait for others, as those of small files do
+        self._short_rows = 0
+        self._lock = threading.Lock()
 
     def coded(self, selected: pl.LazyFrame) -> pl.LazyFrame:
         """For batches from several plans, since each plan's own codes would differ."""
         return selected.with_columns(**self._numbers.codes)
 
     def add(self, batch: pl.DataFrame) -> None:
+        if batch.height * batch.width >= BATCH_ROWS:
+            self._collect(batch)
+            return
+        with self._lock:
+            self._short.append(batch)
+            self._short_rows += batch.height
+            if self._short_rows * batch.width < 2 * BATCH_ROWS:
+                return
+            short, self._short = self._short, []
+            self._short_rows = 0
+        self._collect(pl.concat(short, rechunk=True))
+
+    def _collect(self, batch: pl.DataFrame) -> None:
         for part in batch.iter_slices(BATCH_ROWS):
             groups = self._numbers.number(part)
             self._collector.add(part, groups, self._numbers.count)
@@ -137,6 +154,8 @@ class Gathering(Generic[Result]):
                 log.debug("%s rows", f"{self._rows:,}")
 
     def finish(self) -> Grouped[Result]:
+        if self._short:
+            self._collect(pl.concat(self._short, rechunk=True))
         return Grouped(self._numbers.keys, self._collector.result(self._numbers.count))
 
 
@@ -187,5 +206,5 @@ def with_keys(keys: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
     results = results.drop(GROUP)
     if not keys.width:
         return results
-    order = np.argsort(sort_ranks(keys)[groups], kind="stable")
+    order = stable_order(sort_ranks(keys)[groups])
     return frame_of([*keys[groups[order]], *results[order]])

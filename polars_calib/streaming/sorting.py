@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, run_starts
+from polars_calib.arrays import Array, run_starts, stable_order
 from polars_calib.streaming.spool import Spool
 from polars_calib.streaming.threads import in_threads
 
@@ -133,8 +133,7 @@ def _sorted(rows: Rows) -> Rows:
 
 def _by_group(rows: Rows) -> Rows:
     assert rows.groups is not None
-    narrow = rows.groups.astype(np.min_scalar_type(rows.groups.max()))  # NumPy sorts up to 16 bits in linear time
-    return rows.take(np.argsort(narrow, kind="stable"))
+    return rows.take(stable_order(rows.groups))
 
 
 def _by_key(rows: Rows) -> Rows:
