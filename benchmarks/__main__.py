@@ -5,12 +5,13 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks import cluster, interfaces, models, monitoring, peers, polls, release, scale, voter_files
+from benchmarks import cluster, interfaces, models, monitoring, peers, polls, release, scale, shapes, voter_files
 
 SUITES = {
     "peers": peers.run,
     "interfaces": interfaces.run,
     "scale": scale.run,
+    "shapes": shapes.run,
     "cluster": cluster.run,
     "release": release.run,
     "models": models.run,
