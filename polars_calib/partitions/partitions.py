@@ -33,10 +33,40 @@ Job = Callable[[pl.LazyFrame], Result]
 
 
 class Partitions(Source):
-    """LazyFrames with one schema that together make a table, and the executor that reads them.
+    """A table that is cut into parts, so that several threads or machines can work on it.
 
-    `.calib` has the same methods as on a frame. Summaries give a DataFrame. Transforms fit at once, and give
-    `Partitions` whose `sink_parquet` writes the result.
+    `.calib` has the same methods as on a frame. A summary, such as `score`, runs at once and gives a DataFrame. A
+    transform, such as `rake`, fits at once and gives new `Partitions`, whose `sink_parquet` writes the rows.
+    A group may span several parts. To start from files, use `Partitions.scan_parquet`.
+
+    Parameters
+    ----------
+    plans
+        One LazyFrame or DataFrame for each part. All must have the same columns and types.
+    executor
+        What runs the tasks: any `concurrent.futures.Executor`, such as Dask's `Client().get_executor()`.
+
+    Raises
+    ------
+    InputError
+        If there are no frames, their schemas differ, or `executor` is not an executor.
+
+    Examples
+    --------
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> monday = pl.LazyFrame({"p": [0.2, 0.9], "won": [0, 1]})
+    >>> tuesday = pl.LazyFrame({"p": [0.6, 0.7], "won": [0, 1]})
+    >>> with ThreadPoolExecutor(2) as executor:
+    ...     scores = calib.Partitions([monday, tuesday], executor=executor).calib.score("p", "won")
+    >>> scores.select("n", pl.col("brier").round(3))
+    shape: (1, 2)
+    ┌─────┬───────┐
+    │ n   ┆ brier │
+    │ --- ┆ ---   │
+    │ i64 ┆ f64   │
+    ╞═════╪═══════╡
+    │ 4   ┆ 0.125 │
+    └─────┴───────┘
     """
 
     calib: Any  # the namespace, which the package attaches
@@ -61,9 +91,47 @@ class Partitions(Source):
     def scan_parquet(
         cls, source: str | Path, *, executor: Executor, partition_rows: int | None = None, **options: Any
     ) -> "Partitions":
-        """The files of a glob, folder or Delta table. Large files are split and small ones are combined.
+        """Make partitions from Parquet files. Large files are split, and small ones are combined.
 
-        `options` go to Polars. `storage_options` and `credential_provider` also serve the listing and `sink_parquet`.
+        Parameters
+        ----------
+        source
+            A file, folder, glob or Delta table, on a disk or in an object store. Every worker must be able to read it.
+        executor
+            As for `Partitions`.
+        partition_rows
+            About how many rows a partition should have. By default it suits the table and the number of threads.
+        **options
+            Passed to `polars.scan_parquet`. `storage_options` and `credential_provider` are also used to list the
+            files, and by `sink_parquet`.
+
+        Returns
+        -------
+        Partitions
+            The table. Only the files' metadata has been read so far.
+
+        Raises
+        ------
+        InputError
+            If no file is found, a file is damaged or has another schema, or `options` has `n_rows` or
+            `row_index_name`, which would apply to each file alone.
+
+        Examples
+        --------
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> pl.DataFrame({"p": [0.2, 0.9, 0.6, 0.7], "won": [0, 1, 0, 1]}).write_parquet("games.parquet")
+        >>> with ThreadPoolExecutor(2) as executor:
+        ...     games = calib.Partitions.scan_parquet("games.parquet", executor=executor, partition_rows=2)
+        ...     scores = games.calib.score("p", "won")
+        >>> scores.select("n", pl.col("brier").round(3))
+        shape: (1, 2)
+        ┌─────┬───────┐
+        │ n   ┆ brier │
+        │ --- ┆ ---   │
+        │ i64 ┆ f64   │
+        ╞═════╪═══════╡
+        │ 4   ┆ 0.125 │
+        └─────┴───────┘
         """
         if {"n_rows", "row_index_name"} & set(options):
             raise InputError(
@@ -93,7 +161,40 @@ class Partitions(Source):
         return parts
 
     def filter(self, condition: pl.Expr) -> "Partitions":
-        """The rows for which a condition is true. It may look only at its own row, and must precede any transform."""
+        """Keep the rows for which a condition is true.
+
+        Parameters
+        ----------
+        condition
+            A Boolean expression that looks only at its own row.
+
+        Returns
+        -------
+        Partitions
+            The rows that are kept. None is read yet.
+
+        Raises
+        ------
+        InputError
+            If the condition looks at other rows, as `mean` and `rank` do, or a transform has already been called.
+
+        Examples
+        --------
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> games = pl.LazyFrame({"season": [1, 1, 2, 2], "p": [0.2, 0.9, 0.6, 0.7], "won": [0, 1, 0, 1]})
+        >>> with ThreadPoolExecutor(2) as executor:
+        ...     latest = calib.Partitions([games], executor=executor).filter(pl.col("season") == 2)
+        ...     scores = latest.calib.score("p", "won")
+        >>> scores.select("n", pl.col("brier").round(3))
+        shape: (1, 2)
+        ┌─────┬───────┐
+        │ n   ┆ brier │
+        │ --- ┆ ---   │
+        │ i64 ┆ f64   │
+        ╞═════╪═══════╡
+        │ 2   ┆ 0.225 │
+        └─────┴───────┘
+        """
         if self._parts[0].steps:
             raise InputError("`Partitions` can be filtered only before a transform.")
         self._require_row_by_row([condition])
@@ -102,9 +203,40 @@ class Partitions(Source):
         return result
 
     def sink_parquet(self, directory: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
-        """Write a folder of Parquet files, which appears whole or not at all. Every worker must be able to reach it.
+        """Write the rows now, as a folder of Parquet files. If the job fails, an old folder stays as it was.
 
-        A folder that this package did not write is replaced only with `overwrite=True`.
+        Parameters
+        ----------
+        directory
+            The folder, which every worker must be able to reach. On a disk it appears whole or not at all. In an
+            object store it must be empty, and the files are deleted if the job fails.
+        partition_by
+            Key columns. Each of their values gets a subfolder, such as `county=01001`.
+        overwrite
+            Replace a folder that this package did not write, and lose all that is in it.
+
+        Raises
+        ------
+        InputError
+            If the folder holds other files and `overwrite` is false, a worker cannot reach it, or a row is invalid
+            for an earlier transform.
+
+        Examples
+        --------
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> parts = [pl.LazyFrame({"p": [0.2]}), pl.LazyFrame({"p": [0.5]})]
+        >>> with ThreadPoolExecutor(2) as executor:
+        ...     calib.Partitions(parts, executor=executor).calib.rake({"p": 0.65}).sink_parquet("raked")
+        >>> pl.read_parquet("raked").select(pl.col("p").round(2))
+        shape: (2, 1)
+        ┌─────┐
+        │ p   │
+        │ --- │
+        │ f64 │
+        ╞═════╡
+        │ 0.5 │
+        │ 0.8 │
+        └─────┘
         """
         keys = partition_keys(self.schema, partition_by)
         self._require_row_by_row(_expressions_of(keys))
