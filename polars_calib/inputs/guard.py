@@ -12,6 +12,7 @@ from polars_calib.errors import CHANGED, CalibError, InputError
 from polars_calib.frames import each, hidden
 from polars_calib.inputs.faults import Fault, find_fault
 from polars_calib.inputs.rules import Rule
+from polars_calib.once import run_once
 
 if TYPE_CHECKING:
     from polars_calib.inputs.validation import Schema
@@ -110,15 +111,10 @@ class _Alarm:
 
     def _search(self) -> Fault | None:
         """Batches that fail at the same time share one search."""
-        mine: Future[Fault | None] = Future()
-        search = self._searches.setdefault("running", mine)
-        if search is not mine:
+        search = run_once(self._searches, "running", lambda: find_fault(self._rows, self._rules))
+        if not search.done():
             return _awaited(search)
-        try:
-            search.set_result(find_fault(self._rows, self._rules))
-        except BaseException as error:  # those who wait must hear of a panic too
-            search.set_exception(error)
-        self._searches.clear()
+        self._searches.clear()  # the next query may read other rows
         return search.result()
 
 

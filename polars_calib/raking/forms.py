@@ -40,6 +40,7 @@ class Task:
 class Solved(NamedTuple):
     parameters: Array  # by level
     after: Array  # the sums of the solver's classes, by cell
+    totals: Array | None = None  # if they were to be found, not given
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Raking class probabilities, from the arguments to the solved parameters."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -131,6 +132,8 @@ class Rake:
             matching = Matching(form=self._form, options=self._options, design=design, sums=rows.sums)
             goals = matching.goals(self._targets, frames)
             solved = self._solve_within_reach(rows, design, goals)
+        if solved.totals is not None:
+            goals = replace(goals, totals=solved.totals)
         raked = Raked(
             form=self._form,
             keep_order=self._options.keep_order if self._options.keeps_order else False,

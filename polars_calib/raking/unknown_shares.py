@@ -37,7 +37,7 @@ ROUNDING = 1e-13  # of the mean log likelihood
 
 @dataclass(frozen=True)
 class UnknownShares(LogitShift):
-    """The task's totals come from the prior, and are replaced by those that are found."""
+    """The task's totals come from the prior."""
 
     def check(self, targets: Sequence[Target]) -> None:
         lacking = [name for name in names_of(self.classes.columns) if name not in targets[0].columns]
@@ -51,9 +51,9 @@ class UnknownShares(LogitShift):
         prior = np.where(weight > 0, divide(task.totals, weight), 1)
         self._require_usable(task, prior)
         shares = _most_likely(task, prior)
-        task.totals[:] = np.where(weight > 0, shares * weight, np.nan)
         with np.errstate(divide="ignore"):
-            return Solved(self._of_columns(np.log(np.where(weight > 0, shares, 1) / prior)), after=shares * weight)
+            shifts = self._of_columns(np.log(np.where(weight > 0, shares, 1) / prior))
+        return Solved(shifts, after=shares * weight, totals=np.where(weight > 0, shares * weight, np.nan))
 
     def _require_usable(self, task: Task, prior: Array) -> None:
         absent = np.flatnonzero(~(prior > 0).all(axis=1))

@@ -4,11 +4,13 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 import polars as pl
 
 from polars_calib.frames import Frame, hidden
+from polars_calib.once import run_once
 
 Result = TypeVar("Result")
 Fitting = Callable[[], Any]
@@ -59,7 +61,6 @@ class Query:
 
     def __init__(self) -> None:
         self._fits: dict[Fitting, Future[Any]] = {}
-        self._lock = threading.Lock()
 
     @classmethod
     def being_planned(cls) -> "Query":
@@ -73,21 +74,14 @@ class Query:
         return query
 
     def result_of(self, fit: Callable[[], Result]) -> Result:
-        mine: Future[Any] = Future()
-        with self._lock:
-            outcome = self._fits.setdefault(fit, mine)
-        if outcome is mine:
-            self._run(fit, outcome)
-        return outcome.result()
+        return run_once(self._fits, fit, partial(self._run, fit)).result()
 
-    def _run(self, fit: Fitting, outcome: "Future[Any]") -> None:
+    def _run(self, fit: Fitting) -> Any:
         enclosing = _thread.fitting_for
         _thread.fitting_for = self
         try:
-            outcome.set_result(fit())
+            return fit()
         except pl.exceptions.PanicException as error:  # Polars would print its traceback, and panic again
-            outcome.set_exception(pl.exceptions.ComputeError(str(error)))
-        except BaseException as error:  # those who wait for this fit must hear of anything that ends it
-            outcome.set_exception(error)
+            raise pl.exceptions.ComputeError(str(error)) from None
         finally:
             _thread.fitting_for = enclosing
