@@ -17,21 +17,104 @@ from polars_calib.scoring.schemes import FixedScheme, Graded, Nearest, nudge_for
 
 
 class CalibExpr:
-    """Building blocks for `select`, `group_by().agg`, `over` and `group_by_dynamic`.
+    """The methods that `pl.col("p").calib` gives, for use in `select`, `group_by().agg`, `over` and `group_by_dynamic`.
 
-    Rows with a null forecast or outcome are left out. An invalid value makes its result NaN.
+    Scores leave out rows with a null forecast or outcome. An invalid value, such as a probability above 1, raises no
+    error here, but makes its result NaN. Type checkers cannot see `.calib`, so typed code writes `CalibExpr(forecast)`.
+
+    Parameters
+    ----------
+    forecast
+        An expression that gives probabilities.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"season": [1, 1, 2, 2], "p": [0.2, 0.9, 0.6, 0.7], "won": [0, 1, 0, 1]})
+    >>> games.group_by("season").agg(brier=pl.col("p").calib.brier("won").round(3)).sort("season")
+    shape: (2, 2)
+    ┌────────┬───────┐
+    │ season ┆ brier │
+    │ ---    ┆ ---   │
+    │ i64    ┆ f64   │
+    ╞════════╪═══════╡
+    │ 1      ┆ 0.025 │
+    │ 2      ┆ 0.225 │
+    └────────┴───────┘
     """
 
     def __init__(self, forecast: pl.Expr) -> None:
         self._given = forecast
 
     def bucket(self, buckets: FixedScheme = Nearest(0.01)) -> pl.Expr:
-        """The forecast's bucket: its nearest multiple under `Nearest`, and its lower edge under the others."""
+        """Find the bucket that each forecast falls into.
+
+        Parameters
+        ----------
+        buckets
+            `Nearest`, `Graded`, `Uniform`, `Edges` or `LogOdds`.
+
+        Returns
+        -------
+        Expr
+            The nearest multiple of the step under `Nearest`, and the bucket's lower edge under the others.
+
+        Raises
+        ------
+        InputError
+            At the call, for other buckets. When Polars resolves the query, if the forecast does not hold numbers.
+
+        Examples
+        --------
+        >>> games = pl.DataFrame({"p": [0.18, 0.25, 0.93]})
+        >>> games.with_columns(bucket=pl.col("p").calib.bucket(calib.Nearest(0.1)))
+        shape: (3, 2)
+        ┌──────┬────────┐
+        │ p    ┆ bucket │
+        │ ---  ┆ ---    │
+        │ f64  ┆ f64    │
+        ╞══════╪════════╡
+        │ 0.18 ┆ 0.2    │
+        │ 0.25 ┆ 0.3    │
+        │ 0.93 ┆ 0.9    │
+        └──────┴────────┘
+        """
         index = _bucket_index(self._given, buckets)
         return self._of_each_forecast(buckets.label(index))
 
     def brier(self, outcome: IntoColumn, *, weight: IntoColumn | None = None) -> pl.Expr:
-        """The mean of (forecast - outcome)^2."""
+        """Compute the Brier score, the mean of (forecast - outcome)^2. Lower is better.
+
+        Parameters
+        ----------
+        outcome
+            A column name or expression that says what happened: Boolean, or 0 and 1.
+        weight
+            A column name or expression of finite weights of 0 or more.
+
+        Returns
+        -------
+        Expr
+            One number for the frame or for each group, named after the forecast.
+
+        Raises
+        ------
+        InputError
+            At the call, if an argument is neither a name nor an expression. When Polars resolves the query (for a
+            LazyFrame, at `collect` at the latest), if a column holds neither numbers nor Booleans.
+
+        Examples
+        --------
+        >>> games = pl.DataFrame({"p": [0.2, 0.9, 0.6, 0.7], "won": [0, 1, 0, 1]})
+        >>> games.select(brier=pl.col("p").calib.brier("won").round(3))
+        shape: (1, 1)
+        ┌───────┐
+        │ brier │
+        │ ---   │
+        │ f64   │
+        ╞═══════╡
+        │ 0.125 │
+        └───────┘
+        """
         rows = _Rows(self._given, outcome, weight)
         loss = Brier().of(rows.forecast, rows.event)
         if weight is None:
@@ -42,19 +125,118 @@ class CalibExpr:
     def calibration_index(
         self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Graded()
     ) -> pl.Expr:
-        """The sum over buckets of (p n - x)^2 / n."""
+        """Measure how far the forecasts are from the rates at which events happened. Lower is better.
+
+        A bucket of n forecasts with mean p, of which x came true, adds (p n - x)^2 / n, as in `frame.calib.score`.
+
+        Parameters
+        ----------
+        outcome, weight
+            As for `brier`.
+        buckets
+            `Graded`, `Nearest`, `Uniform`, `Edges` or `LogOdds`.
+
+        Returns
+        -------
+        Expr
+            One number for the frame or for each group, named after the forecast.
+
+        Raises
+        ------
+        InputError
+            As for `brier`. Also at the call for other buckets, and when Polars resolves the query if an input looks at
+            other rows, as `shift` does. Add such an input with `with_columns` first.
+
+        Examples
+        --------
+        >>> games = pl.DataFrame({"p": [0.2] * 5 + [0.9] * 4, "won": [1, 1, 0, 0, 0, 1, 1, 1, 0]})
+        >>> games.select(index=pl.col("p").calib.calibration_index("won").round(2))
+        shape: (1, 1)
+        ┌───────┐
+        │ index │
+        │ ---   │
+        │ f64   │
+        ╞═══════╡
+        │ 0.29  │
+        └───────┘
+        """
         rows = _Rows.in_buckets(self._given, outcome, weight)
         return rows.sum_over(buckets, Brier().divergence(rows.mean(rows.forecast), rows.mean(rows.event)))
 
     def classification_index(
         self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Graded()
     ) -> pl.Expr:
-        """The sum over buckets of x (n - x) / n."""
+        """Measure how mixed the outcomes are among similar forecasts. It is 0 if the forecasts separate them fully.
+
+        A bucket of n forecasts, of which x came true, adds x (n - x) / n, as in `frame.calib.score`.
+
+        Parameters
+        ----------
+        outcome, weight, buckets
+            As for `calibration_index`.
+
+        Returns
+        -------
+        Expr
+            One number for the frame or for each group, named after the forecast.
+
+        Raises
+        ------
+        InputError
+            As for `calibration_index`.
+
+        Examples
+        --------
+        >>> games = pl.DataFrame({"p": [0.2] * 5 + [0.9] * 4, "won": [1, 1, 0, 0, 0, 1, 1, 1, 0]})
+        >>> games.select(index=pl.col("p").calib.classification_index("won").round(2))
+        shape: (1, 1)
+        ┌───────┐
+        │ index │
+        │ ---   │
+        │ f64   │
+        ╞═══════╡
+        │ 1.95  │
+        └───────┘
+        """
         rows = _Rows.in_buckets(self._given, outcome, weight)
         return rows.sum_over(buckets, Brier().entropy(rows.mean(rows.event)))
 
     def logit_shift(self, shift: float | pl.Expr) -> pl.Expr:
-        """Add `shift` to the log odds. To find the shift that meets a target, use `rake`."""
+        """Add to the log odds, log(p / (1 - p)). This moves probabilities up or down, but never past 0 or 1.
+
+        To find the shift that meets a target, use `frame.calib.rake`.
+
+        Parameters
+        ----------
+        shift
+            A number or an expression. The odds are multiplied by exp(shift).
+
+        Returns
+        -------
+        Expr
+            The shifted probabilities.
+
+        Raises
+        ------
+        InputError
+            At the call, if `shift` is neither a number nor an expression. When Polars resolves the query, if the
+            forecast does not hold numbers.
+
+        Examples
+        --------
+        >>> voters = pl.DataFrame({"p": [0.1, 0.5, 0.9]})
+        >>> voters.with_columns(shifted=pl.col("p").calib.logit_shift(1).round(2))
+        shape: (3, 2)
+        ┌─────┬─────────┐
+        │ p   ┆ shifted │
+        │ --- ┆ ---     │
+        │ f64 ┆ f64     │
+        ╞═════╪═════════╡
+        │ 0.1 ┆ 0.23    │
+        │ 0.5 ┆ 0.73    │
+        │ 0.9 ┆ 0.96    │
+        └─────┴─────────┘
+        """
         if not isinstance(shift, pl.Expr):
             require_between(shift, "shift", -math.inf, math.inf)
             shift = pl.lit(float(shift))

@@ -31,7 +31,43 @@ def forecasts(
     trials: str | None = None,
     positive: Any = None,
 ) -> "DataFrameSchema":
-    """The rules for the input of `score`, `buckets`, `compare` and `fit_recalibration`."""
+    """Make a Pandera schema for the input of `score`, `buckets`, `compare` and `fit_recalibration`.
+
+    Parameters
+    ----------
+    forecast
+        The name of a column of probabilities, a list of such names, or a mapping from outcome label to name.
+    outcome, weight, trials, positive
+        As for `score`, but columns must be given by name.
+
+    Returns
+    -------
+    DataFrameSchema
+        Its `validate` gives back the frame, or raises Pandera's `SchemaError`. It checks a LazyFrame's names and types
+        at once, and its values at `collect`.
+
+    Raises
+    ------
+    InputError
+        If a column is given as anything but a name.
+
+    Examples
+    --------
+    >>> schema = calib.schemas.forecasts("p", "won")
+    >>> schema.validate(pl.DataFrame({"p": [0.7, 0.35], "won": [1, 0]}))
+    shape: (2, 2)
+    ┌──────┬─────┐
+    │ p    ┆ won │
+    │ ---  ┆ --- │
+    │ f64  ┆ i64 │
+    ╞══════╪═════╡
+    │ 0.7  ┆ 1   │
+    │ 0.35 ┆ 0   │
+    └──────┴─────┘
+    >>> schema.validate(pl.DataFrame({"p": [70, 35], "won": [1, 0]}))
+    Traceback (most recent call last):
+    pandera.errors.SchemaError: ...'p' must hold probabilities from 0 to 1...
+    """
     if not isinstance(forecast, Mapping):
         forecast = as_list(forecast)
     columns, labels = (forecast.values(), list(forecast)) if isinstance(forecast, Mapping) else (forecast, None)
@@ -50,14 +86,83 @@ def forecasts(
 
 
 def class_probabilities(classes: Names, *, weight: str | None = None) -> "DataFrameSchema":
-    """The rules for the input of `rake` and `fit_rake`."""
+    """Make a Pandera schema for the input of `rake` and `fit_rake`.
+
+    Parameters
+    ----------
+    classes
+        The names of the columns of probabilities. If there are several, each row must sum to 1, up to rounding.
+    weight
+        The name of a column of finite weights of 0 or more.
+
+    Returns
+    -------
+    DataFrameSchema
+        It validates as the schema of `forecasts` does.
+
+    Raises
+    ------
+    InputError
+        If a column is given as anything but a name.
+
+    Examples
+    --------
+    >>> schema = calib.schemas.class_probabilities(["yes", "no"])
+    >>> schema.validate(pl.DataFrame({"yes": [0.2], "no": [0.8]}))
+    shape: (1, 2)
+    ┌─────┬─────┐
+    │ yes ┆ no  │
+    │ --- ┆ --- │
+    │ f64 ┆ f64 │
+    ╞═════╪═════╡
+    │ 0.2 ┆ 0.8 │
+    └─────┴─────┘
+    >>> schema.validate(pl.DataFrame({"yes": [0.2], "no": [0.5]}))
+    Traceback (most recent call last):
+    pandera.errors.SchemaError: ...'yes', 'no' must sum to 1 in each row...
+    """
     described = Classes(_columns(classes), _optional(weight))
     check_types = partial(find_numbers, given=names_of(described.inputs), role="input")
     return _schema(described.rules, described.inputs, check_types)
 
 
 def targets(classes: Names, *, by: Names | None = None) -> "DataFrameSchema":
-    """The rules for a frame of targets: finite numbers of 0 or more, and one row for each key."""
+    """Make a Pandera schema for a frame of targets.
+
+    Parameters
+    ----------
+    classes
+        The names of the columns of targets, which must hold finite numbers of 0 or more.
+    by
+        The names of the key columns. No two rows may have the same keys.
+
+    Returns
+    -------
+    DataFrameSchema
+        It validates as the schema of `forecasts` does.
+
+    Raises
+    ------
+    InputError
+        If a column is given as anything but a name.
+
+    Examples
+    --------
+    >>> schema = calib.schemas.targets("votes", by="county")
+    >>> schema.validate(pl.DataFrame({"county": ["a", "b"], "votes": [120, 80]}))
+    shape: (2, 2)
+    ┌────────┬───────┐
+    │ county ┆ votes │
+    │ ---    ┆ ---   │
+    │ str    ┆ i64   │
+    ╞════════╪═══════╡
+    │ a      ┆ 120   │
+    │ b      ┆ 80    │
+    └────────┴───────┘
+    >>> schema.validate(pl.DataFrame({"county": ["a", "a"], "votes": [120, 80]}))
+    Traceback (most recent call last):
+    pandera.errors.SchemaError: ...not unique...
+    """
     columns = _columns(classes)
     keys = _columns(by)
     check_types = partial(find_numbers, given=names_of(columns), role="target")

@@ -44,18 +44,45 @@ _ABSENT_ROWS = " In a long table, a count of 0 needs a row too."
 class Margin:
     """One table of targets, and how to read it.
 
+    Use it for a table whose names or layout differ from the data's, or to give `rake` several tables at once. It
+    serves `rake_weights` too. The table is checked by the method that receives it.
+
     Parameters
     ----------
     targets
         A frame, or a mapping from class column to number.
     by
-        Its keys. A mapping leads from the data's name of each key to the table's.
+        The key columns. If the table has other names for them, a mapping from the data's names to the table's.
     kind
-        As for `rake`, whose own `kind` is the default.
+        "shares", "totals" or "ratios", as for `rake`. By default it is the `kind` that the method was given.
     columns
-        The target columns, or a mapping from class columns to them. The table's other columns are then ignored.
+        The columns that hold targets, or a mapping from the data's class columns to them. The table's other columns
+        are then ignored. For weights, it names the one column of totals.
     long
-        The columns of labels and of values, if the table has a row for each class. `columns` then names labels.
+        For a table with a row for each class, the names of its column of labels and its column of values. `columns`
+        then names labels.
+
+    Raises
+    ------
+    InputError
+        If `targets` is another library's frame, such as a pandas DataFrame.
+
+    Examples
+    --------
+    >>> voters = pl.DataFrame({"county": ["a", "a", "b"], "p": [0.2, 0.5, 0.5]})
+    >>> results = pl.DataFrame({"GEOID": ["a", "b"], "turnout": [0.65, 0.4]})
+    >>> margin = calib.Margin(results, by={"county": "GEOID"}, columns={"p": "turnout"})
+    >>> voters.calib.rake(margin).with_columns(pl.col("p").round(2))
+    shape: (3, 2)
+    ┌────────┬─────┐
+    │ county ┆ p   │
+    │ ---    ┆ --- │
+    │ str    ┆ f64 │
+    ╞════════╪═════╡
+    │ a      ┆ 0.5 │
+    │ a      ┆ 0.8 │
+    │ b      ┆ 0.4 │
+    └────────┴─────┘
     """
 
     targets: Targets

@@ -20,17 +20,41 @@ MOST_CLASSES = 20_000
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """An Array, List or Struct column of class probabilities or logits. A bare name of such a column means the same.
+    """One Array, List or Struct column that holds the probabilities of all classes, as a classifier gives them.
+
+    Pass it wherever a forecast of several classes goes. The bare name of such a column means `Vector(name)`.
 
     Parameters
     ----------
     column
-        Its name, or an expression.
+        The column's name, or an expression.
     labels
-        The outcome label of each class, such as a scikit-learn model's `classes_`. By default they are a Struct's
-        field names, or else 0, 1, 2...
+        The outcome label of each class, in order, such as a scikit-learn model's `classes_`. By default they are a
+        Struct's field names, or else 0, 1, 2...
     logits
-        Whether the values are logits, of any size, rather than probabilities.
+        Whether the values are logits, the raw scores that a softmax turns into probabilities.
+
+    Raises
+    ------
+    InputError
+        If `labels` is not a list of texts or numbers that all differ. The column is checked by the method that
+        receives the Vector.
+
+    Examples
+    --------
+    >>> rows = pl.DataFrame({"proba": [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3]], "animal": ["cat", "fox"]})
+    >>> forecast = calib.Vector("proba", ["cat", "dog", "fox"])
+    >>> rows.calib.score(forecast, "animal", per_class=True).select("forecast", pl.col("brier").round(3))
+    shape: (3, 2)
+    ┌────────────┬───────┐
+    │ forecast   ┆ brier │
+    │ ---        ┆ ---   │
+    │ str        ┆ f64   │
+    ╞════════════╪═══════╡
+    │ proba[cat] ┆ 0.05  │
+    │ proba[dog] ┆ 0.2   │
+    │ proba[fox] ┆ 0.25  │
+    └────────────┴───────┘
     """
 
     column: IntoColumn

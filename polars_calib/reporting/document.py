@@ -11,12 +11,41 @@ NOTEBOOK_HEIGHT = 800  # pixels; without a script, a frame cannot grow to fit it
 
 @dataclass(frozen=True)
 class Report:
-    """A whole HTML page, which a notebook displays."""
+    """The page that `frame.calib.report` gives when it has no `path`. A notebook displays it.
+
+    Attributes
+    ----------
+    html
+        The whole page as text. It needs no scripts and no other files.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.2, 0.9, 0.6, 0.7], "won": [0, 1, 0, 1]})
+    >>> report = games.calib.report("p", "won", title="Last season")
+    >>> "Last season" in report.html
+    True
+    """
 
     html: str = field(repr=False)
 
     def save(self, path: str | Path) -> None:
-        """Write a file that appears whole or not at all."""
+        """Write the page to a file, which appears whole or not at all.
+
+        Parameters
+        ----------
+        path
+            The file. An existing one is replaced.
+
+        Raises
+        ------
+        InputError
+            If `path` is a folder, or its folder does not exist.
+
+        Examples
+        --------
+        >>> games = pl.DataFrame({"p": [0.2, 0.9, 0.6, 0.7], "won": [0, 1, 0, 1]})
+        >>> games.calib.report("p", "won").save("report.html")
+        """
         with publishing(path) as draft:
             draft.write_text(self.html, encoding="utf-8")
 

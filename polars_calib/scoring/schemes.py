@@ -61,7 +61,34 @@ def _at_most(index: pl.Expr, last: int) -> pl.Expr:
 
 @dataclass(frozen=True)
 class Nearest(FixedScheme):
-    """The nearest multiple of `step`. Halves go up."""
+    """Buckets of the forecasts that round to the same multiple of `step`. Halves round up.
+
+    Parameters
+    ----------
+    step
+        The width of a bucket.
+
+    Raises
+    ------
+    InputError
+        If `step` is not a number from 1e-9 to 1.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.18, 0.22, 0.25, 0.9], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.Nearest(0.1))
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (3, 4)
+    ┌───────┬───────┬─────┬────────┐
+    │ lower ┆ upper ┆ n   ┆ events │
+    │ ---   ┆ ---   ┆ --- ┆ ---    │
+    │ f64   ┆ f64   ┆ i64 ┆ i64    │
+    ╞═══════╪═══════╪═════╪════════╡
+    │ 0.15  ┆ 0.25  ┆ 2   ┆ 1      │
+    │ 0.25  ┆ 0.35  ┆ 1   ┆ 0      │
+    │ 0.85  ┆ 0.95  ┆ 1   ┆ 1      │
+    └───────┴───────┴─────┴────────┘
+    """
 
     step: float = 0.01
 
@@ -98,9 +125,26 @@ def _quarter_octave_start(number: int) -> float:
 
 @dataclass(frozen=True)
 class Graded(FixedScheme):
-    """`Nearest(0.01)`, with the buckets within 4% of 0 and 1 cut again, four times in each halving of the distance.
+    """The default buckets: one for each whole percent, and finer ones near 0 and 1, so that they suit rare events too.
 
-    Down to 1e-7, none spans more than 0.25 in log odds.
+    They are those of `Nearest(0.01)`, but within 4% of 0 and 1 they are cut again, four times each time that the
+    distance to the end halves. Down to 1e-7, no bucket spans more than 0.25 in log odds.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.001, 0.004, 0.499, 0.501], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.Graded())
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (3, 4)
+    ┌────────┬────────┬─────┬────────┐
+    │ lower  ┆ upper  ┆ n   ┆ events │
+    │ ---    ┆ ---    ┆ --- ┆ ---    │
+    │ f64    ┆ f64    ┆ i64 ┆ i64    │
+    ╞════════╪════════╪═════╪════════╡
+    │ 0.001  ┆ 0.0012 ┆ 1   ┆ 0      │
+    │ 0.0039 ┆ 0.0049 ┆ 1   ┆ 1      │
+    │ 0.495  ┆ 0.505  ┆ 2   ┆ 1      │
+    └────────┴────────┴─────┴────────┘
     """
 
     coarse: ClassVar[Nearest] = Nearest(0.01)
@@ -133,7 +177,34 @@ class Graded(FixedScheme):
 
 @dataclass(frozen=True)
 class Uniform(FixedScheme):
-    """`n` buckets [k/n, (k+1)/n), the last one closed."""
+    """Buckets of equal width. A forecast on an edge goes into the bucket above it, and 1 into the last.
+
+    Parameters
+    ----------
+    n
+        The number of buckets.
+
+    Raises
+    ------
+    InputError
+        If `n` is not a whole number from 1 to a billion.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.1, 0.2, 0.25, 0.9], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.Uniform(4))
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (3, 4)
+    ┌───────┬───────┬─────┬────────┐
+    │ lower ┆ upper ┆ n   ┆ events │
+    │ ---   ┆ ---   ┆ --- ┆ ---    │
+    │ f64   ┆ f64   ┆ i64 ┆ i64    │
+    ╞═══════╪═══════╪═════╪════════╡
+    │ 0.0   ┆ 0.25  ┆ 2   ┆ 1      │
+    │ 0.25  ┆ 0.5   ┆ 1   ┆ 0      │
+    │ 0.75  ┆ 1.0   ┆ 1   ┆ 1      │
+    └───────┴───────┴─────┴────────┘
+    """
 
     n: int = 10
 
@@ -155,7 +226,34 @@ class Uniform(FixedScheme):
 
 @dataclass(frozen=True)
 class Edges(FixedScheme):
-    """Buckets [edges[k], edges[k+1]), the last one closed. The edges rise from 0 to 1."""
+    """Buckets between edges that you choose. A forecast on an edge goes into the bucket above it, and 1 into the last.
+
+    Parameters
+    ----------
+    edges
+        Rising numbers, of which the first is 0 and the last is 1.
+
+    Raises
+    ------
+    InputError
+        If the edges do not rise strictly from 0 to 1.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.01, 0.05, 0.3, 0.9], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.Edges([0, 0.05, 0.5, 1]))
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (3, 4)
+    ┌───────┬───────┬─────┬────────┐
+    │ lower ┆ upper ┆ n   ┆ events │
+    │ ---   ┆ ---   ┆ --- ┆ ---    │
+    │ f64   ┆ f64   ┆ i64 ┆ i64    │
+    ╞═══════╪═══════╪═════╪════════╡
+    │ 0.0   ┆ 0.05  ┆ 1   ┆ 0      │
+    │ 0.05  ┆ 0.5   ┆ 2   ┆ 1      │
+    │ 0.5   ┆ 1.0   ┆ 1   ┆ 1      │
+    └───────┴───────┴─────┴────────┘
+    """
 
     edges: Sequence[float]
 
@@ -182,7 +280,36 @@ class Edges(FixedScheme):
 
 @dataclass(frozen=True)
 class LogOdds(FixedScheme):
-    """Equal steps in log odds, with an edge at 0.5. Forecasts of exactly 0 and 1 have buckets of their own."""
+    """Buckets of equal width in log odds, log(p / (1 - p)), which get ever narrower toward 0 and 1.
+
+    One edge lies at 0.5. Forecasts of exactly 0 and 1 have buckets of their own.
+
+    Parameters
+    ----------
+    step
+        The width of a bucket in log odds.
+
+    Raises
+    ------
+    InputError
+        If `step` is not a number from 1e-6 to 100.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.001, 0.01, 0.55, 0.7], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.LogOdds(1))
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (3, 4)
+    ┌────────┬────────┬─────┬────────┐
+    │ lower  ┆ upper  ┆ n   ┆ events │
+    │ ---    ┆ ---    ┆ --- ┆ ---    │
+    │ f64    ┆ f64    ┆ i64 ┆ i64    │
+    ╞════════╪════════╪═════╪════════╡
+    │ 0.0009 ┆ 0.0025 ┆ 1   ┆ 0      │
+    │ 0.0067 ┆ 0.018  ┆ 1   ┆ 1      │
+    │ 0.5    ┆ 0.7311 ┆ 2   ┆ 1      │
+    └────────┴────────┴─────┴────────┘
+    """
 
     step: float = 0.25
 
@@ -235,7 +362,24 @@ class OrderedScheme(ABC):
 
 @dataclass(frozen=True)
 class Exact(OrderedScheme):
-    """One bucket for each distinct forecast."""
+    """One bucket for each distinct forecast. It suits forecasters who use only a few values.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.2, 0.2, 0.201, 0.9], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.Exact())
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (3, 4)
+    ┌───────┬───────┬─────┬────────┐
+    │ lower ┆ upper ┆ n   ┆ events │
+    │ ---   ┆ ---   ┆ --- ┆ ---    │
+    │ f64   ┆ f64   ┆ i64 ┆ i64    │
+    ╞═══════╪═══════╪═════╪════════╡
+    │ 0.2   ┆ 0.2   ┆ 2   ┆ 1      │
+    │ 0.201 ┆ 0.201 ┆ 1   ┆ 0      │
+    │ 0.9   ┆ 0.9   ┆ 1   ┆ 1      │
+    └───────┴───────┴─────┴────────┘
+    """
 
     def starts(self, ties: Ties) -> Array:
         return np.arange(len(ties.group))
@@ -243,7 +387,36 @@ class Exact(OrderedScheme):
 
 @dataclass(frozen=True)
 class Quantile(OrderedScheme):
-    """`n` buckets of equal weight within each group. Tied forecasts go where the middle of their weight falls."""
+    """Buckets that each hold an equal share of a group's rows, or of its weight.
+
+    Equal forecasts stay together, in the bucket where the middle of their weight falls.
+    A bucket's `lower` and `upper` are its smallest and largest forecast.
+
+    Parameters
+    ----------
+    n
+        The number of buckets. Ties can leave fewer.
+
+    Raises
+    ------
+    InputError
+        If `n` is not a whole number from 1 to a billion.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.1, 0.2, 0.25, 0.9], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.Quantile(2))
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (2, 4)
+    ┌───────┬───────┬─────┬────────┐
+    │ lower ┆ upper ┆ n   ┆ events │
+    │ ---   ┆ ---   ┆ --- ┆ ---    │
+    │ f64   ┆ f64   ┆ i64 ┆ i64    │
+    ╞═══════╪═══════╪═════╪════════╡
+    │ 0.1   ┆ 0.2   ┆ 2   ┆ 1      │
+    │ 0.25  ┆ 0.9   ┆ 2   ┆ 1      │
+    └───────┴───────┴─────┴────────┘
+    """
 
     n: int = 10
 
@@ -264,7 +437,27 @@ class Quantile(OrderedScheme):
 
 @dataclass(frozen=True)
 class Isotonic(OrderedScheme):
-    """The blocks of the isotonic regression of the outcome on the forecast (the CORP approach)."""
+    """Buckets that the data chooses, so that the observed rate rises from each bucket to the next.
+
+    They are the blocks of the isotonic regression of the outcome on the forecast, which is known as the CORP approach.
+    A bucket's `lower` and `upper` are its smallest and largest forecast.
+
+    Examples
+    --------
+    >>> games = pl.DataFrame({"p": [0.1, 0.4, 0.6, 0.9], "won": [0, 1, 0, 1]})
+    >>> table = games.calib.buckets("p", "won", buckets=calib.Isotonic())
+    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
+    shape: (3, 4)
+    ┌───────┬───────┬─────┬────────┐
+    │ lower ┆ upper ┆ n   ┆ events │
+    │ ---   ┆ ---   ┆ --- ┆ ---    │
+    │ f64   ┆ f64   ┆ i64 ┆ i64    │
+    ╞═══════╪═══════╪═════╪════════╡
+    │ 0.1   ┆ 0.1   ┆ 1   ┆ 0      │
+    │ 0.4   ┆ 0.6   ┆ 2   ┆ 1      │
+    │ 0.9   ┆ 0.9   ┆ 1   ┆ 1      │
+    └───────┴───────┴─────┴────────┘
+    """
 
     recalibrates = True
 
