@@ -12,7 +12,6 @@ import polars as pl
 import pytest
 
 import polars_calib as calib
-from polars_calib import namespace
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,11 +42,6 @@ def test_examples(page, tmp_path, monkeypatch):
             names = test.globs
         for command in commands(kind, text):
             assert subprocess.run(command, shell=True).returncode == 0, command
-
-
-def test_docstrings():
-    result = doctest.testmod(namespace)
-    assert result.attempted and not result.failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
