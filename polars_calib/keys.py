@@ -26,10 +26,11 @@ def by_position(keys: pl.DataFrame) -> pl.DataFrame:
 
 
 def sort_order(keys: pl.DataFrame) -> Array:
+    """Rows with equal keys keep their order."""
     if not keys.width or keys.height < 2:
         return np.arange(keys.height)
     plain = by_position(keys)
-    return plain.select(pl.arg_sort_by(plain.columns)).to_series().to_numpy().astype(np.int64)
+    return plain.select(pl.arg_sort_by(plain.columns, maintain_order=True)).to_series().to_numpy().astype(np.int64)
 
 
 def sort_ranks(keys: pl.DataFrame) -> Array:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import polars as pl
 
 from polars_calib.errors import CalibError, InputError
 from polars_calib.frames import Frame, Schema
-from polars_calib.inputs.columns import Column, IntoColumns, formulas_of, row_by_row
+from polars_calib.inputs.columns import Column, IntoColumns, find_column, formulas_of, row_by_row
 from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.inputs.options import require_between
 from polars_calib.partitions import splitting, whole_groups
@@ -153,11 +153,12 @@ class Partitions(Source):
             rows = sum(heights.values())
             wanted = splitting.rows_per_partition(rows=rows, columns=len(self.schema), threads=self._threads)
         parts = []
+        version_of = cache(dataset.version_of)
         for files, offset, length in splitting.pieces_of(heights, int(wanted)):
-            plan = dataset.scan_some(files)
+            part = Part(dataset.scan_some(files), {file: dataset.alone[file] for file in files})
             if offset or length is not None:
-                plan = plan.slice(offset, length)
-            parts.append(Part(plan, {file: dataset.alone[file] for file in files}))
+                part = replace(part, plan=part.plan.slice(offset, length), version=version_of(files[0]))
+            parts.append(part)
         return parts
 
     def filter(self, condition: pl.Expr) -> "Partitions":
@@ -176,7 +177,8 @@ class Partitions(Source):
         Raises
         ------
         InputError
-            If the condition looks at other rows, as `mean` and `rank` do, or a transform has already been called.
+            If the condition names an unknown column or looks at other rows, as `mean` and `rank` do, or a transform
+            has already been called.
 
         Examples
         --------
@@ -197,6 +199,7 @@ class Partitions(Source):
         """
         if self._parts[0].steps:
             raise InputError("`Partitions` can be filtered only before a transform.")
+        find_column(self.schema, condition, "condition")
         self._require_row_by_row([condition])
         result = copy.copy(self)
         result._parts = [replace(part, plan=part.plan.filter(condition)) for part in self._parts]

@@ -1,6 +1,7 @@
 """One partition as a worker sees it: its plan, the transforms that follow, and the reply that goes back."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple
@@ -12,6 +13,7 @@ from polars_calib.inputs.guard import explaining_faults
 from polars_calib.partitions.allocator import reusing_memory
 from polars_calib.partitions.plan_paths import require_same_files
 from polars_calib.storage.datasets import naming_damage
+from polars_calib.storage.versions import Version
 from polars_calib.streaming.sources import Result
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, Written
 
@@ -30,12 +32,14 @@ class Reply(NamedTuple, Generic[Result]):
 class Part:
     plan: pl.LazyFrame
     files: Mapping[str, pl.LazyFrame] = field(default_factory=dict)  # each alone, so that a damaged one can be named
+    version: Version | None = None  # of the file, if other partitions have some of its rows
     steps: tuple[Transform | FittedStep, ...] = ()
 
     def run(self, job: Callable[[pl.LazyFrame], Result], client_directory: str | None) -> Reply[Result]:
         require_same_files(self.plan, client_directory)
         written: dict[int, list[Written]] = {}
-        with naming_damage(self.files), explaining_faults():
+        unchanged = nullcontext() if self.version is None else self.version.required()
+        with unchanged, naming_damage(self.files), explaining_faults():
             return Reply(job(self._transformed(written)), written)
 
     def _transformed(self, written: dict[int, list[Written]]) -> pl.LazyFrame:

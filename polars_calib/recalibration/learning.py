@@ -42,13 +42,7 @@ def fit_recalibration(
     source: Source, forecasts: Forecasts, by: list[Column], *, method: str, floor: float, pool: bool
 ) -> FitRecord:
     require_choice(method, "method", PARAMETERS)
-    multiclass = forecasts.labels is not None
-    if (method in MULTICLASS) != multiclass or len(forecasts.models) > 1:
-        raise InputError(
-            '"temperature" and "vector" take one multiclass forecast, which is a Vector or a mapping from outcome '
-            "label to column; the other methods take one column. For a Vector of two classes, pass the second, as in "
-            '`pl.col("proba").arr.get(1)`.'
-        )
+    _require_suitable(method, forecasts)
     require_between(floor, "floor", 0, 1 / max(len(forecasts.columns), 2))
     if pool and method == "isotonic":
         raise InputError('`pool=True` needs a curve with parameters, which "isotonic" is not. Try "beta".')
@@ -63,6 +57,21 @@ def fit_recalibration(
             options["overall"] = dict(zip(names, overall.tolist(), strict=True))
     formulas = formulas_of([*forecasts.columns, *by])
     return FitRecord(method, forecasts.names, [names_of(by)], table, diagnostics, floor, options, formulas)
+
+
+def _require_suitable(method: str, forecasts: Forecasts) -> None:
+    if len(forecasts.models) > 1:
+        raise InputError(f"A fit takes one forecast, but there are {len(forecasts.models)}. Fit each on its own.")
+    if method in MULTICLASS and forecasts.labels is None:
+        raise InputError(
+            f'"{method}" takes a multiclass forecast: a Vector, or a mapping from outcome label to column. '
+            'For one column of probabilities, use "logistic", "beta" or "isotonic".'
+        )
+    if method not in MULTICLASS and forecasts.labels is not None:
+        raise InputError(
+            f'"{method}" takes one column of probabilities. For a multiclass forecast, use "temperature" or "vector". '
+            'For two classes, you can also pass the second alone, as in `pl.col("proba").arr.get(1)`.'
+        )
 
 
 def _has_weight(forecasts: Forecasts) -> pl.Expr | None:

@@ -32,6 +32,7 @@ class Evidence:
         self.merge_buckets = merge_buckets  # until each point of a diagram can be read
         _ = scoring.schema  # refuses keys that are named like results, before any row is read
         self.scoring = scoring
+        self._with_overall = with_overall
         counting = replace(scoring.counting, also_top_label=scoring.joint)
         summing = counting.as_pass(source)
         # Buckets that are cut from each group's own rows do not add up, so all the rows are cut once more.
@@ -52,6 +53,7 @@ class Evidence:
         if not self.scoring.by:
             return self.groups
         if not self._buckets_add_up:
+            assert self._with_overall
             return self._cut_overall()
         summed = self.groups.result.group_by("forecaster", "lower", "upper", *[CLUSTER] * self.scoring.clustered).sum()
         return Grouped(frame_of([], 1), summed.with_columns(pl.col(GROUP) * 0).sort("lower", "upper"))

@@ -1,4 +1,4 @@
-"""Intervals for the scores when only clusters are independent. docs/scoring.md gives the formulas."""
+"""Intervals for the scores when only clusters are independent. docs/uncertainty.md gives the formulas."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Intervals for the scores, from sums alone. docs/scoring.md gives the formulas and their sources."""
+"""Intervals for the scores, from sums alone. docs/uncertainty.md gives the formulas and their sources."""
 
 from collections.abc import Iterable
 from functools import cached_property

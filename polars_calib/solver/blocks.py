@@ -15,23 +15,23 @@ FEWEST_SORTED = 4096  # rows
 
 
 class Runs(NamedTuple):
-    """Where each cell's rows lie in a sorted block."""
+    """Stretches of neighbouring rows that are in the same cell."""
 
     cells: Array
     starts: Array
     lengths: Array
 
     @classmethod
-    def of(cls, sorted_cells: Array) -> "Runs":
-        starts = run_starts(sorted_cells)
-        return cls(sorted_cells[starts].astype(np.intp), starts, np.diff(starts, append=len(sorted_cells)))
+    def of(cls, cells: Array) -> "Runs":
+        starts = run_starts(cells)
+        return cls(cells[starts].astype(np.intp), starts, np.diff(starts, append=len(cells)))
 
 
 class Block(NamedTuple):
     values: Array  # variables by rows
     weight: Array | None
     cells: Array | None  # None if there is only one
-    runs: Runs | None = None  # if the rows are sorted by cell, which halves the cost of a pass
+    runs: Runs | None = None  # if they are long, which halves the cost of a pass
 
     @property
     def height(self) -> int:

@@ -1,6 +1,7 @@
 """Keeps a source's rows at hand for a solver: on this machine, on the workers, or by reading them again."""
 
 import math
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, Sums
+from polars_calib.arrays import Array, Sums, sum_by, times
 from polars_calib.errors import CHANGED, InputError
 from polars_calib.frames import frame_of, hidden
 from polars_calib.inputs.columns import with_computed
@@ -29,6 +30,7 @@ from polars_calib.streaming.transforms import join_table
 
 MOST_KEPT_BYTES = 1 << 30  # of one partition, on its worker
 _CELL = hidden("cell")
+_CHECKSUM = "checksum"
 
 
 @contextmanager
@@ -52,22 +54,32 @@ class _OnWorkers:
         self._reading = reading
         self._keys = pl.DataFrame()
         self._kept: Kept | None = None
-        self._first_checksum: float | None = None
+        self._checksum = 0.0
 
     def survey(self, *, again: bool) -> Grouped[Sums]:
         selection = self._reading.selection
+        reading = self._reading
         if again:
-            self._kept = self._source.keep(partial(_load, self._reading), selection.read)
+            reading = replace(reading, survey=partial(_with_checksum, reading.survey))
+            self._kept = self._source.keep(partial(_load, reading), selection.read)
         if self._kept is None:
-            job = partial(gather, selection, partial(Survey, self._reading))
-            return self._merged(self._source.each(job, selection.read))
-        survey = self._merged(self._kept.each(attrgetter("survey")))
-        is_whole = list(self._kept.each(attrgetter("is_whole")))
-        if all(is_whole):
-            self._kept = self._kept.changed(partial(_renumbered, self._keys))
+            surveys = self._source.each(partial(gather, selection, partial(Survey, reading)), selection.read)
         else:
-            self.close()
+            surveys = self._kept_surveys(self._kept)
+        survey = self._merged(surveys)
+        self._checksum = _over_cells(survey.result.pop(_CHECKSUM, np.zeros(0)))
+        if self._kept is not None:
+            self._kept = self._kept.changed(partial(_renumbered, self._keys))
         return survey
+
+    def _kept_surveys(self, kept: Kept) -> Iterator[Grouped[Sums]]:
+        """If one partition is too large to keep, none is kept."""
+        all_whole = True
+        for survey, is_whole in kept.each(attrgetter("survey", "is_whole")):
+            all_whole &= is_whole
+            yield survey
+        if not all_whole:
+            self.close()
 
     def _merged(self, surveys: Iterable[Grouped[Sums]]) -> Grouped[Sums]:
         numbers, totals = KeyNumbers(self._reading.selection.keys), Totals()
@@ -90,15 +102,9 @@ class _OnWorkers:
         for part in parts:
             totals.merge_all(part.sums)
             checksum += part.checksum
-        self._require_unchanged(checksum)
-        return totals.result(size)
-
-    def _require_unchanged(self, checksum: float) -> None:
-        """If the source keeps changing, no solver can converge, and that is the cause."""
-        if self._first_checksum is None:
-            self._first_checksum = checksum
-        if not math.isclose(self._first_checksum, checksum, rel_tol=1e-10):
+        if not math.isclose(checksum, self._checksum, rel_tol=1e-10):
             raise InputError(CHANGED)
+        return totals.result(size)
 
     def close(self) -> None:
         if self._kept is not None:
@@ -127,16 +133,19 @@ class _Summed(NamedTuple):
 
 def _load(reading: Reading, rows: pl.LazyFrame) -> _Loaded:
     blocks: list[Block] = []
-    sizes: list[int] = []
+    room = MOST_KEPT_BYTES
+    lock = threading.Lock()
 
     def keep(block: Block) -> None:
-        sizes.append(sum(array.nbytes for array in (block.values, block.weight, block.cells) if array is not None))
-        if sum(sizes) <= MOST_KEPT_BYTES:
-            blocks.append(block)
+        nonlocal room
+        with lock:
+            room -= sum(array.nbytes for array in (block.values, block.weight, block.cells) if array is not None)
+            if room >= 0:
+                blocks.append(block)
 
     with one_blas_thread():
         survey = gather(reading.selection, partial(Survey, reading, keep), rows)
-    return _Loaded(survey, blocks, is_whole=sum(sizes) <= MOST_KEPT_BYTES)
+    return _Loaded(survey, blocks, is_whole=room >= 0)
 
 
 def _renumbered(keys: pl.DataFrame, loaded: _Loaded) -> _Held:
@@ -144,12 +153,29 @@ def _renumbered(keys: pl.DataFrame, loaded: _Loaded) -> _Held:
     numbers = find_rows(loaded.survey.keys, keys)
     if not loaded.is_whole or (numbers < 0).any():
         raise InputError(CHANGED)
-    blocks = [block.renumbered(numbers) for block in loaded.blocks]
-    return _Held(blocks, sum(map(_checksum, blocks)))
+    checksums = sum_by(numbers, loaded.survey.result[_CHECKSUM], keys.height)
+    return _Held([block.renumbered(numbers) for block in loaded.blocks], _over_cells(checksums))
 
 
-def _checksum(block: Block) -> float:
-    return float(np.abs(block.values[:1]).clip(max=1e3).sum())
+def _with_checksum(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
+    _add_checksum(block, totals, size)
+    kernel(block, totals, size)
+
+
+def _add_checksum(block: Block, totals: Totals, size: int) -> None:
+    """A sum that changes with any value or weight, and when values change places between variables or rows."""
+    values = np.fmax(np.fmin(block.values, 1e6), -1e6)
+    mixed = np.dot(_unequal_factors(len(values)), values) / max(len(values), 1)
+    block.add(totals, _CHECKSUM, times(1 + np.abs(mixed) / (1 + np.abs(mixed)), block.weight), size)
+
+
+def _over_cells(checksums: Array) -> float:
+    """Their total, which changes if rows move to another cell."""
+    return float(np.dot(_unequal_factors(len(checksums)), checksums))
+
+
+def _unequal_factors(count: int) -> Array:
+    return 1 + np.arange(count) * math.pi % 1
 
 
 def _sum_blocks(size: int, kernel: Kernel, active: Array | None, held: _Held) -> _Summed:
@@ -169,16 +195,17 @@ def _sum_rows(
         rows = join_table(with_computed(rows, selection.read), selection.by, numbered)
         selection = replace(selection, by=[], inputs=[], columns={**selection.columns, _CELL: pl.col(_CELL)})
     totals = Totals()
-    checksums = []
 
     def add(batch: pl.DataFrame) -> None:
         cells = batch.get_column(_CELL, default=None)
         if cells is not None and cells.has_nulls():
             raise InputError(CHANGED)
         for block in reading.blocks(batch, None if cells is None else cells.to_numpy()):
-            checksums.append(_checksum(block))
+            _add_checksum(block, totals, keys.height)
             visit(kernel, block, totals, keys.height, active)
 
     with one_blas_thread():
         for_each_batch(selection.plan(rows), add)
-    return _Summed(totals.result(keys.height), sum(checksums))
+    sums = totals.result(keys.height)
+    checksum = _over_cells(sums.pop(_CHECKSUM, np.zeros(0)))
+    return _Summed(sums, checksum)

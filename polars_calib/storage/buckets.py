@@ -65,6 +65,12 @@ class Bucket:
         with _reaching(self.url):
             self._store.delete([self._key(url) for url in urls])
 
+    def stamp(self, url: str) -> tuple[Any, ...]:
+        """What changes when the object is replaced."""
+        with _reaching(url):
+            head = self._store.head(self._key(url))
+        return head["size"], head["e_tag"], head["last_modified"]
+
     def _size(self, url: str) -> int:
         with _reaching(url):
             return self._store.head(self._key(url))["size"]

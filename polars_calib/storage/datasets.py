@@ -15,6 +15,7 @@ from polars_calib.storage.access import Access, is_remote
 from polars_calib.storage.delta import DeltaSnapshot
 from polars_calib.storage.listing import Listing, find_files
 from polars_calib.storage.table_formats import DELTA
+from polars_calib.storage.versions import Version
 from polars_calib.text import listing
 
 FOOTERS_AT_ONCE = 64  # each takes a thread and a file descriptor
@@ -59,6 +60,7 @@ class Dataset:
         self.access = Access(storage_options or {}, credential_provider)
         settled = self.access.settled(source)
         self._found = _find_readable(source, settled)
+        self._settled = settled
         self._options = options | settled.for_polars()
         self._table = None
         if self._found.table is not None:
@@ -93,6 +95,9 @@ class Dataset:
     def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
         """These files' part of `scan`, in a plan that means the same in any working directory."""
         return self._reader.scan_some(files)
+
+    def version_of(self, file: str) -> Version:
+        return Version.of(file, self._settled)
 
     def heights(self) -> dict[str, int]:
         """Each file's number of rows, from its footer."""

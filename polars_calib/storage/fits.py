@@ -50,7 +50,7 @@ def status_name(keys: Collection[str]) -> str:
 class FitRecord:
     """The data of a `Fit`, which the jobs make and apply without knowing what else a `Fit` can do."""
 
-    method: str  # "rake", "weights", "isotonic", "logistic", "beta" or "temperature"
+    method: str  # "rake", "weights", "isotonic", "logistic", "beta", "temperature" or "vector"
     columns: list[str]  # the columns that it transforms
     margins: list[list[str]]  # the keys of each margin; a recalibration has one
     table: pl.DataFrame  # the keys and the fitted values

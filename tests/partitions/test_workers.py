@@ -158,3 +158,58 @@ def test_a_large_file_is_split_and_small_ones_are_combined(voters, tmp_path):
         assert parts.filter(pl.col("k") == "01").calib.score("turnout", "voted")["n"].item() == 9000
     assert [pl.read_parquet(file).height for file in sorted((tmp_path / "out").iterdir())] == [3000] * 4
     assert_frame_equal(pl.read_parquet(tmp_path / "out").drop("k"), voters)
+
+
+class Interrupting(ThreadPoolExecutor):
+    """Calls `change` before the task of this number."""
+
+    def __init__(self, number, change):
+        super().__init__(1)
+        self._numbers = iter(range(-number, 10**6))
+        self._change = change
+
+    def submit(self, task):
+        if next(self._numbers) == 0:
+            self._change()
+        future = super().submit(task)
+        future.exception()
+        return future
+
+
+def test_a_split_file_that_is_replaced_meanwhile_is_refused(continuous, tmp_path):
+    def replace():
+        continuous.sort("y", descending=True).write_parquet(tmp_path / "new.parquet")
+        os.replace(tmp_path / "new.parquet", tmp_path / "rows.parquet")
+
+    continuous.sort("y").write_parquet(tmp_path / "rows.parquet")
+    with Interrupting(1, replace) as executor, pytest.raises(calib.InputError, match="changed since it was split"):
+        parts = calib.Partitions.scan_parquet(tmp_path / "rows.parquet", executor=executor, partition_rows=30_000)
+        parts.calib.score("p", "y")
+
+
+CHANGES = {
+    "outcomes": lambda rows: rows.with_columns(~pl.col("y")),
+    "outcomes among the rows": lambda rows: rows.with_columns(pl.col("y").reverse()),
+    "weights": lambda rows: rows.with_columns(pl.col("w") * 1.01),
+    "keys among the rows": lambda rows: rows.with_columns(pl.col("g").reverse()),
+    "a row less": lambda rows: rows.head(-1),
+}
+
+
+@pytest.mark.parametrize("tasks_before", [1, 2])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_fit_notices_any_change_between_its_passes(games, change, tasks_before):
+    versions = [games.with_columns(pl.col("w") + 1.0)]
+    plan = pl.defer(lambda: versions[-1], schema=versions[0].schema)
+    executor = Interrupting(tasks_before, lambda: versions.append(change(versions[0])))
+    with executor, pytest.raises(calib.InputError, match="changed between two reads"):
+        parts = calib.Partitions([plan], executor=executor)
+        parts.calib.fit_recalibration("p", "y", method="logistic", by="g", weight="w")
+
+
+def test_ordered_buckets_keep_their_order_within_each_group(continuous):
+    rows = continuous.with_columns(half=pl.int_range(pl.len()) % 3)
+    with ThreadPoolExecutor(2) as executor:
+        parts = calib.Partitions(rows.iter_slices(30_000), executor=executor)
+        found = parts.calib.buckets("p", "y", by=["g", "half"], buckets=calib.Quantile())
+    assert_frame_equal(found, rows.calib.buckets("p", "y", by=["g", "half"], buckets=calib.Quantile()))
