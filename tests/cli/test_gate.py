@@ -75,3 +75,8 @@ def test_a_search_without_rows_does_not_pass(shell):
 def test_a_clustered_log_loss_has_no_lower_end_to_gate_on(shell):
     score = "score voters.parquet --forecast turnout --outcome voted --cluster county --rule log"
     assert "Brier" in shell(f"{score} --fail-above calibration_lower=0.01", 2)
+
+
+def test_no_rows_do_not_pass_the_gate(shell):
+    pl.read_parquet("small.parquet").clear().write_parquet("small.parquet")
+    assert "no rows, so brier is unknown" in shell(f"{SMALL} --forecast calibrated --fail-above brier=0.5", 3)

@@ -127,3 +127,11 @@ def test_three_overlapping_margins_that_differ_by_rounding(call, voters):
         assert_frame_equal(
             weighted.group_by(pair).agg(total=pl.sum("calibrated_weight")).sort(pair), total, rel_tol=tolerance
         )
+
+
+def test_zeros_that_keep_margins_from_being_reconciled(call):
+    frame = {"g": [0, 0, 1, 1], "h": [0, 1, 0, 1], "p": [0.5] * 4}
+    first = calib.Margin(pl.DataFrame({"g": [0, 1], "p": [0.7, 0.7]}), "g")
+    second = calib.Margin(pl.DataFrame({"h": [0, 1], "p": [0.0, 0.9]}), "h")
+    with pytest.raises(calib.InfeasibleError, match=r"share of 0\.7.*share of 0\.45.*Zeros in the targets"):
+        call(frame, "rake", [first, second], reconcile=True)

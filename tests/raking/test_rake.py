@@ -204,3 +204,17 @@ def test_duplicate_targets_and_taken_names(call, voters, county_totals):
         call(voters, "rake", pl.concat([county_totals, county_totals[0]]), by="county", kind="ratios")
     with pytest.raises(calib.InputError, match="already has 'white_2'"):
         call(voters.with_columns(white_2=1), "rake", SHARES, suffix="_2")
+
+
+def test_many_classes_that_need_products_with_the_hessian(call):
+    """Nearly certain rows couple the classes, so the diagonal alone gains too little."""
+    rng = np.random.default_rng(0)
+    m = rng.dirichlet(np.full(30, 0.02), 200) + 1e-9
+    m /= m.sum(axis=1, keepdims=True)
+    weight = rng.uniform(0.5, 2, 200)
+    expected = m * np.exp(rng.normal(0, 3, 30))
+    expected /= expected.sum(axis=1, keepdims=True)
+    frame = pl.DataFrame(m, orient="row")
+    targets = dict(zip(frame.columns, np.average(expected, axis=0, weights=weight), strict=True))
+    found = call(frame.with_columns(w=weight), "rake", targets, weight="w")
+    np.testing.assert_allclose(found.drop("w"), expected, atol=1e-7)

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from scipy import special
+from scipy import optimize, special
 
 import polars_calib as calib
+from polars_calib.raking import unknown_shares
 
 PRIOR = {"a": 0.5, "b": 0.3, "c": 0.2}
 prior = np.array(list(PRIOR.values()))
@@ -63,3 +64,36 @@ def test_a_class_that_has_vanished_gets_zero(call):
 def test_bad_priors(given, cause):
     with pytest.raises(calib.InputError, match=cause):
         shifted(0, prior, 10).calib.fit_shares(list(PRIOR), prior=given)
+
+
+@pytest.mark.parametrize("fast_pivots", [0, 10], ids=["one at a time", "in blocks"])
+def test_either_way_of_pivoting_finds_the_shares_of_em(monkeypatch, fast_pivots):
+    monkeypatch.setattr(unknown_shares, "FAST_PIVOTS", fast_pivots)
+    p = np.random.default_rng(0).dirichlet([6, 5, 1, 1, 1, 4], 30)
+    frame = pl.DataFrame(p, orient="row")
+    found = frame.calib.fit_shares(frame.columns, prior=[1] * 6).shares()["after"]
+    shares = np.full(6, 1 / 6)
+    for _ in range(3000):
+        shares *= (p / (p @ shares)[:, None]).mean(axis=0)
+    assert found.to_numpy() == approx(shares, abs=1e-7)
+    assert (found == 0).sum() >= 2
+
+
+def test_one_column_takes_one_number_as_its_prior():
+    p = shifted(0, [0.2, 0.4, 0.4], 500)["a"].to_numpy()
+    fit = pl.DataFrame({"p": p}).calib.fit_shares("p", prior=0.5)
+    best = optimize.brentq(lambda share: np.mean((2 * p - 1) / (share * p + (1 - share) * (1 - p))), 0.01, 0.99)
+    assert fit.shares()["after"][0] == approx(best, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    "limit, error, cause",
+    [
+        ("MOST_PASSES", calib.ConvergenceError, "did not converge"),
+        ("MOST_HESSIAN_ENTRIES", calib.InputError, "1 groups and 3 classes"),
+    ],
+)
+def test_a_fit_beyond_a_limit_is_refused(monkeypatch, limit, error, cause):
+    monkeypatch.setattr(unknown_shares, limit, 1)
+    with pytest.raises(error, match=cause):
+        shifted(0, [0.1, 0.3, 0.6], 100).calib.fit_shares(list(PRIOR), prior=PRIOR)

@@ -123,3 +123,17 @@ def test_small_weights_do_not_smooth_more():
 def test_an_isotonic_fit_passes_through_its_own_points(p):
     frame = pl.DataFrame({"p": p, "y": [0, 1]})
     assert frame.calib.apply(frame.calib.fit_recalibration("p", "y", method="isotonic"))["p"].to_list() == [0, 1]
+
+
+@pytest.mark.parametrize("method", FEATURES)
+def test_pooling_a_single_group_changes_nothing(games, method):
+    one = games.filter(g="a")
+    fit = one.calib.fit_recalibration("p", "y", method=method, by="g", weight="w", pool=True)
+    found = pl.DataFrame({"g": "a", "p": GRID}).calib.apply(fit)
+    assert found["p"].to_numpy() == approx(peer(method, one), abs=1e-7)
+
+
+@pytest.mark.parametrize("weight", [1e-200, 1e200])
+def test_pooling_refuses_weights_that_cannot_be_squared(games, weight):
+    with pytest.raises(calib.InputError, match="to be squared"):
+        games.with_columns(w=weight).calib.fit_recalibration("p", "y", method="logistic", by="g", weight="w", pool=True)

@@ -130,3 +130,17 @@ def test_the_report_in_a_browser(clicks, tmp_path):
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.parametrize("option", ["top_label", "per_class"])
+def test_each_groups_panel_of_a_classifier_shows_its_buckets(voters, option):
+    options = {"by": "age", "buckets": calib.Uniform(4), option: True}
+    chart = voters.calib.plot(RACES, "race", **options)
+    drawn = [row["observed"] for row in values(chart) if row["x"] is not None]
+    expected = voters.calib.buckets(RACES, "race", **options)["observed"]
+    assert sorted(drawn) == approx(sorted(expected))
+
+
+def test_a_diagram_needs_a_row_to_draw(games):
+    with pytest.raises(calib.InputError, match="nothing to draw"):
+        games.with_columns(w=0).calib.plot("p", "y", weight="w")

@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import polars_calib as calib  # noqa: F401
 from polars_calib.solver import blocks
 from polars_calib.solver.kept_blocks import KeptBlocks
+from polars_calib.streaming.totals import Totals
 
 ROWS = 4800
 LAYOUTS = {
@@ -105,3 +106,15 @@ def test_runs_of_as_many_groups_as_a_byte_can_number(call, had_runs, groups):
     raked = call(frame, "rake", targets, by="g")
     assert set(had_runs) == {True}
     assert_frame_equal(raked.group_by("g").mean().sort("g"), targets, rel_tol=1e-9, abs_tol=0)
+
+
+def test_runs_follow_a_partitions_cells_to_their_shared_numbers(frame):
+    """The shared numbers are too large for the byte that held the partition's own."""
+    numbers = np.array([700, 3, 256, 0, 9, 512, 8, 1])
+    cells, p = frame["g"].to_numpy(), frame["p"].to_numpy()
+    block = blocks.Block(p[None], None, cells).sorted(len(numbers)).renumbered(numbers)
+    totals = Totals()
+    block.add(totals, "p", block.values[0], 701)
+    assert block.runs is not None
+    assert np.array_equal(block.per_row(np.arange(701)), block.cells)
+    np.testing.assert_allclose(totals.result(701)["p"], np.bincount(numbers[cells], p, 701), rtol=1e-12)

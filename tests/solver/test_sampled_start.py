@@ -22,6 +22,7 @@ def small_samples(monkeypatch):
     monkeypatch.setattr(rows, "LEAST_ROWS_TO_SAMPLE", 1000)
     monkeypatch.setattr(rows, "LEAST_ROWS_PER_VARIABLE", 100)
     monkeypatch.setattr(rows, "LEAST_SAMPLED", 20)
+    monkeypatch.setattr(rows, "SAMPLED_SHARE", 1 / 4)
 
 
 @pytest.fixture
@@ -42,6 +43,12 @@ def starts(monkeypatch):
 def frame():
     rng = np.random.default_rng(0)
     return pl.DataFrame({"g": rng.integers(0, 3, ROWS), "p": rng.beta(1, 5, ROWS), "w": rng.uniform(0.5, 2, ROWS)})
+
+
+def fix_sample(monkeypatch, p):
+    """Which rows a real sample takes depends on where Polars cuts its batches."""
+    block = Block(np.stack([1 - np.array(p), p]), None, None)
+    monkeypatch.setattr(rows.Rows, "sample", lambda whole, survey, _: rows.Rows.of(block, whole.keys, survey))
 
 
 def best_shift(frame, target, weight=None):
@@ -83,18 +90,16 @@ def test_blocks_are_sampled_in_one_order_whichever_thread_was_faster():
     assert np.array_equal(as_sampled(matrices), as_sampled(matrices[::-1]))
 
 
-def test_a_sample_that_is_unlike_the_other_rows(call, starts):
-    frame = pl.DataFrame({"p": np.where(np.arange(ROWS) % 32 == 0, 1e-9, 0.9)})
+def test_a_sample_that_is_unlike_the_other_rows(call, frame, starts, monkeypatch):
+    fix_sample(monkeypatch, [1e-12] * 10)
     check_rake(call, frame, 0.6)
     assert np.ptp(starts[0]) > 20
 
 
-@pytest.mark.parametrize("in_sample", [0, 0.5], ids=["a class is absent", "the target is out of reach"])
-def test_a_sample_that_cannot_meet_the_target_is_dropped(call, starts, in_sample):
-    p = np.full(ROWS, 0.3)
-    p[::32] = 0
-    p[0] = in_sample
-    check_rake(call, pl.DataFrame({"p": p}), 0.6)
+@pytest.mark.parametrize("sample", [[0, 0, 0], [0, 0, 0.5]], ids=["a class is absent", "the target is out of reach"])
+def test_a_sample_that_cannot_meet_the_target_is_dropped(call, frame, starts, monkeypatch, sample):
+    fix_sample(monkeypatch, sample)
+    check_rake(call, frame, 0.6)
     assert starts == [None]
 
 
@@ -115,7 +120,8 @@ def test_no_sample_is_taken_if_memory_allows_too_few_rows(call, frame, starts, m
     assert starts == [None]
 
 
-def test_a_sample_does_not_hide_a_target_that_is_out_of_reach(call):
+def test_a_sample_does_not_hide_a_target_that_is_out_of_reach(call, monkeypatch):
+    fix_sample(monkeypatch, [0.5] * 10)
     p = np.zeros(ROWS)
     p[::32] = 0.5
     with pytest.raises(calib.InfeasibleError, match=r"hold only 0\.03125"):

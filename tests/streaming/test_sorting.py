@@ -1,5 +1,7 @@
 """Each way of sorting rows gives the buckets that a plain sort does."""
 
+from contextlib import closing
+
 import numpy as np
 import polars as pl
 import pytest
@@ -8,6 +10,7 @@ from sklearn.isotonic import IsotonicRegression
 
 import polars_calib as calib
 from polars_calib.streaming import sorting
+from polars_calib.streaming.spool import Spool
 
 # Rows and groups.
 SHAPES = {
@@ -66,3 +69,11 @@ def test_isotonic_curves_are_scikit_learns(shape, weight):
     for group in frame.calib.apply(fit, suffix="_new").partition_by("g"):
         expected = IsotonicRegression().fit_transform(group["p"], group["y"], sample_weight=weight and group[weight])
         assert group["p_new"].to_numpy() == approx(expected, abs=1e-10)
+
+
+def test_an_empty_batch_after_the_last_full_run():
+    with closing(Spool(0)) as spool:
+        sorter = sorting.Sorter(spool, run_rows=2)
+        for keys in ([5, 1], [4, 2], []):
+            sorter.add(sorting.Rows(np.array(keys, np.int64), None, []))
+        assert [key for run in sorter.runs() for key in run.keys] == [1, 2, 4, 5]

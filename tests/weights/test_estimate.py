@@ -131,3 +131,8 @@ def test_intervals_cover_the_truth(clustered, raked):
             low < truth < high for truth, (low, high) in zip([1, 3], found["lower", "upper"].rows(), strict=True)
         ]
     assert 0.92 <= np.mean(covered) <= 0.98
+
+
+def test_a_question_that_nobody_answered_keeps_its_row(call):
+    found = call({"vote": pl.Series([None] * 4, dtype=pl.String)}, "estimate", "vote")
+    assert found["column", "n", "mean", "se"].rows() == [("vote", 0, None, None)]
