@@ -30,6 +30,11 @@ def require_columns(limits: Mapping[str, float], measures: list[str]) -> None:
 
 def require_testable(limits: Mapping[str, float], measures: list[str], arguments: Mapping[str, Any]) -> None:
     require_columns(limits, measures)
+    if "calibration_p_value" in limits:
+        raise click.UsageError(
+            "A fault makes calibration_p_value small, so --fail-above would pass the faulty groups. "
+            "Use --fail-above calibration_lower=0."
+        )
     if "calibration_lower" not in limits:
         return
     if isinstance(arguments.get("buckets"), Isotonic):

@@ -95,6 +95,9 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
     classes = given.get("classes", ())
     labels = _take_classes(given, rows) if "classes" in given else []
     margins = Layout(keys=keys, columns=columns, long=long, in_data=[*labels, *rows.columns]).open(files)
+    for margin in margins:
+        for known in margin.stored_keys:
+            rows.require_zeros_kept(known)
     class_columns = list(classes)
     if not labels:
         class_columns += [*target, *(name for margin in margins for name in margin.columns)]
@@ -119,7 +122,7 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
     "--classes",
     multiple=True,
     metavar="COLUMN",
-    help="Each class column, if only some have a target. Or one Array, List or Struct column.",
+    help="All the class columns, if only some have a target. Or one Array, List or Struct column.",
 )
 @options.vector
 @click.option("--kind", type=click.Choice(options.KINDS), default="shares", show_default=True)
@@ -279,7 +282,10 @@ def apply(fit_path: str, suffix: str, rename: tuple[str, ...], **given: Any) -> 
     """
     output = _take_output(given)
     fit = fits.load_fit(fit_path, rename)
-    data = _take_input(given).scan_to_rewrite(
+    rows = _take_input(given)
+    for name in fit.by:
+        rows.require_zeros_kept(fit.table[name])
+    data = rows.scan_to_rewrite(
         numbers=fit.numbers,
         keys={name: fit.table[name].dtype for name in fit.by},
         changed=[] if suffix or fit.method == "weights" else fit.columns,

@@ -34,7 +34,7 @@ class Classes:
 
     @property
     def rules(self) -> list[Rule]:
-        hint = " (`classes=` lists those without a target)"
+        hint = " (`classes=` lists them all, with or without a target)"
         found = rules.distributions(self.columns, nullable=self.nullable, advice_for_nulls=KEEP_NULLS, hint=hint)
         if self.weight is not None:
             found.append(self.unless_missing(rules.weights(self.weight)))

@@ -71,7 +71,11 @@ class Rake:
         """As far as that is possible without the rows."""
         complete = len(target.columns) == len(self._classes.columns) > 1
         if target.kind == "ratios" and not complete:
-            raise InputError('kind="ratios" needs a target for each of two or more classes. Use "shares" or "totals".')
+            lacking = [name for name in names_of(self._classes.columns) if name not in target.columns]
+            detail = f", but there is none for {listing(lacking)}" if lacking else ""
+            raise InputError(
+                f'kind="ratios" needs a target for each of two or more classes{detail}. Use "shares" or "totals".'
+            )
         if target.kind != "totals" and not target.keys and isinstance(target.frame, pl.DataFrame):
             values = np.stack([floats(column) for column in target.frame])
             summed = Sum(target, values, np.ones(target.frame.height), complete=complete)

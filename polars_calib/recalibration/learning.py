@@ -13,14 +13,14 @@ from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_between, require_choice
 from polars_calib.recalibration.curves import MULTICLASS, PARAMETERS, features, parameter_names
 from polars_calib.recalibration.likelihoods import Likelihood, Logistic, Temperature
-from polars_calib.recalibration.pooling import fit_pooled
+from polars_calib.recalibration.pooling import add_weights_by_outcome, fit_pooled
 from polars_calib.recalibration.vector_scaling import VectorScaling
 from polars_calib.scoring.counting import Counting, check_positive
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.schemes import Isotonic
 from polars_calib.scoring.terms import Terms
-from polars_calib.solver.blocks import Block, Kernel
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.holding import hold
 from polars_calib.solver.reading import WEIGHT, Reading
 from polars_calib.storage.fits import FitRecord, vector_option
@@ -102,7 +102,7 @@ def _parametric(
     """The table, the diagnostics and, if the groups are pooled, the overall curve."""
     kind = _LIKELIHOODS[method]
     counted = forecasts.trials is not None
-    reading = Reading(selection=_selection(forecasts, by, method), survey=partial(_survey, kind.survey, counted))
+    reading = Reading(selection=_selection(forecasts, by, method), survey=partial(_survey, kind, counted, pool))
     with hold(source, reading) as rows:
         if not rows.sums["events" if kind is Logistic else "rows"].any():
             check_positive(source, forecasts)
@@ -123,7 +123,7 @@ def _parametric(
     return with_keys(rows.keys, table), with_keys(rows.keys, pl.DataFrame(groups | sizes)), overall
 
 
-def _survey(of_likelihood: Kernel, counted: bool, block: Block, totals: Totals, size: int) -> None:
+def _survey(kind: type[Likelihood], counted: bool, pool: bool, block: Block, totals: Totals, size: int) -> None:
     """Adds `trials` and the `squared_weight` of each trial, where they differ from the number of rows."""
     trials = 1
     if counted:
@@ -131,8 +131,11 @@ def _survey(of_likelihood: Kernel, counted: bool, block: Block, totals: Totals, 
         block.add(totals, "trials", trials, size)
     if block.weight is not None:
         with np.errstate(over="ignore"):
-            block.add(totals, "squared_weight", block.weight**2 / trials, size)
-    of_likelihood(block, totals, size)
+            squared = block.weight**2 / trials
+        block.add(totals, "squared_weight", squared, size)
+        if pool:
+            add_weights_by_outcome(kind.events(block), squared, block, totals, size)
+    kind.survey(block, totals, size)
 
 
 def _selection(forecasts: Forecasts, by: list[Column], method: str) -> Selection:

@@ -48,6 +48,15 @@ class Likelihood(newton.Problem):
     @abstractmethod
     def survey(block: Block, totals: Totals, size: int) -> None: ...
 
+    @staticmethod
+    @abstractmethod
+    def events(block: Block) -> Array:
+        """The outcome by which a log may have been sampled. Among classes, it is that the likeliest did not happen."""
+
+    def typical_chance(self, x: Array) -> Array:
+        """By group, the chance of an event in the rows that say most about the curve."""
+        return divide(self.sums["event_weight"], self.sums["weight"], 0)
+
     @abstractmethod
     def kernel(self, x: Array, curvature: bool) -> Kernel: ...
 
@@ -172,6 +181,19 @@ class Logistic(Likelihood):
             block.add(totals, name, times(happened, block.weight), size)
             totals.raise_to(f"max_{name}", block.cells, extents * (happened > 0), size)
 
+    @staticmethod
+    def events(block: Block) -> Array:
+        return block.values[-1]
+
+    def typical_chance(self, x: Array) -> Array:
+        """Between the curve's mean among events and its mean among the others, and nearer that of the rarer."""
+        sums = self.measure(x, np.ones(self.size, bool), curvature=True)
+        variance, weight = sums["0,0"], self.sums["weight"]
+        expected = self.sums["events"] - sums["0"]
+        among_events, among_others = 1 - divide(variance, expected, 1), divide(variance, weight - expected, 1)
+        rate = divide(expected, weight, 0)
+        return np.clip((1 - rate) * among_events + rate * among_others, 0, 1)
+
     def _range(self, outcome: str) -> tuple[Array, Array]:
         """The lowest and highest features of the rows with this outcome."""
         below, above = np.split(self.sums[f"max_{outcome}"], 2)
@@ -265,10 +287,14 @@ class Temperature(Likelihood):
         self.smoothed = varied & (self.sums["surprises"] == 0)
 
     @staticmethod
+    def events(block: Block) -> Array:
+        return (block.values[-1] < 0) * 1.0
+
+    @staticmethod
     def survey(block: Block, totals: Totals, size: int) -> None:
         lowest = block.values.min(axis=0, where=block.values > -np.inf, initial=0)
         totals.raise_to("max_range", block.cells, -lowest, size)
-        block.add(totals, "surprises", (block.values[-1] < 0) * 1.0, size)  # another class was more likely
+        block.add(totals, "surprises", Temperature.events(block), size)
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_temperature_sums, x / self.unit, self.smoothing)

@@ -6,9 +6,11 @@ Under a normal law, many groups that agree would force that spread to 0, and pul
 
 import numpy as np
 
-from polars_calib.arrays import Array
+from polars_calib.arrays import Array, divide, times
 from polars_calib.recalibration.likelihoods import Likelihood, Prior
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.rows import Rows
+from polars_calib.streaming.totals import Totals
 
 TAIL = 4  # the degrees of freedom of the t
 ROUNDS = 2  # each estimates the spread around the groups' latest curves, and then fits them again
@@ -25,12 +27,41 @@ def fit_pooled(kind: type[Likelihood], rows: Rows) -> tuple[Array, Array, Array]
     groups = overall.for_groups(rows)
     mean = x = np.repeat(centre, size, axis=1)
     if size > 1:
-        evidence = groups.evidence
+        evidence = _evidence(groups, mean)
         for _ in range(ROUNDS):
             precision = _precision(*_evidence_at(groups, x, mean, evidence))
             groups.prior = Prior(mean, np.moveaxis(precision, 0, -1) / evidence)
             x = groups.solve(x)
     return groups.parameters(x), groups.smoothed, overall.parameters(centre)[:, 0]
+
+
+def add_weights_by_outcome(events: Array, squared_weight: Array, block: Block, totals: Totals, size: int) -> None:
+    """What `_evidence` needs from the survey."""
+    for name, share in (("event", events), ("other", 1 - events)):
+        block.add(totals, f"{name}_weight", times(share, block.weight), size)
+        with np.errstate(invalid="ignore"):
+            block.add(totals, f"{name}_squared_weight", share * squared_weight, size)
+
+
+def _evidence(groups: Likelihood, x: Array) -> Array:
+    """By level, how many trials a unit of weight is worth, also where the weights depend on the outcome.
+
+    If events have weight a and the others b, the variance of a row's error at chance q is (1 - q) a + q b times what it
+    would be without weights. So a log that keeps every rare event loses little by dropping most of the other rows.
+    """
+    of_any_row = groups.evidence
+    if "event_weight" not in groups.sums:
+        return of_any_row
+    weights = np.stack([groups.sums["event_weight"], groups.sums["other_weight"]])
+    squares = np.stack([groups.sums["event_squared_weight"], groups.sums["other_squared_weight"]])
+    if not weights.any(axis=1).all():
+        return of_any_row
+    # A group that lacks an outcome gets that weight from its other one, in the ratio that they have overall.
+    own = divide(squares, weights)
+    overall = squares.sum(axis=1, keepdims=True) / weights.sum(axis=1, keepdims=True)
+    of_events, of_others = np.where(weights > 0, own, own[::-1] * overall / overall[::-1])
+    chance = groups.typical_chance(x)
+    return (1 / ((1 - chance) * of_events + chance * of_others))[groups.owner]
 
 
 def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:

@@ -61,6 +61,10 @@ class VectorScaling(Likelihood):
         block.add(totals, "possible", possible * 1.0, size)
         totals.raise_to("max_range", block.cells, -logs, size)
 
+    @staticmethod
+    def events(block: Block) -> Array:
+        return Temperature.events(_for_temperature(block))
+
     def _first_guess(self) -> Array:
         """At a maximum, more precision changes little. Where the classes are separable, it carries the curve on."""
         rough = newton.solve(self, self.start.copy(), ROUGH_TOL)

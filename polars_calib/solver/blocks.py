@@ -114,6 +114,7 @@ def take_stock(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
     weigh(kernel, block, totals, size)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # weights that overflow are refused once they are added up
 def weigh(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
     if block.weight is not None:
         block.add(totals, "weight", block.weight, size)

@@ -27,7 +27,7 @@ class KeptBlocks:
 
     @property
     def places(self) -> list[int]:
-        """In an order that does not depend on which thread was faster, so that every run takes the same sample."""
+        """By content, not by which thread was faster, so that the same blocks give the same sample."""
         return [place for _, place in sorted(self._first_values)]
 
     def sum(self, size: int, kernel: Kernel, active: Array | None) -> Sums:

@@ -111,7 +111,10 @@ def must_be_in_fit(by: Sequence[Column], found: pl.Expr) -> Rule:
     return Rule(
         claim=f"Each {listing(names_of(by))} must be in the fit",
         holds=found,
-        advice='Fit those groups too, or pass `unmatched="keep"` to leave their rows unchanged.',
+        advice=(
+            "Keys must match exactly, in letter case and leading zeros too. "
+            'Fit those groups too, or pass `unmatched="keep"` to leave their rows unchanged.'
+        ),
         example=example,
     )
 

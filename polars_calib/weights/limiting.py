@@ -150,7 +150,7 @@ class Limiting:
             )
             needed = divide(totals, design.gather(self.count) * self.mean[self.population.group_of_level])
             advice.append(_advice("trim", self.trim, needed, multiples[:, used]))
-        return " ".join(advice)
+        return " ".join([*advice, "Limits between yours and those may work too."])
 
 
 def _advice(option: str, limits: Limits, needed: Array, unlimited: Array) -> str:

@@ -135,7 +135,10 @@ class _Margin:
         for name in self._own_keys:
             has_null |= self._levels.keys[name].is_null().to_numpy()
         excused = has_null & (self._part[self.group] >= 0)
-        advice = "Add one, or merge or drop those rows."
+        advice = (
+            "Levels must match exactly, in letter case and spaces too. Add a total, or merge or drop those rows. "
+            'To treat them as no answer, make them null and pass `missing="ignore"`.'
+        )
         if (unmatched & ~excused).any():
             unmatched &= ~excused
         elif ignore_nulls:

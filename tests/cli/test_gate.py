@@ -80,3 +80,8 @@ def test_a_clustered_log_loss_has_no_lower_end_to_gate_on(shell):
 def test_no_rows_do_not_pass_the_gate(shell):
     pl.read_parquet("small.parquet").clear().write_parquet("small.parquet")
     assert "no rows, so brier is unknown" in shell(f"{SMALL} --forecast calibrated --fail-above brier=0.5", 3)
+
+
+def test_a_p_value_is_no_upper_limit(refused):
+    line = "score forecasters.parquet --forecast overconfident --outcome won --fail-above calibration_p_value=0.01"
+    assert "calibration_lower=0" in refused(line)

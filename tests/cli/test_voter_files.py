@@ -72,3 +72,23 @@ def test_top(shell):
     Path("in.csv").write_text("a,b\n4,4\n3,1\n2,3\n1,2\n")
     shell("rank-flips in.csv --before a --after b --top 2 -o out.csv")
     assert pl.read_csv("out.csv")["replaced"].item() == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "apply people.csv out.csv --fit fit.parquet --unmatched keep",
+        "rake people.csv out.csv --targets totals.parquet --by fips --unmatched keep",
+    ],
+)
+def test_keys_that_lost_their_zeros_are_not_left_unraked(shell, refused, line):
+    people = pl.DataFrame({"fips": ["01001", "01001", "48001", "48001"], "p": [0.2, 0.4, 0.5, 0.7]})
+    totals = pl.DataFrame({"fips": ["01001", "48001"], "p": [0.5, 0.5]})
+    totals.write_parquet("totals.parquet")
+    people.calib.fit_rake(totals, by="fips").write_parquet("fit.parquet")
+
+    people.cast({"fips": pl.Int64}).write_csv("people.csv")
+    assert "lost its leading zeros" in refused(line, 1)
+    people.write_csv("people.csv")
+    shell(line)
+    assert pl.read_csv("out.csv")["p"].mean() == pytest.approx(0.5)

@@ -54,7 +54,6 @@ def test_methods(frame, message):
         REFUSALS[message](frame.calib).lazy().collect()
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered:RuntimeWarning")
 def test_weights_whose_sum_overflows(call):
     with pytest.raises(calib.InputError, match="more than a float can hold"):
         call(FRAME, "rake", {"a": 0.5}, weight="huge")

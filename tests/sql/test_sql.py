@@ -272,3 +272,9 @@ def test_what_cannot_become_sql(past):
         fit.to_sql("rows", suffix="2", columns=["a2"])
     with pytest.raises(calib.InputError, match="case"):
         fit.rename({"g": "A"}).to_sql("rows")
+
+
+def test_a_new_name_that_the_table_has_already_is_refused(run, past):
+    query = past.calib.fit_weights(SIZES).to_sql("rows")
+    with pytest.raises((duckdb.Error, sqlite3.Error), match=r"(?i)ambiguous"):
+        run(past.with_columns(calibrated_weight=9.0), query)

@@ -249,3 +249,12 @@ def test_google_options_reach_the_store(wrong_server):
 def test_other_schemes_are_refused():
     with pytest.raises(calib.InputError, match="gs:// and az://"):
         Dataset("ftp://127.0.0.1/data")
+
+
+@pytest.mark.parametrize("options", ["variable"], indirect=True)
+def test_an_object_is_split_into_ranges_of_rows(options, bucket, executor):
+    parts = calib.Partitions.scan_parquet("s3://data/in", executor=executor, partition_rows=1, **options)
+    parts.sink_parquet("s3://data/out")
+    written = Dataset("s3://data/out", **options)
+    assert len(written.files) == ROWS.height
+    assert_frame_equal(written.scan().collect().sort("p"), ROWS)
