@@ -1,10 +1,12 @@
 import argparse
+import compileall
 import os
 import tempfile
 from pathlib import Path
 
 import polars as pl
 
+import polars_calib
 from benchmarks import cluster, interfaces, models, monitoring, peers, polls, release, scale, shapes, voter_files
 
 SUITES = {
@@ -26,5 +28,6 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="run only the cases whose name contains this")
     arguments = parser.parse_args()
     print(f"Polars {pl.__version__}, {os.cpu_count()} cores\n")
+    compileall.compile_dir(Path(polars_calib.__file__).parent, quiet=1)  # as an install does; commands start faster
     with tempfile.TemporaryDirectory() as folder:
         SUITES[arguments.suite](Path(folder), arguments.only)

@@ -3,6 +3,7 @@
 Each version runs in a process of its own, and they take turns case by case, so that both meet the same machine.
 """
 
+import compileall
 import io
 import json
 import os
@@ -66,6 +67,7 @@ def run(folder, only):
     archive = subprocess.check_output(["git", "archive", commit, "polars_calib"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder / "earlier", filter="data")
+    compileall.compile_dir(folder / "earlier", quiet=1)
     with start(ROOT, folder / "ours") as ours, start(folder / "earlier", folder / "theirs") as theirs:
         names, _ = (json.loads(process.stdout.readline()) for process in (ours, theirs))
         ratios = defaultdict(list)

@@ -1,5 +1,6 @@
 """The entry point, which turns errors and signals into messages and exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -10,11 +11,13 @@ import polars as pl
 
 from polars_calib import CalibError, __version__
 from polars_calib.cli import fits, summaries, terminal, transforms
+from polars_calib.cli.startup import load_pandera
 from polars_calib.storage.datasets import naming_damage
 from polars_calib.storage.publishing import drafts
 
 BAD_DATA = 1
 INTERRUPTED = 130
+_NO_WORK = {"-h", "--help", "--version"}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -61,6 +64,9 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)  # Polars' own handler would leave the wait below asleep
     try:
+        if sys.argv[1:] and _NO_WORK.isdisjoint(sys.argv):
+            load_pandera()
+        gc.freeze()  # spares the modules every later collection, and the long one at exit
         code = ThreadPoolExecutor(1).submit(run, sys.argv[1:]).result()
     except KeyboardInterrupt:
         code = INTERRUPTED
