@@ -7,6 +7,12 @@ import numpy as np
 from polars_calib.arrays import Array, Sums
 
 
+def _add_at(sums: Array, cells: Array, values: Array) -> None:
+    values = values.astype(float, copy=False)  # with any other type, NumPy takes a path many times as slow
+    for row in np.ndindex(sums.shape[:-1]):
+        np.add.at(sums[row], cells, values[row])
+
+
 class Totals:
     """Named arrays of sums whose last axis is the cell. They grow as new cells appear."""
 
@@ -19,18 +25,17 @@ class Totals:
         if cells is None:
             assert values is not None
             self.merge(name, values.sum(axis=-1, keepdims=True))
-        elif size > 4 * len(cells):  # too many cells to give each batch an array of its own
-            self._add_in_place(name, cells, np.ones(len(cells)) if values is None else values, size)
-        elif values is None or values.ndim == 1:
-            self.merge(name, np.bincount(cells, values, size))
-        else:
-            self.merge(name, np.stack([np.bincount(cells, row, size) for row in values]))
-
-    def _add_in_place(self, name: str, cells: Array, values: Array, size: int) -> None:
-        with self._lock(name):
-            sums = self._room(name, (*values.shape[:-1], size))
-            for row in np.ndindex(sums.shape[:-1]):
-                np.add.at(sums[row], cells, values[row])
+            return
+        if values is None:
+            values = np.ones(len(cells))
+        shape = (*values.shape[:-1], size)
+        if size > 4 * len(cells):  # too many cells to give each batch an array of its own
+            with self._lock(name):
+                _add_at(self._room(name, shape), cells, values)
+            return
+        sums = np.zeros(shape)  # summed apart first, which loses fewer digits
+        _add_at(sums, cells, values)
+        self.merge(name, sums)
 
     def merge(self, name: str, sums: Array) -> None:
         with self._lock(name):
