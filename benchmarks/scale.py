@@ -62,7 +62,7 @@ def run(folder, only):
     header("rows", "job", "seconds", "peak MB", "against the copy")
     for size in [only] if only else ["50M", "100M"]:
         targets, copy = write(folder, SIZES[size]), None
-        for name, job in list(JOBS.items())[: 3 if size == "billion" else None]:
+        for name, job in list(JOBS.items())[: None if size == "100M" else 3]:
             runs = 3 if name in ("copy", "rake") and size != "billion" else 1
             seconds, peak = min(tuple(measure(folder, job)) for _ in range(runs))
             copy = copy or seconds
