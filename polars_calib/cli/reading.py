@@ -13,7 +13,6 @@ from polars_calib.cli.columns import require_column
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
 from polars_calib.cli.listings import dataset_at, list_files
-from polars_calib.cli.lost_zeros import require_zeros_kept
 from polars_calib.cli.spreadsheets import STRIPPED, KeyTypes, Reading, Sheet
 from polars_calib.frames import Schema
 
@@ -60,13 +59,6 @@ class Input:
             return False
         sheet = self._data.spelt_as([name])
         return name in sheet.columns and not csv_cells.could_be_numbers(sheet.first_cells(name))
-
-    def require_zeros_kept(self, known: pl.Series) -> None:
-        """Of a CSV file's key, whose values elsewhere are these."""
-        if isinstance(self._data, Sheet):
-            sheet = self._data.spelt_as([known.name])
-            if known.name in sheet.columns:
-                require_zeros_kept(sheet.text, known)
 
     def scan(self, *, numbers: Collection[str], keys: KeyTypes) -> Data:
         """The rows to summarise."""

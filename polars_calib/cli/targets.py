@@ -42,10 +42,6 @@ class TargetFile:
         """A Parquet file says what type a key has. A CSV file takes the data's."""
         return None if isinstance(self._table, Sheet) else self._table.schema[name]
 
-    def stored_values(self, name: str) -> pl.Series | None:
-        """None in a CSV file, whose keys are read as the data's are."""
-        return None if isinstance(self._table, Sheet) else self._table[name]
-
     def read(self, *, keys: Schema, numbers: Collection[str]) -> pl.DataFrame:
         """These columns alone. The keys come with the types that they should have."""
         wanted = each([*keys, *numbers])
@@ -78,12 +74,6 @@ class MarginFile:
     keys: Mapping[str, str]
     columns: Mapping[str, str]  # to labels, if it is long
     long: tuple[str, str] | None = None
-
-    @property
-    def stored_keys(self) -> list[pl.Series]:
-        """Under the data's names."""
-        stored = {ours: self.file.stored_values(theirs) for ours, theirs in self.keys.items()}
-        return [values.alias(ours) for ours, values in stored.items() if values is not None]
 
     def margin(self, data: Schema) -> Margin:
         for name in self.keys:

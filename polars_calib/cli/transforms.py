@@ -12,6 +12,7 @@ from polars_calib import Calib, Fit, Vector
 from polars_calib.cli import fits, options, paths, terminal
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.forecasts import load_forecasts
+from polars_calib.cli.lost_zeros import require_zeros_kept
 from polars_calib.cli.reading import Data, Input, schema_of
 from polars_calib.cli.targets import Layout, key_types, take_weight_margins
 from polars_calib.cli.usage import Command
@@ -95,9 +96,6 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
     classes = given.get("classes", ())
     labels = _take_classes(given, rows) if "classes" in given else []
     margins = Layout(keys=keys, columns=columns, long=long, in_data=[*labels, *rows.columns]).open(files)
-    for margin in margins:
-        for known in margin.stored_keys:
-            rows.require_zeros_kept(known)
     class_columns = list(classes)
     if not labels:
         class_columns += [*target, *(name for margin in margins for name in margin.columns)]
@@ -111,7 +109,13 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
     for name in class_columns:
         require_column(schema, name, "class")
     shared_keys = [name for name in keys if not any(name in margin.keys for margin in margins)]
-    return data, {"targets": [margin.margin(schema) for margin in margins] or target, "by": shared_keys}
+    targets = [margin.margin(schema) for margin in margins]
+    if given["unmatched"] == "keep":
+        for margin, read in zip(margins, targets, strict=True):
+            assert isinstance(read.targets, pl.DataFrame)
+            for ours, theirs in margin.keys.items():
+                require_zeros_kept(data, read.targets[theirs].alias(ours))
+    return data, {"targets": targets or target, "by": shared_keys}
 
 
 @click.command(cls=Command)
@@ -282,15 +286,15 @@ def apply(fit_path: str, suffix: str, rename: tuple[str, ...], **given: Any) -> 
     """
     output = _take_output(given)
     fit = fits.load_fit(fit_path, rename)
-    rows = _take_input(given)
-    for name in fit.by:
-        rows.require_zeros_kept(fit.table[name])
-    data = rows.scan_to_rewrite(
+    data = _take_input(given).scan_to_rewrite(
         numbers=fit.numbers,
         keys={name: fit.table[name].dtype for name in fit.by},
         changed=[] if suffix or fit.method == "weights" else fit.columns,
         output=output.path,
     )
+    if given["unmatched"] == "keep" or fit.method not in ("rake", "weights"):  # a pooled curve takes any group
+        for name in fit.by:
+            require_zeros_kept(data, fit.table[name])
     with terminal.progress():
         skipped = Calib(data).count_skipped(fit, **given)  # first, since the output may replace the input
         output.write(Calib(data).apply(fit, suffix=suffix, **given))

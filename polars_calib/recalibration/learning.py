@@ -134,7 +134,7 @@ def _survey(kind: type[Likelihood], counted: bool, pool: bool, block: Block, tot
             squared = block.weight**2 / trials
         block.add(totals, "squared_weight", squared, size)
         if pool:
-            add_weights_by_outcome(kind.events(block), squared, block, totals, size)
+            add_weights_by_outcome(kind.outcomes(block), squared, block, totals, size)
     kind.survey(block, totals, size)
 
 

@@ -17,6 +17,7 @@ from polars_calib.streaming.totals import Totals
 TOL = 1e-9
 NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
 FIRST_PASSES = 100  # enough to see a slope run off below 0
+NUDGE = 1e-5  # a change of log odds that stands for an infinitely small one
 OFFSET = 1000  # makes any feature positive, for running maxima that start at 0
 
 
@@ -50,12 +51,13 @@ class Likelihood(newton.Problem):
 
     @staticmethod
     @abstractmethod
-    def events(block: Block) -> Array:
-        """The outcome by which a log may have been sampled. Among classes, it is that the likeliest did not happen."""
+    def outcomes(block: Block) -> Array:
+        """Outcomes by rows: 1 for the one that happened or, with trials, each one's share."""
 
-    def typical_chance(self, x: Array) -> Array:
-        """By group, the chance of an event in the rows that say most about the curve."""
-        return divide(self.sums["event_weight"], self.sums["weight"], 0)
+    def telling_chances(self, x: Array) -> list[Array]:
+        """For one group, the outcomes' chances in the kinds of rows that decide the curve."""
+        weights = self.sums["outcome_weight"]
+        return [weights / weights.sum()]
 
     @abstractmethod
     def kernel(self, x: Array, curvature: bool) -> Kernel: ...
@@ -182,17 +184,26 @@ class Logistic(Likelihood):
             totals.raise_to(f"max_{name}", block.cells, extents * (happened > 0), size)
 
     @staticmethod
-    def events(block: Block) -> Array:
-        return block.values[-1]
+    def outcomes(block: Block) -> Array:
+        return np.stack([block.values[-1], 1 - block.values[-1]])
 
-    def typical_chance(self, x: Array) -> Array:
-        """Between the curve's mean among events and its mean among the others, and nearer that of the rarer."""
-        sums = self.measure(x, np.ones(self.size, bool), curvature=True)
-        variance, weight = sums["0,0"], self.sums["weight"]
-        expected = self.sums["events"] - sums["0"]
-        among_events, among_others = 1 - divide(variance, expected, 1), divide(variance, weight - expected, 1)
-        rate = divide(expected, weight, 0)
-        return np.clip((1 - rate) * among_events + rate * among_others, 0, 1)
+    def telling_chances(self, x: Array) -> list[Array]:
+        """Each combination of the unknowns rests on its own rows. These are the least and the largest mean chance.
+
+        As the intercept rises, a row's curvature q (1 - q) grows at the relative rate 1 - 2 q.
+        """
+        nudged = x.copy()
+        nudged[0] += NUDGE
+        before, after = (self._curvature_at(point) for point in (x, nudged))
+        sizes, axes = np.linalg.eigh(before)
+        known = sizes >= 1e-10 * sizes.max()
+        whitening = axes[:, known] / np.sqrt(np.maximum(sizes[known], 1e-300))
+        growth = np.linalg.eigvalsh(whitening.T @ (after - before) @ whitening) / NUDGE
+        chances = np.clip((1 - growth[[0, -1]]) / 2, NUDGE, 1 - NUDGE)
+        return [np.array([[chance], [1 - chance]]) for chance in chances]
+
+    def _curvature_at(self, x: Array) -> Array:
+        return self.plain_model(x, self.measure(x, np.ones(1, bool), curvature=True)).curvature[..., 0]
 
     def _range(self, outcome: str) -> tuple[Array, Array]:
         """The lowest and highest features of the rows with this outcome."""
@@ -287,14 +298,16 @@ class Temperature(Likelihood):
         self.smoothed = varied & (self.sums["surprises"] == 0)
 
     @staticmethod
-    def events(block: Block) -> Array:
-        return (block.values[-1] < 0) * 1.0
+    def outcomes(block: Block) -> Array:
+        """The last variable repeats that of the class that happened. Classes that tie with it share the row."""
+        same = block.values[:-1] == block.values[-1]
+        return same / same.sum(axis=0)
 
     @staticmethod
     def survey(block: Block, totals: Totals, size: int) -> None:
         lowest = block.values.min(axis=0, where=block.values > -np.inf, initial=0)
         totals.raise_to("max_range", block.cells, -lowest, size)
-        block.add(totals, "surprises", Temperature.events(block), size)
+        block.add(totals, "surprises", (block.values[-1] < 0) * 1.0, size)  # another class was more likely
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_temperature_sums, x / self.unit, self.smoothing)

@@ -27,7 +27,7 @@ def fit_pooled(kind: type[Likelihood], rows: Rows) -> tuple[Array, Array, Array]
     groups = overall.for_groups(rows)
     mean = x = np.repeat(centre, size, axis=1)
     if size > 1:
-        evidence = _evidence(groups, mean)
+        evidence = _evidence(groups, overall, centre)
         for _ in range(ROUNDS):
             precision = _precision(*_evidence_at(groups, x, mean, evidence))
             groups.prior = Prior(mean, np.moveaxis(precision, 0, -1) / evidence)
@@ -35,33 +35,36 @@ def fit_pooled(kind: type[Likelihood], rows: Rows) -> tuple[Array, Array, Array]
     return groups.parameters(x), groups.smoothed, overall.parameters(centre)[:, 0]
 
 
-def add_weights_by_outcome(events: Array, squared_weight: Array, block: Block, totals: Totals, size: int) -> None:
+def add_weights_by_outcome(outcomes: Array, squared_weight: Array, block: Block, totals: Totals, size: int) -> None:
     """What `_evidence` needs from the survey."""
-    for name, share in (("event", events), ("other", 1 - events)):
-        block.add(totals, f"{name}_weight", times(share, block.weight), size)
-        with np.errstate(invalid="ignore"):
-            block.add(totals, f"{name}_squared_weight", share * squared_weight, size)
+    block.add(totals, "outcome_weight", times(outcomes, block.weight), size)
+    with np.errstate(invalid="ignore"):
+        block.add(totals, "outcome_squared_weight", outcomes * squared_weight, size)
 
 
-def _evidence(groups: Likelihood, x: Array) -> Array:
+def _evidence(groups: Likelihood, overall: Likelihood, centre: Array) -> Array:
     """By level, how many trials a unit of weight is worth, also where the weights depend on the outcome.
 
-    If events have weight a and the others b, the variance of a row's error at chance q is (1 - q) a + q b times what it
-    would be without weights. So a log that keeps every rare event loses little by dropping most of the other rows.
+    An outcome of chance q adds q (1 - q)^2 times its weight to the variance of a row's error. So a log that keeps
+    every rare event loses little by dropping most of the other rows. The rows that lose most set the figure.
     """
     of_any_row = groups.evidence
-    if "event_weight" not in groups.sums:
+    if "outcome_weight" not in groups.sums or np.count_nonzero(overall.sums["outcome_weight"]) < 2:
         return of_any_row
-    weights = np.stack([groups.sums["event_weight"], groups.sums["other_weight"]])
-    squares = np.stack([groups.sums["event_squared_weight"], groups.sums["other_squared_weight"]])
-    if not weights.any(axis=1).all():
-        return of_any_row
-    # A group that lacks an outcome gets that weight from its other one, in the ratio that they have overall.
-    own = divide(squares, weights)
-    overall = squares.sum(axis=1, keepdims=True) / weights.sum(axis=1, keepdims=True)
-    of_events, of_others = np.where(weights > 0, own, own[::-1] * overall / overall[::-1])
-    chance = groups.typical_chance(x)
-    return (1 / ((1 - chance) * of_events + chance * of_others))[groups.owner]
+    weights = _weights_by_outcome(groups.sums["outcome_weight"], groups.sums["outcome_squared_weight"])
+    parts = [chances * (1 - chances) ** 2 for chances in overall.telling_chances(centre)]
+    costs = [(part * weights).sum(axis=0) / part.sum() for part in parts]
+    return (1 / np.max(costs, axis=0))[groups.owner]
+
+
+def _weights_by_outcome(weights: Array, squares: Array) -> Array:
+    """The typical weight of each outcome's rows in each group.
+
+    Where a group lacks an outcome, that gets its weight in all groups, or more if this group's other rows are heavier.
+    """
+    in_all_groups = divide(squares.sum(axis=1, keepdims=True), weights.sum(axis=1, keepdims=True), 0)
+    heavier = divide(squares.sum(axis=0), (weights * in_all_groups).sum(axis=0), 1)
+    return np.where(weights > 0, divide(squares, weights, 0), in_all_groups * np.maximum(heavier, 1))
 
 
 def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:

@@ -62,8 +62,8 @@ class VectorScaling(Likelihood):
         totals.raise_to("max_range", block.cells, -logs, size)
 
     @staticmethod
-    def events(block: Block) -> Array:
-        return Temperature.events(_for_temperature(block))
+    def outcomes(block: Block) -> Array:
+        return _parts_of(block)[1]
 
     def _first_guess(self) -> Array:
         """At a maximum, more precision changes little. Where the classes are separable, it carries the curve on."""

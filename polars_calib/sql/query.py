@@ -95,14 +95,15 @@ def _beside_all(steps: Steps, rows: str, outputs: dict[str, _Output], *, first: 
     items = [*_named(outputs), f"{ROWS}.*"] if first else [f"{ROWS}.*", *_named(outputs)]
     same_inputs = joined("AND", [f"results.{name} = {formula}" for name, formula in inputs.items()])
     query = f"{clauses}\n{_select(items)}\nFROM {rows}\n  LEFT JOIN {last} AS results ON {same_inputs}"
-    return query if first else query + _requiring_new(outputs)
+    return query if first else query + _requiring_new(steps.rows, outputs)
 
 
-def _requiring_new(outputs: Iterable[str]) -> str:
+def _requiring_new(table: str, outputs: Iterable[str]) -> str:
     """If the table has one of these names already, it is ambiguous here, and the database refuses the query."""
     names = [identifier(name) for name in outputs]
     ones = ", ".join(f"1 AS {name}" for name in names)
-    return f"\n  CROSS JOIN (SELECT {ones}) AS must_be_new\nWHERE " + joined("AND", [f"{name} = 1" for name in names])
+    never = joined("AND", [f"{name} = 0" for name in names])
+    return f"\nWHERE NOT EXISTS (SELECT 1 FROM (SELECT {ones}) AS must_be_new CROSS JOIN {table} WHERE {never})"
 
 
 def _needs(outputs: dict[str, _Output]) -> list[str]:

@@ -89,6 +89,19 @@ def test_keys_that_lost_their_zeros_are_not_left_unraked(shell, refused, line):
 
     people.cast({"fips": pl.Int64}).write_csv("people.csv")
     assert "lost its leading zeros" in refused(line, 1)
+    people.cast({"fips": pl.Float64}).write_csv("people.csv")
+    assert "'1001.0' in the data" in refused(line, 1)
     people.write_csv("people.csv")
     shell(line)
     assert pl.read_csv("out.csv")["p"].mean() == pytest.approx(0.5)
+
+
+def test_targets_that_lost_their_zeros(shell, refused):
+    line = "rake people.parquet out.csv --targets totals.csv --by fips --unmatched keep"
+    pl.DataFrame({"fips": [1001, 48001], "p": [0.5, 0.5]}).write_csv("totals.csv")
+    pl.DataFrame({"fips": ["01001", "48001"], "p": [0.2, 0.4]}).write_parquet("people.parquet")
+    assert "'01001' in the data, but '1001'" in refused(line, 1)
+
+    pl.DataFrame({"fips": ["01001", "1001", "48001"], "p": [0.2, 0.3, 0.4]}).write_parquet("people.parquet")
+    shell(line)
+    assert pl.read_csv("out.csv")["p"].to_list() == pytest.approx([0.2, 0.5, 0.5])

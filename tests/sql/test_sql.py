@@ -278,3 +278,8 @@ def test_a_new_name_that_the_table_has_already_is_refused(run, past):
     query = past.calib.fit_weights(SIZES).to_sql("rows")
     with pytest.raises((duckdb.Error, sqlite3.Error), match=r"(?i)ambiguous"):
         run(past.with_columns(calibrated_weight=9.0), query)
+
+
+def test_a_new_name_may_equal_one_of_the_querys_own(run, past):
+    fit = past.calib.fit_weights(SIZES, alias="place")
+    assert run(past, fit.to_sql("rows"))["place"].sum() == pytest.approx(600)
