@@ -283,6 +283,7 @@ class _SparseSums:
         self._lock = threading.Lock()
 
     def add(self, rows: _Slots) -> None:
+        rows = _Slots.sum_of([rows])  # sorted while it fits the cache, so that merging reads each part in order
         with self._lock:
             self.parts.append(rows)
             self._waiting += len(rows.slots)

@@ -7,8 +7,13 @@ import numpy as np
 from polars_calib.arrays import Array, Sums
 
 
+def _as_floats(values: Array) -> Array:
+    """`ufunc.at` is 40 times as slow for any other type, and even for the copy of this type that a pickle brings."""
+    return values.astype(float, copy=False).view(np.float64)
+
+
 def _add_at(sums: Array, cells: Array, values: Array) -> None:
-    values = values.astype(float, copy=False)  # with any other type, NumPy takes a path many times as slow
+    values = _as_floats(values)
     for row in np.ndindex(sums.shape[:-1]):
         np.add.at(sums[row], cells, values[row])
 
@@ -49,7 +54,7 @@ class Totals:
                 np.maximum(largest, values.max(axis=-1, keepdims=True, initial=0), out=largest)
                 return
             for row in np.ndindex(largest.shape[:-1]):
-                np.maximum.at(largest[row], cells, values[row])
+                np.maximum.at(largest[row], cells, _as_floats(values[row]))
 
     def widen(self, name: str, cells: Array | None, values: Array, size: int) -> None:
         """Keep each cell's least and largest value, for `ends`. The values must be from 0 to 1."""
