@@ -42,7 +42,7 @@ def rake(rows, alpha, _):
     frame = pl.DataFrame(m, schema=[f"c{j}" for j in range(len(alpha))], orient="row")
     peers = {
         "POT": partial(references.pot_sinkhorn, m, shares),
-        "NumPy IPF": partial(references.numpy_ipf, m, shares),
+        "NumPy IPF": partial(references.numpy_ipf, np.asfortranarray(m), shares),  # its faster layout
     }
     targets = dict(zip(frame.columns, shares, strict=True))
     return lambda: frame.calib.rake(targets), peers, lambda a, b: same(a[:10_000], b[:10_000], 1e-7)
