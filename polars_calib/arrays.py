@@ -36,7 +36,7 @@ def stable_order(ids: Array) -> Array:
     place_bits = len(ids).bit_length()
     if largest < 1 << 16 or largest.bit_length() + place_bits > 63:
         return np.argsort(ids.astype(np.min_scalar_type(largest)), kind="stable")  # linear time up to 16 bits
-    # Sorting each id with its place in the low bits is five times as fast as sorting places by ids.
+    # Sorting each id with its place in the low bits is much faster than sorting places by ids.
     packed = np.left_shift(ids, place_bits, dtype=np.int64)
     packed |= np.arange(len(ids))
     packed.sort()

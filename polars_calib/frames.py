@@ -72,7 +72,7 @@ def floats(column: pl.Series) -> Array:
 
 
 def indicator(condition: pl.Expr, dtype: type[pl.DataType] = pl.Float64) -> pl.Expr:
-    """1, 0 or null. To choose between constants is twice as fast as a cast."""
+    """1, 0 or null. To choose between constants is faster than a cast."""
     return pl.when(condition).then(pl.lit(1, dtype)).when(~condition).then(pl.lit(0, dtype))
 
 

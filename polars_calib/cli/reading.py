@@ -129,4 +129,4 @@ def _connect(address: str) -> Executor:
     except ImportError as error:
         raise InputError('--scheduler needs Dask. Install polars-calib with its "dask" extra.') from error
     client = click.get_current_context().with_resource(Client(address, timeout=15))
-    return client.get_executor(pure=False)
+    return client.get_executor()

@@ -36,20 +36,20 @@ class DaskCluster:
     def submit(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return self.client.submit(on_worker, task, *arguments, **self.options)
 
-    def keep(self, tasks: Iterable[Callable[[], Reply[Any]]], first: Part) -> "OnWorkers":
-        return OnWorkers(self, [self.submit(task) for task in tasks], first)
+    def keep(self, tasks: Iterable[Callable[[], Reply[Any]]], first: Part) -> "KeptReplies":
+        return KeptReplies(self, [self.submit(task) for task in tasks], first)
 
 
 @dataclass(frozen=True)
-class OnWorkers(Kept):
+class KeptReplies(Kept):
     """Dask holds each partition's reply for as long as its future lives, and runs later tasks where it is."""
 
     cluster: DaskCluster
     futures: Sequence[Any]
     first: Part
 
-    def changed(self, change: Callable[[Any], Any]) -> "OnWorkers":
-        return OnWorkers(self.cluster, self._submit(self._shared(change), self.futures), self.first)
+    def changed(self, change: Callable[[Any], Any]) -> "KeptReplies":
+        return KeptReplies(self.cluster, self._submit(self._shared(change), self.futures), self.first)
 
     def each(self, job: Callable[[Any], Result]) -> Iterator[Result]:
         return self.first.verified(results_of(self._a_few_ahead(job)))

@@ -1,7 +1,7 @@
 """What charts and reports are drawn from: bucket sums by group, and over all groups."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import polars as pl
 
@@ -15,7 +15,7 @@ from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes import FixedScheme, LogOdds
 from polars_calib.scoring.scores import Scoring
-from polars_calib.streaming.passes import GROUP, TOTAL_GROUP, Grouped, with_total
+from polars_calib.streaming.passes import GROUP, Grouped, apart_from_total, with_total
 from polars_calib.streaming.sources import Source
 
 EXTREME = 0.035  # forecasts this near 0 or 1 crowd together on a plain axis
@@ -32,17 +32,16 @@ class Evidence:
         self.merge_buckets = merge_buckets  # until each point of a diagram can be read
         _ = scoring.schema  # refuses keys that are named like results, before any row is read
         self.scoring = scoring
-        self._with_overall = with_overall
+        self._cut_overall: Cells | None = None
         counting = replace(scoring.counting, also_top_label=scoring.joint)
         summing = counting.as_pass(source)
         # Buckets that are cut from each group's own rows do not add up, so all the rows are cut once more.
         if with_overall and scoring.by and not self._buckets_add_up:
-            summing = with_total(summing)
-        keys, table = source.gather(summing)
-        is_total = table[GROUP] == TOTAL_GROUP
-        self.groups = _cells(source, counting, Grouped(keys, table.filter(~is_total)))
-        total = Grouped(frame_of([], 1), table.filter(is_total).with_columns(pl.col(GROUP) * 0))
-        self._cut_overall = partial(_cells, source, counting, total)
+            counted, total = apart_from_total(source.gather(with_total(summing)))
+            self._cut_overall = _cells(source, counting, total)
+        else:
+            counted = source.gather(summing)
+        self.groups = _cells(source, counting, counted)
 
     @property
     def _buckets_add_up(self) -> bool:
@@ -53,8 +52,8 @@ class Evidence:
         if not self.scoring.by:
             return self.groups
         if not self._buckets_add_up:
-            assert self._with_overall
-            return self._cut_overall()
+            assert self._cut_overall is not None
+            return self._cut_overall
         summed = self.groups.result.group_by("forecaster", "lower", "upper", *[CLUSTER] * self.scoring.clustered).sum()
         return Grouped(frame_of([], 1), summed.with_columns(pl.col(GROUP) * 0).sort("lower", "upper"))
 

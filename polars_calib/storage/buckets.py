@@ -67,13 +67,15 @@ class Bucket:
 
     def stamp(self, url: str) -> tuple[Any, ...]:
         """What changes when the object is replaced."""
-        with _reaching(url):
-            head = self._store.head(self._key(url))
+        head = self._head(url)
         return head["size"], head["e_tag"], head["last_modified"]
 
     def _size(self, url: str) -> int:
+        return self._head(url)["size"]
+
+    def _head(self, url: str) -> Any:
         with _reaching(url):
-            return self._store.head(self._key(url))["size"]
+            return self._store.head(self._key(url))
 
     def _key(self, url: str) -> str:
         return url.removeprefix(self.url).strip("/")

@@ -133,12 +133,11 @@ class Summing:
         return table.filter(pl.col(self.terms[0]) != 0)
 
     def _by_cell(self, slots: pl.LazyFrame) -> pl.LazyFrame:
-        """From terms by slot, where the slots run on from group to group, to the table."""
+        """From one group's terms by slot to the table."""
         is_event = pl.col(_SLOT) % 2 == 1
         parts = {part: pl.when(is_event).then(pl.col(name)) for name, part in self.event_parts.items()}
         cells = slots.select((pl.col(_SLOT) // 2).alias(CELL), *self.terms, **parts)
-        cell = pl.col(CELL)
-        return cells.group_by(CELL).sum().with_columns((cell // self.cells).alias(GROUP), cell % self.cells)
+        return cells.group_by(CELL).sum().with_columns(pl.lit(0, pl.Int64).alias(GROUP))
 
 
 def _stacked(rows: pl.LazyFrame, tallies: Sequence[Mapping[str, pl.Expr]]) -> pl.LazyFrame:
@@ -257,7 +256,7 @@ class _Slots(NamedTuple):
 
     @classmethod
     def sum_of(cls, parts: Sequence["_Slots"]) -> "_Slots":
-        """Each slot once, and in order. Where few slots repeat, a sort is four times as fast as a `group_by`."""
+        """Each slot once, and in order. Where few slots repeat, a sort is faster than a `group_by`."""
         slots = np.concatenate([part.slots for part in parts])
         order = stable_order(slots)
         slots = slots.take(order)

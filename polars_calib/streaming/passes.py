@@ -28,7 +28,7 @@ BATCH_ROWS = 1 << 17  # longer batches are cut, so that their arrays fit the pro
 BATCHES_PER_LOG = 16
 ROW = hidden("row")  # each row's place in the input, for a selection that has this among its columns
 GROUP = "group"  # the column of group numbers in a collected table
-TOTAL_GROUP = -1
+_TOTAL_GROUP = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +98,16 @@ class Pass:
 
 
 def with_total(summing: Pass) -> Pass:
-    """The same pass, whose table also has all the rows together as `TOTAL_GROUP`."""
+    """The same pass, whose table also has all the rows together, for `apart_from_total`."""
     return replace(summing, collector=partial(_WithTotal, summing.collector), merger=None)
+
+
+def apart_from_total(gathered: Grouped[pl.DataFrame]) -> tuple[Grouped[pl.DataFrame], Grouped[pl.DataFrame]]:
+    """The groups, and all the rows as one group."""
+    keys, table = gathered
+    is_total = table[GROUP] == _TOTAL_GROUP
+    total = table.filter(is_total).with_columns(pl.col(GROUP) - _TOTAL_GROUP)
+    return Grouped(keys, table.filter(~is_total)), Grouped(frame_of([], 1), total)
 
 
 class _WithTotal:
@@ -112,7 +120,7 @@ class _WithTotal:
         self._total.add(batch, None, 1)
 
     def result(self, count: int) -> pl.DataFrame:
-        total = self._total.result(1).with_columns(pl.col(GROUP) + TOTAL_GROUP)
+        total = self._total.result(1).with_columns(pl.col(GROUP) + _TOTAL_GROUP)
         return pl.concat([self._by_group.result(count), total])
 
 
