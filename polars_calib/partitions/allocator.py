@@ -7,14 +7,38 @@ and the kernel clears its pages. While one of our tasks runs, we use the limits 
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from polars_calib.streaming.threads import SharedSetting
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 FIRST_MMAP_BYTES = 128 << 10
 MOST_MMAP_BYTES = 32 << 20
+
+
+class SharedSetting:
+    """A setting of the whole process, which holds from when the first thread asks for it until the last is done."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._setting = setting
+        self._undo = ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._setting())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
 
 
 @contextmanager

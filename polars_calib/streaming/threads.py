@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,30 +14,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MOST_THREADS = 8  # NumPy releases the interpreter lock inside each call, but not between calls
-
-
-class SharedSetting:
-    """A setting of the whole process, which holds from when the first thread asks for it until the last is done."""
-
-    def __init__(self, setting: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._setting = setting
-        self._undo = ExitStack()
-        self._lock = threading.Lock()
-        self._users = 0
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._undo.enter_context(self._setting())
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
+_limiting = threading.Lock()
 
 
 @cache
@@ -45,8 +22,21 @@ def _libraries() -> Any:
     return ThreadpoolController()
 
 
-# NumPy's own threads would fight with ours over the cores.
-one_blas_thread = SharedSetting(lambda: _libraries().limit(limits=1, user_api="blas")).held
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """NumPy's own threads would fight with ours over the cores.
+
+    The limit holds for the whole process, and threadpoolctl lets only the thread that set it undo it. So the first
+    caller does both, and callers that overlap with it do neither.
+    """
+    if not _limiting.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _libraries().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        _limiting.release()
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

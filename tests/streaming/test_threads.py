@@ -1,82 +1,54 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
+import numpy as np
+import polars as pl
 import pytest
 from threadpoolctl import ThreadpoolController
 
-from polars_calib.streaming.threads import SharedSetting, one_blas_thread
-
-PATIENCE = 60  # seconds; it only turns a deadlock into a failure
+from polars_calib.streaming.threads import one_blas_thread
 
 
 @pytest.fixture
-def changes():
-    return []
-
-
-@pytest.fixture
-def setting(changes):
-    @contextmanager
-    def recorded():
-        changes.append("set")
-        yield
-        changes.append("undone")
-
-    return SharedSetting(recorded)
-
-
-def test_a_setting_holds_until_the_last_thread_is_done(setting, changes):
-    entered = threading.Event()
-    may_leave = threading.Event()
-
-    def stay():
-        with setting.held():
-            entered.set()
-            assert may_leave.wait(PATIENCE)
-
-    with ThreadPoolExecutor(1) as pool:
-        with setting.held():
-            second = pool.submit(stay)
-            assert entered.wait(PATIENCE)
-        after_the_first = changes.copy()
-        may_leave.set()
-        second.result()
-    assert after_the_first == ["set"]
-    assert changes == ["set", "undone"]
-
-
-def test_a_setting_is_undone_after_an_error_and_can_be_held_again(setting, changes):
-    with pytest.raises(KeyboardInterrupt), setting.held():
-        raise KeyboardInterrupt
-    assert changes == ["set", "undone"]
-    with setting.held():
-        assert changes == ["set", "undone", "set"]
-
-
-def test_a_setting_that_fails_is_tried_again(changes):
-    @contextmanager
-    def failing_once():
-        changes.append("tried")
-        if len(changes) == 1:
-            raise OSError
-        yield
-        changes.append("undone")
-
-    setting = SharedSetting(failing_once)
-    with pytest.raises(OSError), setting.held():
-        pass
-    with setting.held():
-        pass
-    assert changes == ["tried", "tried", "undone"]
-
-
-def test_numpy_gets_its_threads_back():
+def blas_threads():
+    """Tells how many threads NumPy uses, starting from 2."""
     blas = ThreadpoolController().select(user_api="blas")
     of_numpy = blas.select(filepath=[each["filepath"] for each in blas.info() if "numpy" in each["filepath"]])
     if not of_numpy.info():
         pytest.skip("NumPy brings no BLAS library of its own here")
-    with of_numpy.limit(limits=2):
-        with one_blas_thread():
-            assert of_numpy.info()[0]["num_threads"] == 1
-        assert of_numpy.info()[0]["num_threads"] == 2
+    with ThreadPoolExecutor(1) as pool:  # while the thread that set a limit lives, no other can change it
+        limit = pool.submit(of_numpy.limit, limits=2).result()
+    yield lambda: of_numpy.info()[0]["num_threads"]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(limit.restore_original_limits).result()
+
+
+def test_numpy_gets_its_threads_back(blas_threads):
+    with one_blas_thread():
+        assert blas_threads() == 1
+    assert blas_threads() == 2
+
+
+def test_numpy_gets_its_threads_back_after_an_error(blas_threads):
+    with pytest.raises(KeyboardInterrupt), one_blas_thread():
+        raise KeyboardInterrupt
+    assert blas_threads() == 2
+    with one_blas_thread():
+        assert blas_threads() == 1
+
+
+@pytest.mark.parametrize("leaving", [(0, 1), (1, 0)], ids=["first in, first out", "first in, last out"])
+def test_numpy_gets_its_threads_back_from_threads_that_overlap(blas_threads, leaving):
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        threads, holds = [first, second], [one_blas_thread(), one_blas_thread()]
+        for thread, hold in zip(threads, holds, strict=True):
+            thread.submit(hold.__enter__).result()
+        assert blas_threads() == 1
+        for place in leaving:
+            threads[place].submit(holds[place].__exit__, None, None, None).result()
+        assert blas_threads() == 2
+
+
+def test_a_rake_of_many_classes_leaves_numpy_its_threads(blas_threads, call):
+    rows = pl.DataFrame(np.random.default_rng(0).dirichlet(np.ones(150), 40_000))
+    call(rows, "rake", dict.fromkeys(rows.columns, 1 / 150))
+    assert blas_threads() == 2
