@@ -115,7 +115,7 @@ def ipf(key=None, weight=None):
 def logistic(features):
     def work(frame):
         x = features(frame["p"].to_numpy()[:, None])
-        return LogisticRegression(C=np.inf).fit(x, frame["y"].to_numpy()).predict_proba(x)[:, 1]
+        return LogisticRegression(alpha=0).fit(x, frame["y"].to_numpy()).predict_proba(x)[:, 1]
 
     return Peer("scikit-learn", work, column("p"), tolerance=5e-3)  # at its default tolerance
 

@@ -73,7 +73,7 @@ def recalibrate(method, _):
         if method == "isotonic":
             return IsotonicRegression(out_of_bounds="clip").fit(p, y).predict(p)
         x = logit(p)[:, None]
-        return LogisticRegression(C=np.inf, tol=1e-8).fit(x, y).predict_proba(x)[:, 1]
+        return LogisticRegression(alpha=0, tol=1e-8).fit(x, y).predict_proba(x)[:, 1]
 
     def ours():
         return frame.calib.apply(frame.calib.fit_recalibration("p", "y", method=method))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Sums = dict[str, Array]
+type Array = NDArray[Any]
+type Sums = dict[str, Array]
 
 
 def divide(top: Array, bottom: Array, otherwise: float = np.nan) -> Array:

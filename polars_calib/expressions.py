@@ -256,7 +256,7 @@ class _Rows:
     """Forecasts, outcomes and weights. An eager `select` repeats shared work, so they are checked only once."""
 
     @classmethod
-    def in_buckets(cls, forecast: pl.Expr, outcome: IntoColumn, weight: IntoColumn | None) -> "_Rows":
+    def in_buckets(cls, forecast: pl.Expr, outcome: IntoColumn, weight: IntoColumn | None) -> _Rows:
         complaint = "each bucket would see only its own. Add it as a column with `with_columns` first."
         if weight is not None:
             weight = row_by_row(_expression(weight), complaint)

@@ -1,10 +1,10 @@
 """`Fit`: what users can do with a fitted rake or recalibration."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
+lazy import altair as alt
 
 from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
@@ -15,9 +15,6 @@ from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_c
 from polars_calib.sql.query import fit_as_sql
 from polars_calib.storage.fits import FitRecord, PathOrFile, read_record, status_name, write_record
 from polars_calib.weights.balance import balance
-
-if TYPE_CHECKING:
-    import altair as alt
 
 
 class Fit(FitRecord):
@@ -65,7 +62,7 @@ class Fit(FitRecord):
     """
 
     @classmethod
-    def of(cls, record: FitRecord) -> "Fit":
+    def of(cls, record: FitRecord) -> Fit:
         return cls(**vars(record))
 
     def shares(self, margin: int | None = None, *, pooled: bool = False) -> pl.DataFrame:
@@ -133,7 +130,7 @@ class Fit(FitRecord):
         names = {"group": [caption for caption in captions for _ in classes], "class": classes * len(captions)}
         return pl.DataFrame(names | {stage: shares.T.ravel() for stage, shares in stages.items()}, nan_to_null=True)
 
-    def rename(self, mapping: Mapping[str, str]) -> "Fit":
+    def rename(self, mapping: Mapping[str, str]) -> Fit:
         """Make the same fit for data whose columns have other names.
 
         Parameters
@@ -240,7 +237,7 @@ class Fit(FitRecord):
         """
         write_record(self, path)
 
-    def plot(self) -> "alt.TopLevelMixin":
+    def plot(self) -> alt.TopLevelMixin:
         """Draw the fit: a rake's shares and shifts, a weighting's shares, or a recalibration's curve.
 
         Returns

@@ -8,7 +8,7 @@ import polars as pl
 from polars_calib.arrays import Array
 
 Frame = pl.DataFrame | pl.LazyFrame
-Schema = Mapping[str, pl.DataType]
+type Schema = Mapping[str, pl.DataType]
 TEXT = (pl.String, pl.Categorical, pl.Enum)
 HIDDEN = "polars-calib::"  # starts the name of each column that a plan needs only on its way
 FEW_ROWS = 30_000  # below this, the streaming engine takes longer to start than to work

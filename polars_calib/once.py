@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
-def run_once(outcomes: dict[Any, Future[Result]], key: Hashable, work: Callable[[], Result]) -> Future[Result]:
+def run_once[Result](outcomes: dict[Any, Future[Result]], key: Hashable, work: Callable[[], Result]) -> Future[Result]:
     """The outcome under this key. It is not done yet only if another thread is at work on it."""
     mine: Future[Result] = Future()
     outcome = outcomes.setdefault(key, mine)

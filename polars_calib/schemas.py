@@ -5,22 +5,21 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
+lazy from pandera.polars import DataFrameSchema
 
 from polars_calib.errors import InputError
 from polars_calib.inputs import rules
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, as_list, find_numbers, names_of
 from polars_calib.inputs.forecasts import Forecasts
-
-if TYPE_CHECKING:
-    from pandera.polars import DataFrameSchema
+lazy from polars_calib.inputs.validation import public_schema
 
 __all__ = ["class_probabilities", "forecasts", "targets"]
 
-Names = str | Iterable[str]
+type Names = str | Iterable[str]
 
 
 def forecasts(
@@ -30,7 +29,7 @@ def forecasts(
     weight: str | None = None,
     trials: str | None = None,
     positive: Any = None,
-) -> "DataFrameSchema":
+) -> DataFrameSchema:
     """Make a Pandera schema for the input of `score`, `buckets`, `compare` and `fit_recalibration`.
 
     Parameters
@@ -85,7 +84,7 @@ def forecasts(
     return _schema(described.rules, described.inputs, check_types)
 
 
-def class_probabilities(classes: Names, *, weight: str | None = None) -> "DataFrameSchema":
+def class_probabilities(classes: Names, *, weight: str | None = None) -> DataFrameSchema:
     """Make a Pandera schema for the input of `rake` and `fit_rake`.
 
     Parameters
@@ -126,7 +125,7 @@ def class_probabilities(classes: Names, *, weight: str | None = None) -> "DataFr
     return _schema(described.rules, described.inputs, check_types)
 
 
-def targets(classes: Names, *, by: Names | None = None) -> "DataFrameSchema":
+def targets(classes: Names, *, by: Names | None = None) -> DataFrameSchema:
     """Make a Pandera schema for a frame of targets.
 
     Parameters
@@ -191,7 +190,5 @@ def _schema(
     columns: Sequence[Column],
     check_types: Callable[[Any], Any],
     unique: Sequence[str] = (),
-) -> "DataFrameSchema":
-    from polars_calib.inputs.validation import public_schema
-
+) -> DataFrameSchema:
     return public_schema(rules.as_schema(rules.one_by_one(found)), names_of(columns), check_types, unique)

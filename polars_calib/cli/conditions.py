@@ -25,7 +25,7 @@ class Condition:
     expression: pl.Expr
 
     @classmethod
-    def parse(cls, text: str) -> "Condition":
+    def parse(cls, text: str) -> Condition:
         expression = pl.sql_expr(text)
         pl.sql_expr(f"({text}\n)")  # outside brackets, a stray last word passes for an alias
         return cls(text, expression)

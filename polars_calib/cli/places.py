@@ -13,7 +13,7 @@ from polars_calib.storage.listing import WILDCARD, is_hidden
 
 _SAME_STORE = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "azure": "az", "adl": "az"}
 
-Location = Path | tuple[str, ...]  # an absolute local path, or a store and the parts of a key in it
+type Location = Path | tuple[str, ...]  # an absolute local path, or a store and the parts of a key in it
 
 
 class Places:

@@ -16,7 +16,7 @@ from polars_calib.cli.listings import dataset_at, list_files
 from polars_calib.cli.spreadsheets import STRIPPED, KeyTypes, Reading, Sheet
 from polars_calib.frames import Schema
 
-Data = Any  # a LazyFrame or `Partitions`. `Calib` takes both, but is typed for frames alone
+type Data = Any  # a LazyFrame or `Partitions`. `Calib` takes both, but is typed for frames alone
 
 
 def schema_of(data: Data) -> Schema:

@@ -16,7 +16,7 @@ from polars_calib.cli.total_rows import TotalRow, find_total_rows
 from polars_calib.frames import TEXT, frame_of, literal, nameless
 from polars_calib.text import listing
 
-KeyTypes = Mapping[str, pl.DataType | None]  # None leaves the type to the file
+type KeyTypes = Mapping[str, pl.DataType | None]  # None leaves the type to the file
 _AS_READ = "polars-calib as read::"  # starts the name of a parsed column's copy, which is the one to write
 
 
@@ -43,7 +43,7 @@ class Sheet:
     total_rows: list[TotalRow]  # of all the files, under the files' own column names
 
     @classmethod
-    def open(cls, source: str) -> "Sheet":
+    def open(cls, source: str) -> Sheet:
         layouts = [find_layout(path) for path in list_files(source)]
         first = layouts[0]
         for other in layouts[1:]:
@@ -62,7 +62,7 @@ class Sheet:
     def first_cells(self, name: str) -> pl.Series:
         return nameless(self.sample[name])
 
-    def spelt_as(self, names: Collection[str]) -> "Sheet":
+    def spelt_as(self, names: Collection[str]) -> Sheet:
         """The sheet with those columns renamed that differ from one of `names` by letter case alone."""
         unclaimed = [column for column in self.columns if column not in names]
         absent = set(names) - set(self.columns)

@@ -7,6 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import polars as pl
+lazy from rich import box
+lazy from rich.console import Console
+lazy from rich.table import Table
+lazy from rich.text import Text
 
 from polars_calib import Fit
 from polars_calib.text import counted, printable
@@ -30,8 +34,6 @@ def cell(value: Any) -> str:
 
 def show(table: pl.DataFrame, labels: Sequence[str]) -> None:
     """Print a table within the terminal's width: on its side if it is short, else in parts that repeat the labels."""
-    from rich.console import Console  # not at the top, to keep --help quick
-
     console = Console(highlight=False)
     columns = [[printable(column.name), *map(cell, column)] for column in table.head(MOST_ROWS)]
     label_count = len(labels)
@@ -66,10 +68,6 @@ def _parts(columns: list[list[str]], *, room: int) -> list[list[list[str]]]:
 
 
 def _table(columns: list[list[str]], label_count: int) -> Any:
-    from rich import box
-    from rich.table import Table
-    from rich.text import Text
-
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for place, column in enumerate(columns):
         justify: Any = "left" if place < label_count else "right"

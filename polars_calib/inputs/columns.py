@@ -6,19 +6,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, each, hidden, literal
 from polars_calib.text import listing, no_such_column
-
-if TYPE_CHECKING:
-    from polars_calib.inputs.vectors import Packed
+lazy from polars_calib.inputs.vectors import Packed
 
 IntoColumn = str | pl.Expr
-IntoColumns = IntoColumn | Iterable[IntoColumn]
+type IntoColumns = IntoColumn | Iterable[IntoColumn]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +35,8 @@ class Column:
     dtype: pl.DataType
     source: str  # what the plan calls it
     computed: pl.Expr | None = None  # adds it to the plan, perhaps with others
-    formula: "Formula | None" = None
-    origin: "Origin | None" = None
+    formula: Formula | None = None
+    origin: Origin | None = None
     log_source: str | None = None  # a more exact logarithm than that of its values
 
     @property
@@ -58,7 +56,7 @@ class Column:
             return pl.when(self.floats < 0).then(-math.inf).otherwise(self.floats.log())
         return pl.col(self.log_source)
 
-    def same_as(self, other: "Column") -> bool:
+    def same_as(self, other: Column) -> bool:
         if self.computed is None or other.computed is None:
             return self.source == other.source
         return self.name == other.name and self.computed.meta.undo_aliases().meta.eq(other.computed.meta.undo_aliases())
@@ -68,7 +66,7 @@ class Column:
 class Origin:
     """The Vector from which some columns are unpacked."""
 
-    vector: "Packed"
+    vector: Packed
     unpacked: pl.Expr  # a struct of those columns
     sound: str  # the column that says whether a row has a number for each class
     sources: list[str]  # of its classes, in its own order

@@ -10,6 +10,7 @@ from polars_calib.errors import CalibError
 from polars_calib.frames import hidden, select
 from polars_calib.inputs.rules import Rule, one_by_one
 from polars_calib.text import listing
+lazy from polars_calib.inputs.validation import explain
 
 EXAMPLES = 5
 SAMPLED = 1000  # bad rows from which the examples are picked
@@ -27,7 +28,7 @@ class Fault:
     evidence: pl.DataFrame  # a few of the rows
     complete: bool = True  # False if another fault may have hidden some of the rows
 
-    def __add__(self, other: "Fault") -> "Fault":
+    def __add__(self, other: Fault) -> Fault:
         if other.rule.claim != self.rule.claim:
             return replace(self, complete=False)
         examples = {repr(value): value for value in self.examples + other.examples}
@@ -39,8 +40,6 @@ class Fault:
         )
 
     def exception(self) -> CalibError:
-        from polars_calib.inputs.validation import explain
-
         count = "1 row breaks" if self.rows == 1 else f"{self.rows:,} rows break"
         if not self.complete:
             count = f"at least {count}"

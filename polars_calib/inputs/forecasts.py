@@ -27,8 +27,8 @@ from polars_calib.inputs.models import arguments_of, find_models, summed_name
 from polars_calib.inputs.vectors import Vector
 from polars_calib.text import listing
 
-Multiclass = Mapping[Any, IntoColumn] | Vector
-Forecast = IntoColumns | Multiclass | Iterable[IntoColumn | Multiclass]
+type Multiclass = Mapping[Any, IntoColumn] | Vector
+type Forecast = IntoColumns | Multiclass | Iterable[IntoColumn | Multiclass]
 LABELS_SHOWN = 5
 TOP_LABEL = "top_label"
 
@@ -62,7 +62,7 @@ class Forecasts:
         trials: IntoColumn | None = None,
         positive: Any = None,
         top_label: bool = False,
-    ) -> "Forecasts":
+    ) -> Forecasts:
         forecast = arguments_of(forecast)
         models = find_models(schema, forecast, find_column(schema, outcome, "outcome"), top_only=top_label)
         labels, found = models or (None, find_columns(schema, forecast, "forecast"))
@@ -80,7 +80,7 @@ class Forecasts:
         weight: IntoColumn | None = None,
         trials: IntoColumn | None = None,
         positive: Any = None,
-    ) -> "Forecasts":
+    ) -> Forecasts:
         for column in columns:
             require_numbers({column.name: column.dtype}, "forecast")
         found = cls(

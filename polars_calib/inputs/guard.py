@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -13,16 +12,14 @@ from polars_calib.frames import each, hidden
 from polars_calib.inputs.faults import Fault, find_fault
 from polars_calib.inputs.rules import Rule
 from polars_calib.once import run_once
-
-if TYPE_CHECKING:
-    from polars_calib.inputs.validation import Schema
+lazy from polars_calib.inputs.validation import Schema
 
 VALID = hidden("valid")
 _watched = ContextVar("watched", default=False)
-Watcher = Callable[[pl.DataFrame], pl.DataFrame]  # gives back each batch, after a look at its `VALID` column
+type Watcher = Callable[[pl.DataFrame], pl.DataFrame]  # gives back each batch, after a look at its `VALID` column
 
 
-def guard(rows: pl.LazyFrame, schema: "Schema", *, derived: Sequence[str] = ()) -> pl.LazyFrame:
+def guard(rows: pl.LazyFrame, schema: Schema, *, derived: Sequence[str] = ()) -> pl.LazyFrame:
     """The same rows, in a plan that raises if one fails a check. Later filters, selections and slices pass through.
 
     Polars prunes the checks unless something uses a checked column, so every output must depend on one, or on one of
@@ -50,7 +47,7 @@ def behind_guard(checked: pl.LazyFrame, names: Iterable[str]) -> pl.LazyFrame:
     return checked.with_columns(guarded).drop(VALID)
 
 
-def valid_rows(frame: pl.DataFrame, schema: "Schema") -> pl.Series:
+def valid_rows(frame: pl.DataFrame, schema: Schema) -> pl.Series:
     return frame.select(_all_hold(schema.rules)).to_series()
 
 
@@ -59,7 +56,7 @@ def _all_hold(rules: Sequence[Rule]) -> pl.Expr:
 
 
 class _Unexplained(Exception):
-    def __init__(self, alarm: "_Alarm") -> None:
+    def __init__(self, alarm: _Alarm) -> None:
         self.alarm = alarm
 
 
@@ -79,7 +76,7 @@ def explaining_faults() -> Iterator[None]:
         _watched.reset(outside)
 
 
-def _explained(alarm: "_Alarm") -> CalibError:
+def _explained(alarm: _Alarm) -> CalibError:
     try:
         return alarm.error()
     except _Unexplained as stop:  # the count got as far as a row that an earlier guard refuses

@@ -33,7 +33,7 @@ from polars_calib.inputs.vectors import MOST_CLASSES, Packed, find_packed
 from polars_calib.keys import describe, distinct, require_matching_types
 from polars_calib.text import listing
 
-Targets = Mapping[Any, float] | Frame
+type Targets = Mapping[Any, float] | Frame
 KINDS = ["shares", "totals", "ratios"]
 _KEEP_NULLS = ' If they are not known, pass `missing="keep"`.'
 _IF_LONG = " If the table has a row for each class, pass `long=` in a `Margin`."

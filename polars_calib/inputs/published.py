@@ -11,7 +11,7 @@ from polars_calib.frames import Frame, Schema, each, hidden, literal
 from polars_calib.inputs.columns import dtype_of, holds_numbers, require_numbers
 from polars_calib.text import listing
 
-TargetColumns = str | Iterable[str] | Mapping[str, Any]
+type TargetColumns = str | Iterable[str] | Mapping[str, Any]
 MOST_LABELS = 20_000
 _LABEL, _VALUE, _REPEAT = hidden("label"), hidden("value"), hidden("repeat")
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,9 +13,7 @@ from polars_calib.errors import CalibError, InputError
 from polars_calib.inputs.columns import Column, each_as_floats, names_of
 from polars_calib.inputs.unpacking import LEAST, TOTAL
 from polars_calib.text import listing
-
-if TYPE_CHECKING:
-    from polars_calib.inputs.validation import Schema
+lazy from polars_calib.inputs.validation import Schema, schema_of
 
 CLIP = 1e-6  # how far outside [0, 1] a probability is clipped rather than refused
 FIX_OR_DROP = "Fix or drop those rows."
@@ -31,7 +29,7 @@ class Rule:
     percentages: bool = False  # whether values up to 100 suggest percentages
     error: type[CalibError] = InputError
     advice_for_nulls: str | None = None
-    of_one: "Callable[[list[Column]], Rule] | None" = None  # if it stands for the same rule on each of its columns
+    of_one: Callable[[list[Column]], Rule] | None = None  # if it stands for the same rule on each of its columns
 
 
 def one_by_one(rules: Sequence[Rule]) -> list[Rule]:
@@ -45,9 +43,7 @@ def one_by_one(rules: Sequence[Rule]) -> list[Rule]:
     return parts
 
 
-def as_schema(rules: Sequence[Rule]) -> "Schema":
-    from polars_calib.inputs.validation import schema_of  # Pandera is slow to import, so that waits for its first use
-
+def as_schema(rules: Sequence[Rule]) -> Schema:
     return schema_of(rules)
 
 

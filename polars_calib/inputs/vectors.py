@@ -85,7 +85,7 @@ class Packed:
     fields: list[str] | None
 
     @classmethod
-    def of(cls, column: Column, labels: Iterable[Any] | None, *, logits: bool) -> "Packed":
+    def of(cls, column: Column, labels: Iterable[Any] | None, *, logits: bool) -> Packed:
         inner, default = _shape_of(column)
         if not all(map(holds_numbers, inner)):
             raise InputError(f"The Vector {column.name!r} must hold numbers, not {column.dtype}.")
@@ -110,7 +110,7 @@ class Packed:
         return {"column": self.column.name, "labels": self.labels, "logits": self.logits, "fields": self.fields}
 
     @classmethod
-    def restored(cls, column: Column, stored: Mapping[str, Any]) -> "Packed":
+    def restored(cls, column: Column, stored: Mapping[str, Any]) -> Packed:
         """A Struct's fields are known by their names, whatever their order is now."""
         fields = stored["fields"]
         if fields is None or not isinstance(column.dtype, pl.Struct):

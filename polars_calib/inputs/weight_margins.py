@@ -16,7 +16,7 @@ from polars_calib.inputs.published import tidied
 from polars_calib.keys import require_matching_types
 from polars_calib.text import listing, no_such_column
 
-WeightTargets = Mapping[str, Mapping[Any, float]] | Frame | Margin
+type WeightTargets = Mapping[str, Mapping[Any, float]] | Frame | Margin
 TOTAL = "total"
 _FORMS = "A margin is a frame of keys and a `total` column, {column: {level: total}}, or a `Margin`."
 

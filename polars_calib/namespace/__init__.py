@@ -1,7 +1,8 @@
 """The `.calib` namespace of frames. Each job has a module here, which reads the arguments and hands over the work."""
 
+import polars as pl
+
 from polars_calib.namespace.applying import ApplyingMethods
-from polars_calib.namespace.base import FrameT
 from polars_calib.namespace.raking import RakingMethods
 from polars_calib.namespace.recalibration import RecalibrationMethods
 from polars_calib.namespace.reporting import ReportingMethods
@@ -10,7 +11,7 @@ from polars_calib.namespace.weights import WeightMethods
 from polars_calib.namespace.writing import WritingMethods
 
 
-class Calib(
+class Calib[FrameT: (pl.DataFrame, pl.LazyFrame)](
     ScoringMethods[FrameT],
     RecalibrationMethods[FrameT],
     RakingMethods[FrameT],

@@ -1,9 +1,11 @@
 """The methods that apply a `Fit`. The work is done in the package that made the fit."""
 
+import polars as pl
+
 from polars_calib.errors import InputError
 from polars_calib.fit import Fit
 from polars_calib.inputs.options import Gaps
-from polars_calib.namespace.base import FrameT, Namespace
+from polars_calib.namespace.base import Namespace
 from polars_calib.raking.applying import applying_rake
 from polars_calib.recalibration.curves import applying_curves
 from polars_calib.streaming.skips import count_skips, logging_skips
@@ -12,7 +14,7 @@ from polars_calib.streaming.transforms import Transform
 from polars_calib.weights.applying import applying_weights
 
 
-class ApplyingMethods(Namespace[FrameT]):
+class ApplyingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
     def apply(
         self,
         fit: Fit,

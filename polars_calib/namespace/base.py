@@ -1,7 +1,7 @@
 """What the namespace's methods share."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import polars as pl
 
@@ -15,10 +15,8 @@ from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.lengths import with_lengths
 from polars_calib.streaming.sources import Eager, Lazy, Source
 
-FrameT = TypeVar("FrameT", pl.DataFrame, pl.LazyFrame)
 
-
-class Namespace(Generic[FrameT]):
+class Namespace[FrameT: (pl.DataFrame, pl.LazyFrame)]:
     """Holds the frame, and offers it to the jobs as a `Source` of rows."""
 
     def __init__(self, frame: FrameT) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+import polars as pl
+
 from polars_calib.fit import Fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys, find_numbers
 from polars_calib.inputs.margins import Margin, Targets
 from polars_calib.inputs.vectors import Vector
-from polars_calib.namespace.base import FrameT, Namespace, with_fit
+from polars_calib.namespace.base import Namespace, with_fit
 from polars_calib.raking.flips import rank_flips
 from polars_calib.raking.options import RakeOptions
 from polars_calib.raking.posterior import Posterior
@@ -15,7 +17,7 @@ from polars_calib.raking.unknown_shares import UnknownShares, prior_as_targets
 from polars_calib.streaming.lengths import with_lengths
 
 
-class RakingMethods(Namespace[FrameT]):
+class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
     def rake(
         self,
         targets: Targets | Margin | Sequence[Margin],

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import polars as pl
+
 from polars_calib.fit import Fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast
-from polars_calib.namespace.base import FrameT, Namespace, find_forecasts
+from polars_calib.namespace.base import Namespace, find_forecasts
 from polars_calib.recalibration.learning import fit_recalibration
 
 
-class RecalibrationMethods(Namespace[FrameT]):
+class RecalibrationMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
     def fit_recalibration(
         self,
         forecast: Forecast,

@@ -1,11 +1,14 @@
 """The methods that draw charts and write the report. The work is done in `polars_calib.reporting`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import polars as pl
+lazy import altair as alt
 
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast
-from polars_calib.namespace.base import FrameT, Namespace, find_forecasts
+from polars_calib.namespace.base import Namespace, find_forecasts
 from polars_calib.reporting.document import Report
 from polars_calib.reporting.evidence import Evidence
 from polars_calib.reporting.periods import Calendar, Every
@@ -14,11 +17,8 @@ from polars_calib.reporting.report import build_report
 from polars_calib.scoring.schemes import Graded, Scheme
 from polars_calib.scoring.scores import Scoring
 
-if TYPE_CHECKING:
-    import altair as alt
 
-
-class ReportingMethods(Namespace[FrameT]):
+class ReportingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
     def plot(
         self,
         forecast: Forecast,
@@ -35,7 +35,7 @@ class ReportingMethods(Namespace[FrameT]):
         top_label: bool = False,
         confidence: float | None = 0.95,
         log_odds: bool | None = None,
-    ) -> "alt.TopLevelMixin":
+    ) -> alt.TopLevelMixin:
         """Draw a reliability diagram, which shows how often events happened against how likely they were forecast.
 
         The points of a calibrated forecaster lie on the diagonal. The rows are read at once, even from a LazyFrame.

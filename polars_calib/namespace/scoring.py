@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import polars as pl
+
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast, Forecasts, Multiclass
 from polars_calib.inputs.models import Models
-from polars_calib.namespace.base import FrameT, Namespace, find_forecasts
+from polars_calib.namespace.base import Namespace, find_forecasts
 from polars_calib.scoring.bucket_table import bucket_table
 from polars_calib.scoring.comparison import Comparison, baseline_first
 from polars_calib.scoring.losses import loss_named
@@ -16,7 +18,7 @@ from polars_calib.scoring.segments import Search
 from polars_calib.streaming.lengths import with_lengths
 
 
-class ScoringMethods(Namespace[FrameT]):
+class ScoringMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
     def score(
         self,
         forecast: Forecast,

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+import polars as pl
+
 from polars_calib.inputs.columns import IntoColumns
-from polars_calib.namespace.base import FrameT, Namespace
+from polars_calib.namespace.base import Namespace
 from polars_calib.partitions.partitions import Partitions
 from polars_calib.storage.sinks import sink_parquet
 
 
-class WritingMethods(Namespace[FrameT]):
+class WritingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
     def sink_parquet(self, path: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
         """Write the rows now, as a Parquet file or folder that appears whole or not at all.
 

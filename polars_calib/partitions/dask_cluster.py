@@ -8,7 +8,7 @@ from typing import Any
 
 from polars_calib.partitions.parts import Part, Reply, on_worker
 from polars_calib.partitions.tasks import TASKS_AHEAD, results_of
-from polars_calib.streaming.sources import Kept, Result
+from polars_calib.streaming.sources import Kept
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class DaskCluster:
     options: dict[str, Any]  # such as the workers or retries that the user chose
 
     @classmethod
-    def behind(cls, executor: Executor) -> "DaskCluster | None":
+    def behind(cls, executor: Executor) -> DaskCluster | None:
         """The cluster of a `Client.get_executor()`. Dask has no public way from an executor to its client."""
         module = sys.modules.get("distributed.cfexecutor")
         if module is None or not isinstance(executor, module.ClientExecutor):
@@ -36,7 +36,7 @@ class DaskCluster:
     def submit(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return self.client.submit(on_worker, task, *arguments, **self.options)
 
-    def keep(self, tasks: Iterable[Callable[[], Reply[Any]]], first: Part) -> "KeptReplies":
+    def keep(self, tasks: Iterable[Callable[[], Reply[Any]]], first: Part) -> KeptReplies:
         return KeptReplies(self, [self.submit(task) for task in tasks], first)
 
 
@@ -48,10 +48,10 @@ class KeptReplies(Kept):
     futures: Sequence[Any]
     first: Part
 
-    def changed(self, change: Callable[[Any], Any]) -> "KeptReplies":
+    def changed(self, change: Callable[[Any], Any]) -> KeptReplies:
         return KeptReplies(self.cluster, self._submit(self._shared(change), self.futures), self.first)
 
-    def each(self, job: Callable[[Any], Result]) -> Iterator[Result]:
+    def each[Result](self, job: Callable[[Any], Result]) -> Iterator[Result]:
         return self.first.verified(results_of(self._a_few_ahead(job)))
 
     def _a_few_ahead(self, job: Callable[[Any], Any]) -> Iterator[Any]:
@@ -74,5 +74,5 @@ def _itself(job: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return job
 
 
-def _on_reply(reply: Reply[Any], *, job: Callable[[Any], Result]) -> Reply[Result]:
+def _on_reply[Result](reply: Reply[Any], *, job: Callable[[Any], Result]) -> Reply[Result]:
     return Reply(on_worker(job, reply.result), reply.written)

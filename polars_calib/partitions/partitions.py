@@ -26,10 +26,10 @@ from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_rem
 from polars_calib.storage.datasets import Dataset, require_same_schema
 from polars_calib.storage.sinks import partition_keys, publishing_parts
 from polars_calib.streaming.passes import Grouped, Pass, gather, merge
-from polars_calib.streaming.sources import FinishPass, Kept, Result, Source, Step
+from polars_calib.streaming.sources import FinishPass, Kept, Source, Step
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
 
-Job = Callable[[pl.LazyFrame], Result]
+type Job[Result] = Callable[[pl.LazyFrame], Result]
 
 
 class Partitions(Source):
@@ -90,7 +90,7 @@ class Partitions(Source):
     @classmethod
     def scan_parquet(
         cls, source: str | Path, *, executor: Executor, partition_rows: int | None = None, **options: Any
-    ) -> "Partitions":
+    ) -> Partitions:
         """Make partitions from Parquet files. Large files are split, and small ones are combined.
 
         Parameters
@@ -161,7 +161,7 @@ class Partitions(Source):
             parts.append(part)
         return parts
 
-    def filter(self, condition: pl.Expr) -> "Partitions":
+    def filter(self, condition: pl.Expr) -> Partitions:
         """Keep the rows for which a condition is true.
 
         Parameters
@@ -257,7 +257,7 @@ class Partitions(Source):
 
     # What a job asks of its `Source`:
 
-    def each(self, job: Job[Result], columns: Sequence[Column]) -> Iterator[Result]:
+    def each[Result](self, job: Job[Result], columns: Sequence[Column]) -> Iterator[Result]:
         self._require_row_by_row(_expressions_of(columns))
         return self._map(itertools.repeat(job))
 
@@ -286,11 +286,11 @@ class Partitions(Source):
         jobs = [partial(whole_groups.summarise_whole, share, finish) for share in shares]
         return whole_groups.in_order(self._on_whole_groups(summing, jobs), keys)
 
-    def transform(self, transform: Transform) -> "Partitions":
+    def transform(self, transform: Transform) -> Partitions:
         self._require_row_by_row(_expressions_of(transform.inputs))
         return self._with_step(transform, transform.schema(self.schema))
 
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> "Partitions":
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> Partitions:
         return self._with_step(FittedStep(transform, fit()), transform.joined.schema(self.schema))
 
     def _require_row_by_row(self, expressions: Iterable[pl.Expr]) -> None:
@@ -299,7 +299,7 @@ class Partitions(Source):
             checked = row_by_row(expression, complaint, self.schema)
             pl.LazyFrame(schema=dict(self.schema)).select(checked).collect_schema()
 
-    def _with_step(self, step: Transform | FittedStep, schema: Schema) -> "Partitions":
+    def _with_step(self, step: Transform | FittedStep, schema: Schema) -> Partitions:
         result = copy.copy(self)
         result._parts = [replace(part, steps=(*part.steps, step)) for part in self._parts]
         result.schema = schema
@@ -317,11 +317,11 @@ class Partitions(Source):
     def _directory(self) -> str | None:
         return self._client_directory or working_directory()
 
-    def _tasks(self, jobs: Iterable[Job[Result]]) -> Iterator[Callable[[], Reply[Result]]]:
+    def _tasks[Result](self, jobs: Iterable[Job[Result]]) -> Iterator[Callable[[], Reply[Result]]]:
         directory = self._directory
         return (partial(part.run, job, directory) for part, job in zip(self._parts, jobs, strict=False))
 
-    def _map(self, jobs: Iterable[Job[Result]], *, writing: bool = False) -> Iterator[Result]:
+    def _map[Result](self, jobs: Iterable[Job[Result]], *, writing: bool = False) -> Iterator[Result]:
         """Run one job on each partition."""
         return self._parts[0].verified(run_tasks(self._impure_executor, self._tasks(jobs), writing=writing))
 
@@ -330,7 +330,7 @@ class Partitions(Source):
         cluster = DaskCluster.behind(self.executor)
         return self.executor if cluster is None else cluster.executor
 
-    def _on_whole_groups(self, summing: Pass, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
+    def _on_whole_groups[Result](self, summing: Pass, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
         """Run jobs that each read all the partitions."""
         columns = summing.selection.read
         self._require_row_by_row(_expressions_of(columns))

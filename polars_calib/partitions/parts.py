@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -14,7 +14,6 @@ from polars_calib.partitions.allocator import reusing_memory
 from polars_calib.partitions.plan_paths import require_same_files
 from polars_calib.storage.datasets import naming_damage
 from polars_calib.storage.versions import Version
-from polars_calib.streaming.sources import Result
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, Written
 
 
@@ -23,7 +22,7 @@ class FittedStep(NamedTuple):
     fitted: Fitted
 
 
-class Reply(NamedTuple, Generic[Result]):
+class Reply[Result](NamedTuple):
     result: Result
     written: dict[int, list[Written]]  # for the fitted step at each place, the sums of the rows that it wrote
 
@@ -35,7 +34,7 @@ class Part:
     version: Version | None = None  # of the file, if other partitions have some of its rows
     steps: tuple[Transform | FittedStep, ...] = ()
 
-    def run(self, job: Callable[[pl.LazyFrame], Result], client_directory: str | None) -> Reply[Result]:
+    def run[Result](self, job: Callable[[pl.LazyFrame], Result], client_directory: str | None) -> Reply[Result]:
         require_same_files(self.plan, client_directory)
         written: dict[int, list[Written]] = {}
         unchanged = nullcontext() if self.version is None else self.version.required()
@@ -52,7 +51,7 @@ class Part:
                 plan = step.transform.watched(plan, table, partial(written.__setitem__, place))
         return plan
 
-    def verified(self, replies: Iterable[Reply[Result]]) -> Iterator[Result]:
+    def verified[Result](self, replies: Iterable[Reply[Result]]) -> Iterator[Result]:
         """The results of all partitions. After the last, check that the steps met the rows that they were fitted to."""
         written: dict[int, Written] = {}
         for reply in replies:
@@ -65,7 +64,7 @@ class Part:
             step.transform.verify(step.fitted, [sums])
 
 
-def on_worker(task: Callable[..., Result], *arguments: Any) -> Result:
+def on_worker[Result](task: Callable[..., Result], *arguments: Any) -> Result:
     """Run a task whose error must travel. Pandera's account does not pickle whole, and the client makes its own."""
     try:
         with reusing_memory():

@@ -10,7 +10,6 @@ from typing import Any
 from polars_calib.errors import CalibError
 from polars_calib.partitions.parts import on_worker
 from polars_calib.streaming.passes import log
-from polars_calib.streaming.sources import Result
 
 TASKS_AHEAD = 256
 
@@ -18,7 +17,7 @@ TASKS_AHEAD = 256
 class InPlace(Executor):
     """Runs each task at once, in the thread that submits it."""
 
-    def submit(self, task: Callable[..., Result], /, *arguments: Any, **options: Any) -> Future[Result]:
+    def submit[Result](self, task: Callable[..., Result], /, *arguments: Any, **options: Any) -> Future[Result]:
         future: Future[Result] = Future()
         try:
             future.set_result(task(*arguments, **options))
@@ -27,14 +26,16 @@ class InPlace(Executor):
         return future
 
 
-def run_tasks(executor: Executor, tasks: Iterable[Callable[[], Result]], *, writing: bool = False) -> Iterator[Result]:
+def run_tasks[Result](
+    executor: Executor, tasks: Iterable[Callable[[], Result]], *, writing: bool = False
+) -> Iterator[Result]:
     with closing(_submitted(executor, tasks, writing=writing)) as futures:
         yield from results_of(futures)
 
 
-def _submitted(
+def _submitted[Result](
     executor: Executor, tasks: Iterable[Callable[[], Result]], *, writing: bool
-) -> Generator[Future[Result], None, None]:
+) -> Generator[Future[Result]]:
     """The tasks' futures in order, submitted only a little ahead."""
     pending: deque[Future[Result]] = deque()
     try:
@@ -55,7 +56,7 @@ def _submitted(
                 future.cancel()
 
 
-def results_of(futures: Iterable[Future[Result]]) -> Iterator[Result]:
+def results_of[Result](futures: Iterable[Future[Result]]) -> Iterator[Result]:
     """Each result until a partition has bad rows. The rest then run only to complete the count."""
     fault = None
     for done, future in enumerate(futures, 1):

@@ -34,7 +34,7 @@ PARAMETERS = {
 MULTICLASS = ["temperature", "vector"]
 _GROUP, _PIECE, _TOP, _TOTAL = hidden("group"), hidden("piece"), hidden("top"), hidden("total")
 
-Curve = Callable[[Sequence[Column], pl.LazyFrame], pl.LazyFrame]  # adds the results for these columns
+type Curve = Callable[[Sequence[Column], pl.LazyFrame], pl.LazyFrame]  # adds the results for these columns
 
 
 def features(method: str, p: pl.Expr) -> list[pl.Expr]:
@@ -146,7 +146,7 @@ class _Applying:
         checks = rules.distributions(self.columns, nullable=True)
         rows = join_table(rows, self.by, self.table)
         if self.overall is not None:
-            rows = rows.with_columns(map(pl.Expr.fill_null, _parameters(len(self.overall)), self.overall))
+            rows = rows.with_columns(map(pl.Expr.fill_null, _parameters(len(self.overall)), self.overall, strict=True))
         elif self.unmatched == "raise":
             checks.append(must_be_in_fit(self.by, found))
         logs = [column.log_source for column in self.columns if column.log_source is not None]

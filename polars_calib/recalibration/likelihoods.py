@@ -106,7 +106,7 @@ class Likelihood(newton.Problem):
     @abstractmethod
     def _own_smoothing(self) -> Array: ...
 
-    def for_groups(self, rows: Rows) -> "Likelihood":
+    def for_groups(self, rows: Rows) -> Likelihood:
         """For the groups of the rows that this took as one. All get its units and its smoothing."""
         size = rows.keys.height
         extremes = {name: np.repeat(sums, size, axis=-1) for name, sums in self.sums.items() if name.startswith("max_")}

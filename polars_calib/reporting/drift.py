@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+lazy from scipy.sparse import csr_array
+lazy from scipy.special import ndtr, stdtrit
 
 from polars_calib.arrays import Array
 from polars_calib.frames import floats
@@ -61,8 +63,6 @@ class Drift:
     @np.errstate(all="ignore")
     def table(self, confidence: float) -> pl.DataFrame:
         """`period`, `n`, and `ratio` and `score` with their intervals, which a period of one cluster lacks."""
-        from scipy.special import stdtrit
-
         weight, observed, expected = self["weight"], self["observed"], self["expected"]
         ratio, score = observed / expected, self["loss"] / weight
         units = self["n"]
@@ -143,8 +143,6 @@ class Drift:
 
     def _cluster_covariance(self) -> Array:
         """Of the periods' residuals. A cluster may span any periods."""
-        from scipy.sparse import csr_array
-
         clusters, cluster = np.unique(self._units["cluster"].to_numpy(), return_inverse=True)
         residuals = csr_array((self._residuals("observed", "expected", self._ratio), (cluster, self._place)))
         return (residuals.T @ residuals).toarray() * len(clusters) / np.float64(len(clusters) - 1)
@@ -152,8 +150,6 @@ class Drift:
 
 def _chance_of_a_larger(largest: float, covariance: Array) -> float:
     """That the largest of these correlated normal statistics exceeds the one seen. The draws are always the same."""
-    from scipy.special import ndtr
-
     deviations = np.sqrt(covariance.diagonal())
     values, vectors = np.linalg.eigh(covariance / np.outer(deviations, deviations))
     draws = np.random.default_rng(0).standard_normal((DRAWS, len(values))) @ (vectors * np.sqrt(values.clip(0))).T

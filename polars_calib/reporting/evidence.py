@@ -22,7 +22,7 @@ EXTREME = 0.035  # forecasts this near 0 or 1 crowd together on a plain axis
 MOSTLY = 0.75
 _PARTS = "parts"  # a bucket's sums by cluster, as a list
 
-Cells = Grouped[pl.DataFrame]
+type Cells = Grouped[pl.DataFrame]
 
 
 class Evidence:

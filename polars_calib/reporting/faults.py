@@ -33,7 +33,7 @@ class Rates(NamedTuple):
     observed: float
 
     @classmethod
-    def of(cls, buckets: pl.DataFrame) -> "Rates":
+    def of(cls, buckets: pl.DataFrame) -> Rates:
         weight, expected, observed = buckets.select(pl.col("weight", "forecast_sum", "event_weight").sum()).row(0)
         return cls(expected / weight, observed / weight)
 

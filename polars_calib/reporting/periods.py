@@ -19,7 +19,7 @@ from polars_calib.frames import TEXT, Schema, hidden
 from polars_calib.inputs.columns import Column, IntoColumn, find_column
 from polars_calib.text import listing, printable
 
-Every = str | int | timedelta
+type Every = str | int | timedelta
 
 MOST_PERIODS = 400
 MOST_DEFAULT_PERIODS = 60
@@ -44,7 +44,7 @@ class Calendar:
     every: str | int | None
 
     @classmethod
-    def find(cls, schema: Schema, time: IntoColumn | None, every: Every | None) -> "Calendar | None":
+    def find(cls, schema: Schema, time: IntoColumn | None, every: Every | None) -> Calendar | None:
         if time is None:
             if every is not None:
                 raise InputError("`every` is the length of a period, so it needs `time`.")

@@ -28,7 +28,7 @@ BARS = 25
 ZOOMS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # among many classes, none may ever be likely
 
 
-Panels = dict[tuple[str, str], pl.DataFrame]  # buckets, by the panel's caption and the name in the legend
+type Panels = dict[tuple[str, str], pl.DataFrame]  # buckets, by the panel's caption and the name in the legend
 
 
 def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:

@@ -7,7 +7,7 @@ import polars as pl
 
 from polars_calib.text import printable
 
-Spec = dict[str, Any]
+type Spec = dict[str, Any]
 COLOURS = ["#1f6fb2", "#d9661f", "#2a9d75", "#b0508f", "#7a62c4", "#b8921a", "#4fb0d8", "#8a5a44", "#d0485a", "#6b7785"]
 INK, FAINT, GRID = "#26313d", "#8793a1", "#e8ecf0"
 _CONFIG = {

@@ -18,7 +18,7 @@ class Timeline:
     evident: bool
 
     @classmethod
-    def of(cls, ledger: Ledger, model: int) -> "Timeline":
+    def of(cls, ledger: Ledger, model: int) -> Timeline:
         scoring = ledger.scoring
         assert scoring.confidence is not None
         sums = ledger.by_period(model)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+lazy from scipy.stats import false_discovery_control
 
 from polars_calib.arrays import Array
 from polars_calib.keys import sort_ranks
@@ -58,8 +59,6 @@ def _miscalibrated_in_any_shape(evidence: Evidence, counted: Cells, alpha: float
 
 def _adjusted(p_values: Array) -> Array:
     """P-values that hold the expected share of false alarms, among all alarms, to the level."""
-    from scipy.stats import false_discovery_control
-
     adjusted = p_values.copy()
     tested = np.isfinite(p_values)
     adjusted[tested] = false_discovery_control(p_values[tested])

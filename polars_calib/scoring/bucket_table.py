@@ -37,7 +37,7 @@ class Layout:
     format: int = FORMAT
 
     @classmethod
-    def of(cls, scoring: Scoring, model: Sequence[Column]) -> "Layout":
+    def of(cls, scoring: Scoring, model: Sequence[Column]) -> Layout:
         return cls(
             buckets=repr(scoring.scheme),
             rule=scoring.rule,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import chdtrc
 
 from polars_calib.arrays import Array
 from polars_calib.scoring.bucket_sums import BucketSums
@@ -28,7 +29,7 @@ class _Moments(NamedTuple):
     level_skew: Array
     tails: Array  # about 1 over the root of the number of rows of the rarer outcome
 
-    def repeated(self, times: Array | float) -> "_Moments":
+    def repeated(self, times: Array | float) -> _Moments:
         return _Moments(
             level_variance=self.level_variance * times,
             covariance=self.covariance * times,
@@ -41,8 +42,6 @@ class _Moments(NamedTuple):
 @np.errstate(all="ignore")
 def calibration_test(sums: BucketSums, sampling: Sampling, repeats: Array | float = 1) -> CalibrationTest:
     """`repeats` is how many rows tell only as much as one independent row."""
-    from scipy.special import chdtrc
-
     moments = _moments(sums, sampling).repeated(repeats)
     surplus = sums.total("event_weight") - sums.total("forecast_sum")
     variance = moments.level_variance

@@ -1,6 +1,8 @@
 """Intervals for the scores when only clusters are independent. docs/uncertainty.md gives the formulas."""
 
 import numpy as np
+lazy from scipy.sparse import csr_array
+lazy from scipy.special import chdtri
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.scoring.clustered_test import clustered_test
@@ -130,8 +132,6 @@ class _Calibration:
 
         A cluster may move many buckets at once, so the products are added over the buckets before they are squared.
         """
-        from scipy.sparse import csr_array
-
         split, clusters = self._split, self._split.of_forecasters
         values = self._errors * np.sqrt(self._scale[split.bucket])
         matrix = csr_array((values, (clusters.unit, split.bucket)), shape=(len(clusters.owner), len(self._scale)))
@@ -150,8 +150,6 @@ class _Calibration:
 
 def _skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:
     """A factor on the noise's variance, since buckets that move together make it a chi-square of few degrees."""
-    from scipy.special import chdtri
-
     freedom = np.clip(divide(2 * mean**2, variance, 1), 1, 1e6)
     quantile = (chdtri(freedom, (1 - confidence) / 2) - freedom) / np.sqrt(2 * freedom)
     return np.maximum(quantile / normal_quantile(confidence), 1) ** 2

@@ -1,6 +1,7 @@
 """The calibration test when only clusters are independent."""
 
 import numpy as np
+lazy from scipy.special import stdtr
 
 from polars_calib.arrays import Array, divide
 from polars_calib.scoring.calibration_test import CalibrationTest, calibration_test
@@ -29,8 +30,6 @@ def _sandwich_test(split: ClusterSums) -> CalibrationTest:
 
     Hotelling's joint test would lean on their correlation, and raise twice its level of false alarms with ten clusters.
     """
-    from scipy.special import stdtr
-
     clusters, sums = split.of_forecasters, split.sums
     surplus = sums.total("event_weight") - sums.total("forecast_sum")
     of_level = clusters.residuals(split["event_weight"] - split["forecast_sum"])

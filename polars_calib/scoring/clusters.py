@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import polars as pl
+lazy from scipy.special import stdtrit
 
 from polars_calib.arrays import Array, compacted, divide, sum_by
 from polars_calib.frames import collect
@@ -67,8 +68,6 @@ class Clusters:
 
     def quantile(self, confidence: float) -> Array:
         """Student's t, which takes the place of z."""
-        from scipy.special import stdtrit
-
         distinct, place = np.unique(self.freedom, return_inverse=True)
         return stdtrit(distinct, (1 + confidence) / 2)[place]
 

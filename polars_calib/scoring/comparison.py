@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+lazy from scipy.special import stdtr, stdtrit
 
 from polars_calib.arrays import times
 from polars_calib.errors import InputError
@@ -174,8 +175,6 @@ class Comparison:
     @np.errstate(all="ignore")
     def _tested(self, differences: pl.DataFrame) -> pl.DataFrame:
         """Add the paired t test. Polars has no t distribution."""
-        from scipy.special import stdtr, stdtrit
-
         difference, error, units = (floats(differences[name]) for name in ("difference", "error", "units"))
         # Rows that all differ by the same amount show no variance, but are no proof that there is none.
         varies = error > NO_VARIANCE * np.abs(difference) / np.sqrt(units)

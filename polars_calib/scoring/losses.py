@@ -12,7 +12,7 @@ import polars as pl
 
 from polars_calib.inputs.options import require_choice
 
-Values = Any  # an expression or an array
+type Values = Any  # an expression or an array
 
 
 def log(x: Values) -> Values:

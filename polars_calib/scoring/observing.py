@@ -18,7 +18,7 @@ from polars_calib.streaming.passes import Selection
 WEIGHT = hidden("weight")
 MATES = hidden("mates")
 
-_Outcomes = list[tuple[pl.Expr, pl.Expr | None]]  # for each stream, whether the event happened and how many times
+type _Outcomes = list[tuple[pl.Expr, pl.Expr | None]]  # for each stream, whether the event happened and how many times
 
 
 class Stream(NamedTuple):
@@ -49,7 +49,7 @@ class Observing:
         also_top_label: bool = False,
         mates: bool = False,
         where: pl.Expr | None = None,
-    ) -> "Observing":
+    ) -> Observing:
         forecasters = _forecasters(forecasts, also_top_label)
         columns = {}
         streams: list[Stream] = []

@@ -83,7 +83,7 @@ class _Pieces:
     sums: Sums
 
     @classmethod
-    def join(cls, parts: Sequence["_Pieces"]) -> "_Pieces":
+    def join(cls, parts: Sequence[_Pieces]) -> _Pieces:
         return cls(
             group=np.concatenate([part.group for part in parts]),
             lower=np.concatenate([part.lower for part in parts]),
@@ -91,7 +91,7 @@ class _Pieces:
             sums={name: np.concatenate([part.sums[name] for part in parts]) for name in parts[0].sums},
         )
 
-    def pool(self, starts: Array) -> "_Pieces":
+    def pool(self, starts: Array) -> _Pieces:
         """Merge each run of pieces that begins at one of `starts`."""
         if len(starts) == len(self.group):
             return self

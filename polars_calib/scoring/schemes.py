@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
+lazy from scipy.optimize import isotonic_regression
 
 from polars_calib.arrays import Array, divide, run_starts
 from polars_calib.errors import InputError
@@ -169,7 +170,7 @@ class Graded(FixedScheme):
 
     @classmethod
     @cache
-    def _as_edges(cls) -> "Edges":
+    def _as_edges(cls) -> Edges:
         coarse = pl.select(cls.coarse.edge(pl.int_range(cls.coarse.size + 1))).to_series()
         cuts = [_quarter_octave_start(number) for number in cls._CUTS]
         return Edges(sorted([*coarse, *cuts, *(1 - cut for cut in cuts)]))
@@ -260,7 +261,7 @@ class Edges(FixedScheme):
     def __post_init__(self) -> None:
         try:
             edges = tuple(float(edge) for edge in self.edges)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             edges = ()
         if edges[:1] != (0,) or edges[-1] != 1 or not all(a < b for a, b in itertools.pairwise(edges)):
             raise InputError(f"`edges` must start at 0, rise strictly and end at 1, not {self.edges!r}.")
@@ -462,8 +463,6 @@ class Isotonic(OrderedScheme):
     recalibrates = True
 
     def starts(self, ties: Ties) -> Array:
-        from scipy.optimize import isotonic_regression
-
         first = run_starts(ties.group)
         weight, event_weight, group = ties.weight, ties.event_weight, ties.group
         used = None

@@ -14,7 +14,7 @@ from polars_calib.scoring.decomposition import PARTS, Decomposition
 from polars_calib.scoring.losses import Loss
 from polars_calib.scoring.sampling import Sampling
 
-Interval = tuple[Array, Array]
+type Interval = tuple[Array, Array]
 ONE_ROW = 1 + 1e-9  # an effective size up to this is a single row
 
 
@@ -47,7 +47,7 @@ class _Influence(NamedTuple):
     outcome: Array | float = 0
     loss: Array | float = 0
 
-    def __sub__(self, other: "_Influence") -> "_Influence":
+    def __sub__(self, other: _Influence) -> _Influence:
         return _Influence(*(ours - theirs for ours, theirs in zip(self, other, strict=True)))
 
 

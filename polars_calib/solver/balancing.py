@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy import sparse
+lazy from scipy.sparse.linalg import splu
 
 from polars_calib.arrays import Array, Sums, divide, max_by, sum_by
 from polars_calib.errors import ConvergenceError, InfeasibleError
@@ -45,7 +47,7 @@ class Curvature(NamedTuple):
     terms: tuple[Array, Array] | None = None
 
     @classmethod
-    def of_contrasts(cls, levels: Array, contrasts: Array, amounts: Array) -> "Curvature":
+    def of_contrasts(cls, levels: Array, contrasts: Array, amounts: Array) -> Curvature:
         """Each cell's Hessian is the sum, over the contrasts, of its amount times the contrast's outer product."""
         return cls(levels, lambda shifts, _: contrasts.T @ (amounts * (contrasts @ shifts)), (contrasts, amounts))
 
@@ -114,9 +116,6 @@ class Balancing(newton.Problem):
         return np.linalg.solve(matrix, residual.ravel()).reshape(residual.shape)
 
     def _exact_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
-        from scipy import sparse
-        from scipy.sparse.linalg import splu
-
         # With the largest margin first, elimination fills in only the small corner that the others share.
         margins = sorted(self.design.margins, key=lambda margin: -margin.keys.height)
         levels = np.concatenate([np.arange(margin.span.start, margin.span.stop) for margin in margins])

@@ -22,7 +22,7 @@ class Runs(NamedTuple):
     lengths: Array
 
     @classmethod
-    def of(cls, cells: Array) -> "Runs":
+    def of(cls, cells: Array) -> Runs:
         starts = run_starts(cells)
         return cls(cells[starts].astype(np.intp), starts, np.diff(starts, append=len(cells)))
 
@@ -37,14 +37,14 @@ class Block(NamedTuple):
     def height(self) -> int:
         return self.values.shape[1]
 
-    def take(self, rows: Array | slice) -> "Block":
+    def take(self, rows: Array | slice) -> Block:
         """Some of the rows, in their order."""
         taken = Block(_take(self.values, rows), _take(self.weight, rows), _take(self.cells, rows))
         if self.runs is None or taken.cells is None or not taken.height:
             return taken
         return taken._replace(runs=Runs.of(taken.cells))
 
-    def sorted(self, size: int) -> "Block":
+    def sorted(self, size: int) -> Block:
         """The same rows, sorted if that pays. `size` is the number of cells."""
         if self.cells is None or self.height < FEWEST_SORTED:
             return self
@@ -58,7 +58,7 @@ class Block(NamedTuple):
         assert block.cells is not None
         return block._replace(runs=Runs.of(block.cells))
 
-    def renumbered(self, numbers: Array) -> "Block":
+    def renumbered(self, numbers: Array) -> Block:
         """With each cell's number replaced by the one at its place."""
         if self.cells is None:
             return self
@@ -92,8 +92,8 @@ def _take(array: Any, rows: Array | slice) -> Any:
     return array.take(rows, axis=-1, mode="wrap")
 
 
-Kernel = Callable[[Block, Totals, int], None]  # adds a block's sums, given the number of cells
-Change = Callable[[Block], Block]
+type Kernel = Callable[[Block, Totals, int], None]  # adds a block's sums, given the number of cells
+type Change = Callable[[Block], Block]
 
 
 def visit(kernel: Kernel, block: Block, totals: Totals, size: int, active: Array | None) -> None:

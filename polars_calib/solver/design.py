@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array, compacted, linked, sum_by
 from polars_calib.frames import select
@@ -70,8 +71,6 @@ class Design:
     @cached_property
     def members(self) -> Any:
         """A sparse matrix of cells by levels, with 1 where the cell is part of the level."""
-        from scipy.sparse import csr_array
-
         levels = np.stack([m.of_cell + m.span.start for m in self.margins], axis=1, dtype=np.int32).ravel()
         starts = np.arange(0, len(levels) + 1, len(self.margins))
         return csr_array((np.ones(len(levels)), levels, starts), (self.cells.height, self.size))
@@ -100,12 +99,12 @@ class Design:
         sets = compacted(linked(self.size, np.tile(first, len(others)), np.concatenate(others)))
         return int(sets.max(initial=-1)) + 1, sets
 
-    def overlaps(self) -> Iterator[list["Overlap"]]:
+    def overlaps(self) -> Iterator[list[Overlap]]:
         """For each margin but the first, its overlaps with all before it."""
         for later in range(1, len(self.margins)):
             yield [self._overlap(earlier, later) for earlier in range(later)]
 
-    def _overlap(self, earlier: int, later: int) -> "Overlap":
+    def _overlap(self, earlier: int, later: int) -> Overlap:
         first, second = self.margins[earlier], self.margins[later]
         component = self.components([first, second])[1]
         numbers = compacted(np.concatenate([component[first.span], component[second.span]]))

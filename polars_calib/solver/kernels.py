@@ -22,7 +22,7 @@ class Factors(NamedTuple):
     linear: Array
 
     @classmethod
-    def of(cls, shifts: Array) -> "Factors":
+    def of(cls, shifts: Array) -> Factors:
         log = below_zero(shifts)
         return cls(log, np.exp(log))
 

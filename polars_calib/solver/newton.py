@@ -92,7 +92,7 @@ class Point(NamedTuple):
     gap: Array  # for each problem, its largest relative residual
 
     @classmethod
-    def at(cls, problem: Problem, x: Array, sums: Sums) -> "Point":
+    def at(cls, problem: Problem, x: Array, sums: Sums) -> Point:
         model = problem.model(x, sums)
         relative = divide(np.abs(model.residual), model.scale, 0)
         return cls(x, sums, model, problem.largest(np.where(problem.free, relative, 0)))

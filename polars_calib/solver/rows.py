@@ -47,7 +47,7 @@ class Rows:
         require_finite_weight(self.sums["weight"])
 
     @classmethod
-    def of(cls, block: Block, keys: pl.DataFrame, survey: Kernel) -> "Rows":
+    def of(cls, block: Block, keys: pl.DataFrame, survey: Kernel) -> Rows:
         """A block in memory."""
 
         def run(kernel: Kernel, active: Array | None) -> Sums:
@@ -57,7 +57,7 @@ class Rows:
 
         return cls(Grouped(keys, run(partial(take_stock, survey), None)), run)
 
-    def view(self, change: Change, survey: Kernel) -> "Rows":
+    def view(self, change: Change, survey: Kernel) -> Rows:
         """The rows as `change` makes them from each block. It works anew in each pass, so no more is kept."""
         run = partial(_run_changed, self._run, change)
         return Rows(
@@ -67,26 +67,23 @@ class Rows:
             change,
         )
 
-    def part(self, variables: slice) -> "Rows":
+    def part(self, variables: slice) -> Rows:
         """A view of some of the variables, whose sums are known already."""
         change = partial(_part_of, variables)
         sums = {name: values[variables] if name == "sums" else values for name, values in self.sums.items()}
         return Rows(Grouped(self.keys, sums), partial(_run_changed, self._run, change), self._kept, change)
 
-    def with_sums(self, sums: Sums) -> "Rows":
+    def with_sums(self, sums: Sums) -> Rows:
         return Rows(Grouped(self.keys, self.sums | sums), self._run)
 
-    def as_one(self) -> "Rows":
+    def as_one(self) -> Rows:
         """All the rows as a single cell."""
 
         def run(kernel: Kernel, _: Array | None) -> Sums:
             sums = _run_changed(self._run, _without_cells, kernel, None)
             return {name: values[..., :1] for name, values in sums.items()}
 
-        sums = {
-            name: (np.max if name.startswith("max_") else np.sum)(values, axis=-1, keepdims=True)
-            for name, values in self.sums.items()
-        }
+        sums = {name: _over_cells(name, values) for name, values in self.sums.items()}
         return Rows(Grouped(frame_of([], 1), sums), run)
 
     def sum(self, kernel: Kernel, active: Array | None = None) -> Sums:
@@ -95,7 +92,7 @@ class Rows:
         worth_skipping = active is not None and rows[active].sum() < rows.sum() / 2
         return self._run(kernel, active if worth_skipping else None)
 
-    def sample(self, survey: Kernel, variables: int) -> "Rows | None":
+    def sample(self, survey: Kernel, variables: int) -> Rows | None:
         """A few rows from all over, if they can tell a solver where to start at a small part of a pass's cost."""
         rows, size = self.sums["rows"], self.keys.height
         least_rows = max(LEAST_ROWS_TO_SAMPLE, LEAST_ROWS_PER_VARIABLE * variables)
@@ -115,6 +112,12 @@ class Rows:
         assert values is not None
         block = Block(values, weight, cells)
         return Rows.of(block if self._change is None else self._change(block), self.keys, survey)
+
+
+def _over_cells(name: str, sums: Array) -> Array:
+    if name.startswith("max_"):
+        return sums.max(axis=-1, keepdims=True)
+    return sums.sum(axis=-1, keepdims=True)
 
 
 def _without_cells(block: Block) -> Block:

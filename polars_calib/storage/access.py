@@ -7,6 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+lazy import boto3
+lazy from botocore.exceptions import BotoCoreError
+lazy from botocore.session import Session
+
 from polars_calib.errors import InputError
 
 CLOUDS = {"s3": "aws", "gs": "google", "az": "azure", "abfs": "azure", "abfss": "azure"}
@@ -36,7 +40,9 @@ _OBSTORE_CREDENTIAL_NAMES = {
     "account_key": "access_key",
 }
 
-Credentials = tuple[dict[str, str], int | None]  # as a provider gives them to Polars, with the time of their expiry
+type Credentials = tuple[
+    dict[str, str], int | None
+]  # as a provider gives them to Polars, with the time of their expiry
 
 
 def is_remote(path: str | Path) -> bool:
@@ -57,7 +63,7 @@ class Access:
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     credential_provider: Any = field(default="auto", repr=False)
 
-    def settled(self, path: str | Path) -> "Access":
+    def settled(self, path: str | Path) -> Access:
         """The same with the server spelt out, so that no library or worker looks it up in its own way."""
         if not is_remote(path):
             return Access()
@@ -156,9 +162,6 @@ def _first(*candidates: str | None) -> str | None:
 
 
 def _aws_profile(name: str | None) -> dict[str, Any]:
-    from botocore.exceptions import BotoCoreError
-    from botocore.session import Session
-
     try:
         return Session(profile=name).get_scoped_config()
     except BotoCoreError as error:
@@ -171,8 +174,6 @@ class _ProfileCredentials:
     LIFETIME_SECONDS = 600  # boto3 renews temporary credentials at least this long before they expire
 
     def __init__(self, profile: str | None) -> None:
-        import boto3
-
         self._credentials = boto3.Session(profile_name=profile).get_credentials()
         if self._credentials is None:
             raise InputError(

@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+lazy from obstore.exceptions import BaseError, PermissionDeniedError
+lazy from obstore.store import S3Store, from_url
+
 from polars_calib.storage.access import Access, cloud_of
 
 SMALLEST_CHUNK_BYTES = 8 << 20
@@ -15,8 +18,6 @@ class Bucket:
     """The bucket or container of a URL. Its methods take and give whole URLs."""
 
     def __init__(self, url: str | Path, access: Access) -> None:
-        from obstore.store import S3Store, from_url
-
         self.access = access.settled(url)
         scheme, _, rest = str(url).partition("://")
         name = rest.partition("/")[0]
@@ -91,8 +92,6 @@ def _stands_for_a_folder(item: Any, prefix: str) -> bool:
 @contextmanager
 def _reaching(url: str) -> Iterator[None]:
     """Failures become the `OSError` that a local file would give."""
-    from obstore.exceptions import BaseError, PermissionDeniedError
-
     try:
         yield
     except FileNotFoundError as error:

@@ -77,7 +77,7 @@ class Dataset:
         return {file: _without_keys(_from_anywhere(file), self._options) for file in self.files}
 
     @cached_property
-    def _reader(self) -> "DeltaSnapshot | _PlainFiles":
+    def _reader(self) -> DeltaSnapshot | _PlainFiles:
         if self._table is None:
             return _PlainFiles(self._found, require_same_schema(self.alone), self._options)
         for file, plan in self.alone.items():  # Polars would panic at a truncated file

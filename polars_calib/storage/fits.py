@@ -26,7 +26,7 @@ _DIAGNOSTICS = "polars_calib.diagnostics"  # format 1 kept them in the footer, w
 _DIAGNOSTICS_BYTES = "polars_calib.diagnostics_bytes"  # format 2 keeps them just before the footer
 _TRAILER_BYTES = 8  # a Parquet file ends with its footer's length and "PAR1"
 
-PathOrFile = str | Path | IO[bytes]
+type PathOrFile = str | Path | IO[bytes]
 
 
 def vector_option(columns: Sequence[Column]) -> dict[str, Any]:

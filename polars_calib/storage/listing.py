@@ -6,14 +6,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import TypeVar
 
 from polars_calib.storage.access import Access, is_remote
 from polars_calib.storage.buckets import Bucket
 from polars_calib.storage.table_formats import Table, local_table_around, remote_table_around
 
 DESKTOP_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left behind by looking at a folder
-_Path = TypeVar("_Path", bound=PurePath)
 WILDCARD = re.compile(r"[*?\[]")
 _GLOB_TOKEN = re.compile(r"(\*\*/?|\[!|[-*?\[\]])")
 _GLOB_AS_REGEX = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "[!": "[^", "[": "[", "]": "]", "-": "-"}
@@ -58,7 +56,7 @@ def fixed_start(pattern: PurePath) -> PurePath:
     return type(pattern)(*fixed)
 
 
-def visible_files(paths: Iterable[_Path], *, below: PurePath) -> list[_Path]:
+def visible_files[AnyPath: PurePath](paths: Iterable[AnyPath], *, below: PurePath) -> list[AnyPath]:
     """The folders that the user spelt out, such as `..`, hide nothing."""
     depth = len(below.parts)
     return [path for path in paths if not is_hidden(path.parts[depth:])]

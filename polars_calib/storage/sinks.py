@@ -51,7 +51,7 @@ def partition_keys(schema: Schema, partition_by: IntoColumns) -> list[Column]:
 @contextmanager
 def publishing_parts(
     path: str | Path, keys: Sequence[Column], *, overwrite: bool, access: Access = DEFAULT_ACCESS
-) -> Iterator["PartWriter"]:
+) -> Iterator[PartWriter]:
     """A writer whose folder becomes `path` if the block ends well."""
 
     def require_replaceable(folder: Path) -> None:
@@ -84,7 +84,7 @@ def _is_ours(file: Path, folder: Path) -> bool:
     try:
         with file.open("rb") as stream:
             return pl.read_parquet_metadata(stream).get(_MARK) == json.dumps(keys)
-    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+    except OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException:
         return False
 
 

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from polars_calib.storage.buckets import Bucket
 
-_File = TypeVar("_File", str, Path)
 DELTA = "Delta"
 FILES_PROBED = 1000  # of a folder that may be a log, since one called `metadata` may be anything
 
@@ -67,7 +66,7 @@ def remote_table_around(bucket: Bucket, root: str, files: Sequence[str], *, list
     return None
 
 
-def _parquet_files(files: Sequence[_File]) -> list[_File]:
+def _parquet_files[File: (str, Path)](files: Sequence[File]) -> list[File]:
     """A CSV file of targets that lies in a table's folder is no part of the table."""
     return [file for file in files if not str(file).lower().endswith((".csv", ".tsv", ".txt"))]
 

@@ -20,7 +20,7 @@ class Version:
     stamp: Any
 
     @classmethod
-    def of(cls, file: str, access: Access) -> "Version":
+    def of(cls, file: str, access: Access) -> Version:
         if is_remote(file):
             return cls(file, access, Bucket(file, access).stamp(file))
         status = os.stat(file)

@@ -54,7 +54,7 @@ class Summing:
     sparse: bool = False  # whether most cells of a group stay empty, so that only those that occur should take memory
 
     @classmethod
-    def by_group(cls, terms: Mapping[str, pl.Expr | None]) -> "Summing":
+    def by_group(cls, terms: Mapping[str, pl.Expr | None]) -> Summing:
         """One cell for each group. The selection needs a key or a term that is not constant, to have any rows."""
         return cls(tallies=[Tally(pl.lit(0), terms)], cells=1, event_parts={})
 
@@ -92,7 +92,7 @@ class Summing:
         terms = [batch.get_column(hidden(f"{name} of tally {place}"), default=None) for name in self.terms]
         return batch.get_column(hidden(f"{_SLOT} of tally {place}")), terms
 
-    def collector(self) -> "CellSums":
+    def collector(self) -> CellSums:
         return CellSums(self)
 
     def as_pass(self, selection: Selection) -> Pass:
@@ -235,7 +235,7 @@ class CellSums:
             summed = _Slots.sum_of([summed, *self._sparse.parts])
         return self._table(summed)
 
-    def _table(self, summed: "_Slots") -> pl.DataFrame:
+    def _table(self, summed: _Slots) -> pl.DataFrame:
         """From slots in order, so that a cell's two are neighbours."""
         cells = summed.slots >> 1
         starts = run_starts(cells)
@@ -255,7 +255,7 @@ class _Slots(NamedTuple):
     terms: Sequence[Any]  # an array for each term, or None for a count
 
     @classmethod
-    def sum_of(cls, parts: Sequence["_Slots"]) -> "_Slots":
+    def sum_of(cls, parts: Sequence[_Slots]) -> _Slots:
         """Each slot once, and in order. Where few slots repeat, a sort is faster than a `group_by`."""
         slots = np.concatenate([part.slots for part in parts])
         order = stable_order(slots)

@@ -5,15 +5,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import polars as pl
 
 from polars_calib.frames import Frame, hidden
 from polars_calib.once import run_once
 
-Result = TypeVar("Result")
-Fitting = Callable[[], Any]
+type Fitting = Callable[[], Any]
 _SHOWN = hidden("shown")
 
 
@@ -45,8 +44,8 @@ def _file_scans(frame: Frame) -> set[str]:
 class _Thread(threading.local):
     """Polars plans a query on the thread that collects it, which is how its steps find each other."""
 
-    planning: "weakref.ref[Query] | None" = None
-    fitting_for: "Query | None" = None
+    planning: weakref.ref[Query] | None = None
+    fitting_for: Query | None = None
 
 
 _thread = _Thread()
@@ -63,7 +62,7 @@ class Query:
         self._fits: dict[Fitting, Future[Any]] = {}
 
     @classmethod
-    def being_planned(cls) -> "Query":
+    def being_planned(cls) -> Query:
         """The query that this thread is planning. What a fit reads counts as part of the fit's query."""
         if _thread.fitting_for is not None:
             return _thread.fitting_for
@@ -73,7 +72,7 @@ class Query:
             _thread.planning = weakref.ref(query)
         return query
 
-    def result_of(self, fit: Callable[[], Result]) -> Result:
+    def result_of[Result](self, fit: Callable[[], Result]) -> Result:
         return run_once(self._fits, fit, partial(self._run, fit)).result()
 
     def _run(self, fit: Fitting) -> Any:

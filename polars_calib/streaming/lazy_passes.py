@@ -7,14 +7,14 @@ Every step shows the keys, if only as nulls, so that Polars moves a later filter
 
 import itertools
 from collections.abc import Callable
-from typing import Any, Generic
+from typing import Any
 
 import polars as pl
 
 from polars_calib.frames import Schema, frame_of, hidden, select
 from polars_calib.keys import by_position, key_names
 from polars_calib.streaming.deferred import planned_afresh
-from polars_calib.streaming.passes import Collector, Gathering, Grouped, Result, Selection
+from polars_calib.streaming.passes import Collector, Gathering, Grouped, Selection
 
 _RUN = hidden("run")
 _TICKET = hidden("ticket")
@@ -22,7 +22,7 @@ _RESULTS = hidden("results")
 _ALWAYS = hidden("always")
 
 
-def gather_lazily(
+def gather_lazily[Result](
     selection: Selection,
     collector: Callable[[], Collector[Result]],
     rows: pl.LazyFrame,
@@ -74,7 +74,7 @@ def _inner_keys(selection: Selection, schema: Schema) -> Schema:
     return {name: key.dtype for name, key in zip(key_names(len(shown)), shown, strict=True)}
 
 
-class _Runs(Generic[Result]):
+class _Runs[Result]:
     """Keeps the runs of one plan apart. Polars may run a step twice in a query, under different filters.
 
     A join tells each batch which run it belongs to. That would copy the batch, so a ticket goes through in its place.

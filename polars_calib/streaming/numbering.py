@@ -91,7 +91,7 @@ class KeyNumbers:
         keys = zip(self._schema.items(), sources, strict=True)
         return key_codes([Column(name, dtype, source) for (name, dtype), source in keys])
 
-    def _memo_for(self, codes: Sequence["_Codes"]) -> "_Memo | None":
+    def _memo_for(self, codes: Sequence[_Codes]) -> _Memo | None:
         """The memo, widened or moved if need be, or None if the codes lie too far apart."""
         spans = [each.span for each in codes]
         memo = self._memo
@@ -133,7 +133,7 @@ class _Codes:
     nulls: Array | None
 
     @classmethod
-    def of(cls, codes: pl.Series) -> "_Codes":
+    def of(cls, codes: pl.Series) -> _Codes:
         nulls = None
         if codes.has_nulls():
             nulls = codes.is_null().to_numpy()
@@ -166,7 +166,7 @@ class _Memo:
     numbers: Array  # each number plus 1, so that 0 means unknown
 
     @classmethod
-    def covering(cls, spans: Sequence[tuple[int, int]]) -> "_Memo | None":
+    def covering(cls, spans: Sequence[tuple[int, int]]) -> _Memo | None:
         sizes = [1 << (highest - lowest + 1).bit_length() for lowest, highest in spans]
         if math.prod(sizes) > MOST_REMEMBERED:
             return None

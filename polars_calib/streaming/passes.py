@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import polars as pl
@@ -21,8 +21,6 @@ from polars_calib.keys import key_names, sort_ranks
 from polars_calib.streaming.numbering import KeyNumbers, key_codes
 
 log = logging.getLogger("polars_calib")
-Result_co = TypeVar("Result_co", covariant=True)
-Result = TypeVar("Result")
 
 BATCH_ROWS = 1 << 17  # longer batches are cut, so that their arrays fit the processor's cache
 BATCHES_PER_LOG = 16
@@ -75,14 +73,14 @@ class Selection:
         return rows.select(*codes, **keys, **self.columns)
 
 
-class Collector(Protocol[Result_co]):
+class Collector[Result](Protocol):
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
         """Take rows, in any order and from any thread. `groups` numbers them below `count`; None means one group."""
 
-    def result(self, count: int) -> Result_co: ...
+    def result(self, count: int) -> Result: ...
 
 
-class Grouped(NamedTuple, Generic[Result]):
+class Grouped[Result](NamedTuple):
     keys: pl.DataFrame  # a row for each group, in the order of their numbers
     result: Result
 
@@ -124,7 +122,7 @@ class _WithTotal:
         return pl.concat([self._by_group.result(count), total])
 
 
-class Gathering(Generic[Result]):
+class Gathering[Result]:
     """Numbers each batch's groups, and hands it to a collector."""
 
     def __init__(self, keys: Schema, collector: Collector[Result]) -> None:
@@ -177,7 +175,7 @@ def for_each_batch(plan: pl.LazyFrame, work: Callable[[pl.DataFrame], None], row
     collect(plan.map_batches(consume, streamable=True, schema={"nothing": pl.Null}), rows)
 
 
-def gather(
+def gather[Result](
     selection: Selection, collector: Callable[[], Collector[Result]], rows: pl.LazyFrame, height: float = np.inf
 ) -> Grouped[Result]:
     """Run a pass now."""
@@ -187,7 +185,9 @@ def gather(
     return gathering.finish()
 
 
-def merge(keys: Schema, collector: Collector[Result], parts: Iterable[Grouped[pl.DataFrame]]) -> Grouped[Result]:
+def merge[Result](
+    keys: Schema, collector: Collector[Result], parts: Iterable[Grouped[pl.DataFrame]]
+) -> Grouped[Result]:
     """Collect the tables of several partitions, each of which numbered its groups in its own way."""
     numbers = KeyNumbers(keys)
     for part in parts:

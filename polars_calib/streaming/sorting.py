@@ -30,17 +30,17 @@ class Rows(NamedTuple):
         return [self.keys, self.groups, *self.companions]
 
     @classmethod
-    def of(cls, arrays: Sequence[Array | None]) -> "Rows":
+    def of(cls, arrays: Sequence[Array | None]) -> Rows:
         keys, groups, *companions = arrays
         assert keys is not None
         return cls(keys, groups, companions)
 
     @classmethod
-    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+    def join(cls, parts: Sequence[Rows]) -> Rows:
         alike = zip(*(part.arrays for part in parts), strict=True)
         return cls.of([None if arrays[0] is None else np.concatenate(arrays) for arrays in alike])
 
-    def take(self, rows: Array | slice) -> "Rows":
+    def take(self, rows: Array | slice) -> Rows:
         return Rows.of([None if array is None else array[rows] for array in self.arrays])
 
     def group_at(self, row: int) -> int:
@@ -50,7 +50,7 @@ class Rows(NamedTuple):
         """How many of these sorted rows come no later than this group and key."""
         start, stop = 0, self.height
         if self.groups is not None:
-            start, stop = np.searchsorted(self.groups, [group, group + 1])
+            start, stop = np.searchsorted(self.groups, [group, group + 1]).tolist()
         return int(start + np.searchsorted(self.keys[start:stop], key, side="right"))
 
 

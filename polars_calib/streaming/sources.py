@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -20,21 +20,20 @@ from polars_calib.streaming.lazy_passes import gather_lazily, summarise
 from polars_calib.streaming.passes import ROW, Collector, Grouped, Pass, Selection, gather, log, numbered
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
 
-Result = TypeVar("Result")
-Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
-FinishPass = Callable[["Source", Grouped[pl.DataFrame]], pl.DataFrame]  # the same, which may read the rows again
-Step = Callable[[pl.LazyFrame], pl.LazyFrame]
+type Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
+type FinishPass = Callable[[Source, Grouped[pl.DataFrame]], pl.DataFrame]  # the same, which may read the rows again
+type Step = Callable[[pl.LazyFrame], pl.LazyFrame]
 
 
 class Kept(ABC):
     """One result for each partition, which stays on its worker."""
 
     @abstractmethod
-    def each(self, job: Callable[[Any], Result]) -> Iterator[Result]:
+    def each[Result](self, job: Callable[[Any], Result]) -> Iterator[Result]:
         """Run a job on each result, where that result is."""
 
     @abstractmethod
-    def changed(self, change: Callable[[Any], Any]) -> "Kept":
+    def changed(self, change: Callable[[Any], Any]) -> Kept:
         """Keep what this makes of each result."""
 
     @abstractmethod
@@ -50,7 +49,7 @@ class Source(ABC):
         return spool.MEMORY_BYTES
 
     @abstractmethod
-    def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
+    def each[Result](self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
         """Run a job that reads these columns on each partition, where that partition is."""
 
     def keep(self, job: Callable[[pl.LazyFrame], Any], columns: Sequence[Column]) -> Kept | None:
@@ -75,7 +74,7 @@ class Source(ABC):
         parts = self.each(partial(gather, selection, collector), selection.inputs)
         return reduce(operator.add, (part.result for part in parts))
 
-    def summary_of_parts(
+    def summary_of_parts[Result](
         self,
         selection: Selection,
         collector: Callable[[], Collector[Result]],
@@ -106,10 +105,10 @@ class Local(Source):
         self.height = height
         self.schema = dict(frame.collect_schema())
 
-    def each(self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
+    def each[Result](self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
         yield job(self.rows)
 
-    def feed(self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
+    def feed[Result](self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
         """Hand the selected rows to a collector now."""
         return gather(selection, collector, self.rows, self.height)
 
@@ -148,7 +147,7 @@ class Eager(Local):
         self._cells = np.empty(self._frame.height, np.uint32)
         return self.transform(transform.using_cells(fit(), self._cells))
 
-    def feed(self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
+    def feed[Result](self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
         cells = self._cells
         if cells is None:
             return super().feed(selection, collector)
@@ -157,7 +156,7 @@ class Eager(Local):
 
 
 @dataclass(frozen=True)
-class _Remembering(Generic[Result]):
+class _Remembering[Result]:
     """A collector that also notes each row's group."""
 
     collector: Collector[Result]
@@ -191,7 +190,7 @@ class Lazy(Local):
         selected = selection.plan(self.rows, coded=False)
         return summarise(selection, selected, lambda rows: finish(numbered(selection.keys, rows)), schema)
 
-    def summary_of_parts(
+    def summary_of_parts[Result](
         self,
         selection: Selection,
         collector: Callable[[], Collector[Result]],

@@ -5,13 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import polars as pl
 from threadpoolctl import ThreadpoolController
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 MOST_THREADS = 8  # NumPy releases the interpreter lock inside each call, but not between calls
 _limiting = threading.Lock()
@@ -39,7 +36,7 @@ def one_blas_thread() -> Iterator[None]:
         _limiting.release()
 
 
-def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def in_threads[Item, Result](work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map`, on several threads.
 
     `work` must not call Polars. The caller may be one of Polars' own threads, and all of those may be waiting here.

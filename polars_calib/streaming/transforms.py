@@ -136,7 +136,7 @@ class Written:
     marks: int = 0
     checksum: float = 0.0
 
-    def __add__(self, other: "Written") -> "Written":
+    def __add__(self, other: Written) -> Written:
         return Written(self.marks + other.marks, self.checksum + other.checksum)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+lazy from scipy.special import stdtrit
 
 from polars_calib.arrays import Array, divide, times
 from polars_calib.errors import InputError
@@ -133,7 +134,7 @@ class Estimation:
                 parts.append(pl.DataFrame(columns, nan_to_null=True))
         return with_keys(domains, pl.concat(parts))
 
-    def _far_origins(self, records: "_Records") -> dict[str, float]:
+    def _far_origins(self, records: _Records) -> dict[str, float]:
         """Sums of squares would lose the spread of values such as timestamps to rounding."""
         origins = {}
         for column in self._numbers:
@@ -144,7 +145,7 @@ class Estimation:
                 origins[column.name] = float(ddy / dd)
         return origins
 
-    def _moments(self, records: "_Records", column: Column) -> Iterator[tuple[str, _Moments]]:
+    def _moments(self, records: _Records, column: Column) -> Iterator[tuple[str, _Moments]]:
         """A number has one mean, and a text a share for each of its answers."""
         if not isinstance(column.dtype, TEXT):
             rows, count, *sums = (
@@ -167,7 +168,7 @@ class Estimation:
         if not known.any():
             yield column.name, _Moments(rows, count, [d, d], [dd, dd, dd])
 
-    def _design(self, records: "_Records", domains: Numbering) -> SampleDesign:
+    def _design(self, records: _Records, domains: Numbering) -> SampleDesign:
         strata, stratum_of_record = numbered_rows(records.keys(self.strata))
         clusters = None
         if self.cluster:
@@ -193,7 +194,7 @@ class Estimation:
             raise InputError(f"{where} has only one {unit}, which shows no variance.{advice}")
         return design
 
-    def _raked(self, records: "_Records") -> tuple[Array, list[Array]]:
+    def _raked(self, records: _Records) -> tuple[Array, list[Array]]:
         """Each record's ratio of raked weight to design weight, and its level in each margin."""
         if not self.targets:
             return np.ones(records.height), []
@@ -207,8 +208,6 @@ class Estimation:
         return ratio_of(design.spread(shifts))[cell_of_record], levels
 
     def _results(self, design: SampleDesign, moments: _Moments) -> dict[str, Array]:
-        from scipy.special import stdtrit
-
         domains, (d, dy), (dd, ddy, ddyy) = design.domains, moments.first, moments.second
         weight = domains.sum(design.ratio * d)
         mean = divide(domains.sum(design.ratio * dy), weight)

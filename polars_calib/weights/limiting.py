@@ -34,7 +34,7 @@ class Sample:
     rows: Rows | None = None  # whose one variable is the weight, if each row needs limits of its own
 
     @classmethod
-    def of(cls, rows: Rows, *, row_by_row: bool) -> "Sample":
+    def of(cls, rows: Rows, *, row_by_row: bool) -> Sample:
         sums = rows.sums
         if "old" not in sums:
             return cls(weight=sums["rows"], count=sums["rows"])

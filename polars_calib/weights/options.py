@@ -9,7 +9,7 @@ from polars_calib.errors import InputError
 from polars_calib.inputs.columns import IntoColumn, IntoColumns
 from polars_calib.inputs.options import require_between, require_choice, require_tolerance
 
-Bounds = tuple[float | None, float | None]
+type Bounds = tuple[float | None, float | None]
 
 
 class Limits(NamedTuple):
@@ -17,7 +17,7 @@ class Limits(NamedTuple):
     high: float = np.inf
 
     @classmethod
-    def of(cls, given: Bounds | None, option: str) -> "Limits":
+    def of(cls, given: Bounds | None, option: str) -> Limits:
         if given is None:
             return NO_LIMITS
         if not isinstance(given, tuple | list) or len(given) != 2:

@@ -33,7 +33,7 @@ class Population:
         *,
         by: Sequence[str],
         ignore_nulls: bool,
-    ) -> "Population":
+    ) -> Population:
         """`weight` is each cell's starting weight."""
         design = Design(cells, [[key.name for key in target.by] for target, _ in margins])
         groups = design.levels_of(by)
@@ -69,9 +69,10 @@ class Population:
             return
         wrong = np.flatnonzero(~agree(first, second, np.add(*overlap.totals(np.ones(len(totals))))))
         if len(wrong):
+            part = int(wrong[0])
             raise InputError(
-                f"The margins disagree: {overlap.describe(wrong[0])}, {earlier.title} sums to {first[wrong[0]]:.10g} "
-                f"and {later.title} to {second[wrong[0]]:.10g}. That is more than rounding. Scale them to the same "
+                f"The margins disagree: {overlap.describe(part)}, {earlier.title} sums to {first[part]:.10g} "
+                f"and {later.title} to {second[part]:.10g}. That is more than rounding. Scale them to the same "
                 "population."
             )
 
@@ -153,7 +154,7 @@ class _Margin:
         short = (self._by_group(self._matched > 0) < self._by_part(self._given > 0)) & ~nobody_answered
         if not short.any():
             return
-        group = np.flatnonzero(short)[0]
+        group = int(np.argmax(short))
         wanted = np.flatnonzero((self._given > 0) & (self._part_of_row == self._part[group]))
         absent = describe(select(self._keys, self._own_keys), np.setdiff1d(wanted, self._row[self.group == group]))
         where = f" of {describe(self._groups.keys, [group])}" if self._groups.keys.width else ""

@@ -13,6 +13,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+lazy from scipy import sparse
+lazy from scipy.sparse.linalg import splu
 
 from polars_calib.arrays import Array, sum_by
 
@@ -121,9 +123,6 @@ class SampleDesign:
 
     @cached_property
     def _regression(self) -> Any:
-        from scipy import sparse
-        from scipy.sparse.linalg import splu
-
         gram = self._indicators.T @ (self._indicators * self.weight[:, None])
         diagonal = gram.diagonal()
         return splu((gram + sparse.diags_array(np.where(diagonal > 0, RIDGE * diagonal, 1))).tocsc())
@@ -163,6 +162,4 @@ class SampleDesign:
 
 def _matrix(values: Array, places: tuple[Array, Array], shape: tuple[int, int]) -> Any:
     """Values at the same place are added up."""
-    from scipy import sparse
-
     return sparse.csr_array((values, places), shape)

@@ -119,7 +119,7 @@ def test_the_fit_shows_its_work(voters, county_totals):
 def test_three_overlapping_margins_that_differ_by_rounding(call, voters):
     pairs = [["age", "race"], ["age", "county"], ["race", "county"]]
     shares = [voters.group_by(pair).agg(turnout=pl.col("voted").mean().round(3)).sort(pair) for pair in pairs]
-    raked = call(voters, "rake", list(map(calib.Margin, shares, pairs)), reconcile=True)
+    raked = call(voters, "rake", list(map(calib.Margin, shares, pairs, strict=True)), reconcile=True)
     totals = [voters.group_by(pair).agg(total=(pl.col("turnout") * 50).sum().round()).sort(pair) for pair in pairs]
     weighted = call(voters, "rake_weights", totals)
     for pair, share, total, tolerance in zip(pairs, shares, totals, [1e-9, 5e-3, 5e-3], strict=True):

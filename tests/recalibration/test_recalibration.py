@@ -19,7 +19,7 @@ def peer(method, rows):
     p, y, w = (rows[name].to_numpy() for name in "pyw")
     if method == "isotonic":
         return IsotonicRegression(out_of_bounds="clip").fit(p, y, w).predict(GRID)
-    model = LogisticRegression(C=np.inf, tol=1e-12, solver="newton-cholesky").fit(FEATURES[method](p), y, w)
+    model = LogisticRegression(alpha=0, tol=1e-12, solver="newton-cholesky").fit(FEATURES[method](p), y, w)
     return model.predict_proba(FEATURES[method](GRID))[:, 1]
 
 

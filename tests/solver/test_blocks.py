@@ -87,7 +87,7 @@ def test_curves_by_spooled_runs_are_scikit_learns(frame, had_runs, tiny_memory):
     assert any(had_runs)
     for g, intercept, slope in fit.table.iter_rows():
         p, y, w = frame.filter(g=g)["p", "y", "w"].to_numpy().T
-        peer = LogisticRegression(C=np.inf, tol=1e-12, solver="newton-cholesky").fit(logit(p)[:, None], y, w)
+        peer = LogisticRegression(alpha=0, tol=1e-12, solver="newton-cholesky").fit(logit(p)[:, None], y, w)
         assert (intercept, slope) == approx((peer.intercept_[0], peer.coef_[0, 0]), abs=1e-6)
 
 

@@ -15,7 +15,7 @@ SETTLED = 1e-6
 LARGEST_FACTOR = 1e13
 EVIDENT_GAIN = 2  # in log likelihood
 
-Form = Callable[[Array, Array], Array]  # from forecasts and their factors to rates
+type Form = Callable[[Array, Array], Array]  # from forecasts and their factors to rates
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Segment:
     place: int
 
     @classmethod
-    def at(cls, table: Table, conditions: Mapping[int, Span]) -> "Segment":
+    def at(cls, table: Table, conditions: Mapping[int, Span]) -> Segment:
         """The table's segment with these spans of its axes."""
         place = 0
         for axis, levels in zip(table.axes, table.levels, strict=True):
@@ -48,7 +48,7 @@ class Segment:
         return inside
 
     @cached_property
-    def borders(self) -> list["Segment"]:
+    def borders(self) -> list[Segment]:
         """Its slices at each rough end. With factors of their own, they do not come back as further findings."""
         return [
             Segment.at(self.table, self.conditions | {axis: border})

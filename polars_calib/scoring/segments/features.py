@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
@@ -24,7 +25,7 @@ MOST_UNCUT = 32  # numbers, such as hours or days of a month
 RANGES = 10
 NULL = "(null)"
 
-Span = tuple[int, int]  # from a level up to, but not including, another
+type Span = tuple[int, int]  # from a level up to, but not including, another
 
 
 def is_ordered(feature: Column) -> bool:
@@ -81,7 +82,7 @@ class Levels:
     cut: int = 0  # how many of the first levels are numbers among which a span's ends are only rough
 
     @classmethod
-    def of(cls, feature: Column, counts: pl.DataFrame, dropped_bits: int, *, alone: bool) -> "Levels":
+    def of(cls, feature: Column, counts: pl.DataFrame, dropped_bits: int, *, alone: bool) -> Levels:
         """`counts` has the codes and their rows. A feature that is not `alone` but in a pair has fewer runs."""
         codes, rows = counts.sort(counts.columns[0], nulls_last=True)
         known = len(codes) - codes.null_count()
@@ -104,7 +105,9 @@ class Levels:
             labels = [_range_label(texts, *span) if cut else _run_label(texts, *span) for span in spans]
             cut = cut if every_end else len(values)
         if codes.has_nulls():
-            spans, labels = [*spans, (of_code[-1], of_code[-1] + 1)], [*labels, NULL]
+            of_null = int(of_code[-1])
+            spans = [*spans, (of_null, of_null + 1)]
+            labels = [*labels, NULL]
         return cls(codes=codes, of_code=of_code, spans=spans, labels=labels, cut=cut)
 
     @property
@@ -130,8 +133,6 @@ class Levels:
     @cached_property
     def members(self) -> Any:
         """A sparse matrix of spans by levels."""
-        from scipy.sparse import csr_array
-
         levels = np.concatenate([np.arange(*span) for span in self.spans])
         starts = np.cumsum([0, *(end - start for start, end in self.spans)])
         return csr_array((np.ones(len(levels)), levels, starts), (len(self.spans), self.count))

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import log_ndtr, stdtr
 
 from polars_calib.arrays import Array, Sums, divide
 from polars_calib.scoring.calibration_test import tempered
@@ -38,8 +39,6 @@ class Judge:
 
     @np.errstate(all="ignore")
     def __call__(self, table: Table) -> Verdicts:
-        from scipy.special import log_ndtr
-
         sums, noise = table.sums, self._independent(table)
         surplus = sums["observed"] - noise.expected
         surplus = np.where(np.abs(surplus) > ROUNDING * sums["weight"], surplus, 0)
@@ -129,8 +128,6 @@ class Judge:
 
     def _between_clusters(self, table: Table, surplus: Array, verdicts: Verdicts) -> Verdicts:
         """A finding must also stand out against the differences between its own clusters."""
-        from scipy.special import stdtr
-
         variance, clusters = self._sandwich(table)
         freedom = np.where(clusters > 1.5, clusters - 1, np.nan)
         t = np.where(surplus == 0, 0, np.abs(surplus) / np.sqrt(variance))

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import ndtri_exp, stdtrit
 
 from polars_calib.arrays import Array
 from polars_calib.scoring.segments.background import Background, Segment
@@ -98,8 +99,6 @@ class Selector:
         return best
 
     def _differs(self, part: Segment, whole: Segment, chosen: list[Segment]) -> bool:
-        from scipy.special import ndtri_exp
-
         rest = 1 - part.sum("expected") / whole.sum("expected")
         log_p = self._given(part, [*chosen, whole]).log_p + part.table.log_shares[part.place]
         # The whole's factor was fitted to the part too, which leaves it only the rest's share of its variance.
@@ -119,10 +118,8 @@ class Selector:
 
     @np.errstate(all="ignore")
     def _finding(self, segment: Segment, verdicts: Verdicts) -> Finding:
-        from scipy.special import stdtrit
-
         log_p, size, freedom = (np.broadcast_to(values, verdicts.log_p.shape)[segment.place] for values in verdicts)
         weight = segment.sum("weight")
-        rate = np.minimum(segment.sum("observed") / weight, 1)
-        rates = np.array(wilson(rate, size, stdtrit(freedom, (1 + self.confidence) / 2)))
+        rate = np.asarray(min(segment.sum("observed") / weight, 1))
+        rates = np.stack(wilson(rate, size, stdtrit(freedom, (1 + self.confidence) / 2)))
         return Finding(segment, float(log_p), *(rates * weight / segment.sum("expected")))

@@ -7,6 +7,8 @@ from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
+lazy from scipy import sparse
+lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array, Sums, compacted, divide
 from polars_calib.scoring.segments.features import Levels
@@ -78,8 +80,6 @@ class Table:
 
     def cluster_products(self, first: Array, second: Array) -> Array:
         """By segment, the sum over the clusters of the product of two sums of their records' values."""
-        from scipy.sparse import csr_array
-
         shape = (int(self._units.max(initial=0)) + 1, self._cells)
         one, other = (
             csr_array((values, (self._units, self._cell_of(slice(None)))), shape) for values in (first, second)
@@ -107,8 +107,6 @@ class Table:
     @cached_property
     def _members(self) -> Any:
         """A sparse matrix of segments by cells."""
-        from scipy import sparse
-
         return reduce(
             lambda left, right: sparse.kron(left, right, "csr"),
             [each.members for each in self.levels],

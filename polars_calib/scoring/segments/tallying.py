@@ -23,7 +23,7 @@ MOST_RECORDS = 1 << 20
 MOST_CELLS_IN_BLOCK = 128
 ROWS, LOT = "rows", "lot"  # a row's lot is a random number, and the sample holds the lowest
 
-Axes = tuple[int, ...]  # the places of one or two features
+type Axes = tuple[int, ...]  # the places of one or two features
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Tallies:
     sampled_share: float = 1.0
 
     @classmethod
-    def of(cls, plan: Plan, rows: pl.DataFrame) -> "Tallies":
+    def of(cls, plan: Plan, rows: pl.DataFrame) -> Tallies:
         bits = _bits_to_drop(plan, [rows[code] for code in plan.codes])
         rows = _coarser(rows.with_columns(pl.lit(1.0).alias(ROWS)), plan, bits)
         records = plan.summed(rows, [*plan.clusters, *plan.codes]) if plan.clusters else rows
@@ -72,7 +72,7 @@ class Tallies:
     def _sample(self, share: float) -> pl.DataFrame:
         return self.records if share == self.sampled_share else self.records.filter(self.records[LOT] < share)
 
-    def __add__(self, other: "Tallies") -> "Tallies":
+    def __add__(self, other: Tallies) -> Tallies:
         plan = self.plan
         common = np.maximum(self.dropped_bits, other.dropped_bits)
 
