@@ -12,7 +12,7 @@ TOL = 1e-9
 
 
 def sklearn_score(p, y):
-    calibration_curve(y, p, n_bins=100)
+    calibration_curve(y, p, n_bins=100, strategy="uniform")
     return brier_score_loss(y, p)
 
 

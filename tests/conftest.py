@@ -14,7 +14,7 @@ import polars_calib  # noqa: F401
 from polars_calib import frames
 from polars_calib.scoring import ordering
 from polars_calib.solver import blocks
-from polars_calib.streaming import cell_sums, passes, sorting, spool
+from polars_calib.streaming import passes, slot_sums, sorting, spool
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -51,8 +51,8 @@ def tiny_memory(monkeypatch):
     monkeypatch.setattr(frames, "FEW_ROWS", 0)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
     monkeypatch.setattr(sorting, "PAGE_ROWS", 64)
-    monkeypatch.setattr(cell_sums, "MOST_DENSE_VALUES", 2000)
-    monkeypatch.setattr(cell_sums, "MOST_WAITING_VALUES", 2000)
+    monkeypatch.setattr(slot_sums, "MOST_DENSE_VALUES", 2000)
+    monkeypatch.setattr(slot_sums, "MOST_WAITING_VALUES", 2000)
     with pl.Config(streaming_chunk_size=500):
         yield
 

@@ -16,6 +16,7 @@ from polars_calib.text import listing
 lazy from polars_calib.inputs.validation import Schema, schema_of
 
 CLIP = 1e-6  # how far outside [0, 1] a probability is clipped rather than refused
+_BITS_OF_ONE = 0x3FF0_0000_0000_0000
 FIX_OR_DROP = "Fix or drop those rows."
 
 
@@ -61,7 +62,7 @@ def is_binary(values: pl.Expr) -> pl.Expr:
 
 def clipped(probability: pl.Expr) -> pl.Expr:
     # Polars skips a branch that no row takes, which makes this five times as fast as `clip` alone.
-    outside = ~probability.is_between(0, 1)
+    outside = probability.reinterpret(dtype=pl.UInt64) > _BITS_OF_ONE  # one test, since a minus sign is the top bit
     return pl.when(outside).then(probability.clip(0, 1)).otherwise(probability)
 
 

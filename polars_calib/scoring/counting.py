@@ -76,7 +76,9 @@ class Counting:
         slot = (bucket * 2 + indicator(pl.col(stream.event), pl.Int32)).fill_null(scheme.size * 2)
         if self._forecasters > 1:
             slot = slot.cast(pl.Int64) + stream.forecaster * 2 * (scheme.size + 1)
-        return Tally(slot, self.terms.of(rows))
+        # The slot sets the missing rows apart, so their outcome need not be null, which is faster.
+        outcome = pl.when(stream.event).then(1.0).otherwise(0.0)
+        return Tally(slot, self.terms.of(rows._replace(outcome=outcome)))
 
     def cells(self, table: pl.LazyFrame, groups: int) -> pl.LazyFrame:
         """The cells, from the table of the pass."""

@@ -56,6 +56,11 @@ def _whole_part(position: pl.Expr) -> pl.Expr:
     return position.cast(pl.Int32, wrap_numerical=True)  # twice as fast as a cast that checks the range
 
 
+def _rounded(position: pl.Expr) -> pl.Expr:
+    """Floats from 2^52 on are whole numbers, which stand in their last bits. That is faster still than a cast."""
+    return _whole_part((position + 2.0**52).reinterpret(dtype=pl.Int64))
+
+
 def _at_most(index: pl.Expr, last: int) -> pl.Expr:
     return pl.when(index > last).then(last).otherwise(index)
 
@@ -102,7 +107,7 @@ class Nearest(FixedScheme):
         return math.floor(1 / self.step + 0.5 + 1e-9) + 1
 
     def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
-        index = _whole_part(p * (nudge / self.step) + 0.5)
+        index = _rounded(p * (nudge / self.step))
         if nudge / self.step + 0.5 >= self.size:
             return _at_most(index, self.size - 1)
         return index

@@ -3,35 +3,30 @@
 A *cell* is a part of a group, such as one forecaster's bucket. It has two *slots*, for non-events and for events.
 A *tally* says which slot a row adds to, and what it adds; each forecaster has one.
 
-Without groups this is a plain `group_by`. With thousands of shuffled groups, the memory of a streaming `group_by` grows
-with the rows, so there the same expressions are added into arrays.
+Without groups, each batch is summed by slot, and a `group_by` adds up those sums. With thousands of shuffled groups,
+the memory of a streaming `group_by` grows with the rows, so there all batches are added into arrays.
 """
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, run_starts, stable_order, sum_by
-from polars_calib.frames import hidden
-from polars_calib.streaming.passes import GROUP, Pass, Selection
+from polars_calib.arrays import Array, run_starts, sum_by
+from polars_calib.frames import frame_of, hidden
+from polars_calib.streaming import slot_sums
+from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
+from polars_calib.streaming.slot_sums import DenseSums, Slots, SparseSums
 
 CELL = "cell"
-ROWS_PER_VISIT = 8  # how many rows wait for each slot before they are added
-MOST_QUEUED_VALUES = 6_000_000
-MOST_DENSE_VALUES = 64_000_000  # past this, only the cells that occur take memory
-FEW_DENSE_VALUES = 4_000_000  # the same where most cells are known to stay empty
-MOST_WAITING_VALUES = 48_000_000  # of such cells' rows, before they are added up
+FEW_DENSE_VALUES = 4_000_000  # the largest array for cells that are known to stay mostly empty
 MOST_COUNTED_SLOTS = 16_384  # a batch within so few is summed on its own first, which is faster and more exact
 MOST_PLANNED_COLUMNS = 64  # more would take too much memory at once, so each tally is then worked out in its turn
-MOST_NATIVE_TALLIES = 8  # with more, adding into arrays is faster
-MOST_NATIVE_CELLS = 4096  # for each tally; with more, Polars' memory grows with the rows
-MOST_MASKED_CELLS = 2  # for so few, plain sums are twice as fast as a `group_by`
+MOST_GROUPED_CELLS = 4096  # that a `group_by` adds up; with more, its memory grows with the rows
+MOST_MASKED_CELLS = 2  # for so few, plain sums are twice as fast
+FIRST_LOOK = 64  # rows
 _SLOT = "slot"
 
 
@@ -67,10 +62,6 @@ class Summing:
         few = len(self.tallies) == 1 or len(self.tallies) * (len(self.terms) + 1) <= MOST_PLANNED_COLUMNS
         return self.planned and few
 
-    @property
-    def _suits_polars(self) -> bool:
-        return len(self.tallies) <= MOST_NATIVE_TALLIES and self.cells <= MOST_NATIVE_CELLS * len(self.tallies)
-
     def _columns(self, place: int) -> dict[str, pl.Expr]:
         tally = self.tallies[place]
         columns = {_SLOT: tally.slot, **tally.terms}
@@ -85,12 +76,14 @@ class Summing:
             columns |= self._columns(place)
         return replace(selection, steps=[*selection.steps, selection.columns], columns=columns)
 
-    def columns_of(self, batch: pl.DataFrame, place: int) -> tuple[pl.Series, list[pl.Series | None]]:
-        """One tally's slots and terms."""
+    def rows_of(self, batch: pl.DataFrame, place: int, offsets: Array | int = 0) -> Slots:
+        """One tally's terms, and its slots plus `offsets`."""
         if not self._in_plan:
             batch = batch.select(**self._columns(place))
+        slots = batch.get_column(hidden(f"{_SLOT} of tally {place}")).to_numpy()
         terms = [batch.get_column(hidden(f"{name} of tally {place}"), default=None) for name in self.terms]
-        return batch.get_column(hidden(f"{_SLOT} of tally {place}")), terms
+        values = [None if term is None else term.to_numpy() for term in terms]
+        return Slots(np.add(slots, offsets, dtype=np.int64), values)
 
     def collector(self) -> CellSums:
         return CellSums(self)
@@ -100,7 +93,7 @@ class Summing:
         summed = self.select(selection)
         terms = {name: pl.col(name) for name in [*self.terms, *self.event_parts.values()]}
         merging = replace(self, tallies=[Tally(pl.col(CELL) * 2, terms)], event_parts={}, planned=False)
-        native = not selection.by and self._suits_polars
+        native = not selection.by and self.cells <= MOST_GROUPED_CELLS
         return Pass(
             selection=summed,
             collector=self.collector,
@@ -109,18 +102,26 @@ class Summing:
         )
 
     def _aggregate(self, selection: Selection, rows: pl.LazyFrame) -> pl.LazyFrame:
-        rows = selection.plan(rows)
-        one = pl.lit(1.0, pl.Float64)  # `pl.len()` wraps at 32 bits
-        tallies = [
-            {_SLOT: tally.slot, **{name: one if term is None else term for name, term in tally.terms.items()}}
-            for tally in self.tallies
-        ]
-        stacked = _stacked(rows, tallies)
-        if self.cells <= MOST_MASKED_CELLS:
-            return self._masked_sums(stacked)
-        return self._by_cell(stacked.group_by(_SLOT).sum().cast({_SLOT: pl.Int64}))
+        if len(self.tallies) == 1 and self.cells <= MOST_MASKED_CELLS:
+            return self._masked_sums(selection.plan(rows))
+        schema = {_SLOT: pl.Int64, **dict.fromkeys(self.terms, pl.Float64)}
+        by_batch = self.select(selection).plan(rows).map_batches(self._by_slot, streamable=True, schema=schema)
+        return self._by_cell(by_batch)
+
+    def _by_slot(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """One batch's sums, for the slots that occur."""
+        sums = np.zeros((len(self.terms), 2 * self.cells))
+        for part in batch.iter_slices(BATCH_ROWS):
+            for place in range(len(self.tallies)):
+                sums += self.rows_of(part, place).counted(2 * self.cells)
+        used = Slots.used_in(sums)
+        return frame_of([pl.Series(_SLOT, used.slots), *map(pl.Series, self.terms, used.terms, strict=True)])
 
     def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        (tally,) = self.tallies
+        one = pl.lit(1.0, pl.Float64)  # `pl.len()` wraps at 32 bits
+        terms = {name: one if term is None else term for name, term in tally.terms.items()}
+        rows = rows.select(tally.slot.alias(_SLOT), **terms)
         slot = pl.col(_SLOT)
         cells = []
         for cell in range(self.cells):
@@ -140,109 +141,48 @@ class Summing:
         return cells.group_by(CELL).sum().with_columns(pl.lit(0, pl.Int64).alias(GROUP))
 
 
-def _stacked(rows: pl.LazyFrame, tallies: Sequence[Mapping[str, pl.Expr]]) -> pl.LazyFrame:
-    """A row for each row and tally. With a `group_by` for each tally, Polars would hold the rows for all but one."""
-    if len(tallies) > 1:
-        rows = rows.cache()
-    return pl.concat([rows.select(**tally) for tally in tallies])
-
-
-class _Rows(NamedTuple):
-    tally: int
-    slots: Array  # these run on from group to group
-    terms: list[Array | None]
-
-
-def _add_rows(sums: Array, batches: Sequence[_Rows]) -> None:
-    for place, of_term in enumerate(sums):
-        for rows in batches:
-            term = rows.terms[place]
-            np.add.at(of_term, rows.slots, 1.0 if term is None else term)
-
-
 class CellSums:
     """Threads may share one."""
 
     def __init__(self, summing: Summing) -> None:
         self._summing = summing
-        self._terms = summing.terms
-        self._dense = np.zeros((len(self._terms), 0))
-        self._used = 0  # how many of its slots belong to a group
-        self._waiting: list[_Rows] = []
-        self._waiting_rows = 0
-        self._sparse = _SparseSums()
-        self._lock = threading.Lock()
+        self._dense = DenseSums(len(summing.terms))
+        self._sparse = SparseSums()
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        if groups is None:
+            groups = np.zeros(1, np.intp)
         width = 2 * self._summing.cells
-        most_values = FEW_DENSE_VALUES if self._summing.sparse else MOST_DENSE_VALUES
-        dense = count * width * len(self._terms) <= most_values
-        offsets: Array | int = 0
-        start, end = 0, width
-        if groups is not None:
-            offsets = groups * width
-            start, end = int(offsets.min()), int(offsets.max()) + width
-        narrow = dense and end - start <= MOST_COUNTED_SLOTS
-        if narrow:
-            offsets -= start
+        most_values = FEW_DENSE_VALUES if self._summing.sparse else slot_sums.MOST_DENSE_VALUES
+        dense = count * width * len(self._summing.terms) <= most_values
+        nearby = _range_of(groups, most=MOST_COUNTED_SLOTS // width) if dense else None
+        if nearby and nearby.start:
+            groups = groups - nearby.start
+        offsets = groups * width
         for place in range(len(self._summing.tallies)):
-            slots, terms = self._summing.columns_of(batch, place)
-            values = [None if term is None else term.to_numpy() for term in terms]
-            rows = _Rows(place, np.add(slots.to_numpy(), offsets, dtype=np.int64), values)
-            if narrow:
-                self._count(rows, start, end)
+            rows = self._summing.rows_of(batch, place, offsets)
+            if nearby:
+                self._dense.add_nearby(rows, nearby.start * width, nearby.stop * width)
             elif dense:
-                self._queue(rows, count * width)
+                self._dense.add_scattered(rows, count * width, kind=place)
             else:
-                self._sparse.add(_Slots(rows.slots, rows.terms))
-
-    def _count(self, rows: _Rows, start: int, end: int) -> None:
-        sums = np.zeros((len(self._terms), end - start))
-        _add_rows(sums, [rows])
-        with self._lock:
-            self._make_room(end)
-            self._dense[:, start:end] += sums
-
-    def _queue(self, rows: _Rows, size: int) -> None:
-        """Adding several batches to one array in turn keeps that array in the processor's cache."""
-        with self._lock:
-            self._make_room(size)
-            self._waiting.append(rows)
-            self._waiting_rows += len(rows.slots)
-            if self._waiting_rows >= min(ROWS_PER_VISIT * size, MOST_QUEUED_VALUES // len(self._terms)):
-                self._add_waiting()
-
-    def _add_waiting(self) -> None:
-        self._waiting.sort(key=attrgetter("tally"))
-        _add_rows(self._dense, self._waiting)
-        self._waiting = []
-        self._waiting_rows = 0
-
-    def _make_room(self, size: int) -> None:
-        terms, old_size = self._dense.shape
-        if old_size < size:
-            roomy = min(2 * size, MOST_DENSE_VALUES // terms)  # pages that stay empty take no memory
-            grown = np.zeros((terms, max(size, roomy)))
-            grown[:, : self._used] = self._dense[:, : self._used]
-            self._dense = grown
-        self._used = max(self._used, size)
+                self._sparse.add(rows)
 
     def result(self, count: int) -> pl.DataFrame:
-        self._add_waiting()
-        used = np.flatnonzero(self._dense[0, : self._used] != 0)
-        summed = _Slots(used, [sums.take(used) for sums in self._dense])
+        summed = self._dense.result()
         if self._sparse.parts:
-            summed = _Slots.sum_of([summed, *self._sparse.parts])
+            summed = Slots.sum_of([summed, *self._sparse.parts])
         return self._table(summed)
 
-    def _table(self, summed: _Slots) -> pl.DataFrame:
+    def _table(self, summed: Slots) -> pl.DataFrame:
         """From slots in order, so that a cell's two are neighbours."""
         cells = summed.slots >> 1
         starts = run_starts(cells)
         is_event = (summed.slots & 1).astype(bool)
         place = np.cumsum(np.diff(cells, prepend=-1) > 0) - 1
         sums, parts = {}, {}
-        for name, values in zip(self._terms, summed.terms, strict=True):
+        for term, name in enumerate(self._summing.terms):
+            values = summed.values_of(term)
             sums[name] = sum_by(place, values, len(starts))
             if name in self._summing.event_parts:
                 parts[self._summing.event_parts[name]] = sum_by(place, np.where(is_event, values, 0), len(starts))
@@ -250,47 +190,9 @@ class CellSums:
         return pl.DataFrame({CELL: cell, **sums, **parts, GROUP: group})
 
 
-class _Slots(NamedTuple):
-    slots: Array
-    terms: Sequence[Any]  # an array for each term, or None for a count
-
-    @classmethod
-    def sum_of(cls, parts: Sequence[_Slots]) -> _Slots:
-        """Each slot once, and in order. Where few slots repeat, a sort is faster than a `group_by`."""
-        slots = np.concatenate([part.slots for part in parts])
-        order = stable_order(slots)
-        slots = slots.take(order)
-        starts = run_starts(slots)
-        sums = []
-        for place in range(len(parts[0].terms)):
-            values = np.concatenate([part.values_of(place) for part in parts])
-            sums.append(np.add.reduceat(values.take(order), starts))
-        return cls(slots.take(starts), sums)
-
-    def values_of(self, place: int) -> Array:
-        values = self.terms[place]
-        return np.ones(len(self.slots)) if values is None else values
-
-
-class _SparseSums:
-    """Rows by slot, which are added up whenever those that wait outnumber the sums so far."""
-
-    def __init__(self) -> None:
-        self.parts: list[_Slots] = []
-        self._waiting = 0
-        self._summed = 0
-        self._lock = threading.Lock()
-
-    def add(self, rows: _Slots) -> None:
-        rows = _Slots.sum_of([rows])  # sorted while it fits the cache, so that merging reads each part in order
-        with self._lock:
-            self.parts.append(rows)
-            self._waiting += len(rows.slots)
-            if self._waiting <= max(self._summed, MOST_WAITING_VALUES // (len(rows.terms) + 1)):
-                return
-            parts, self.parts = self.parts, []
-            self._waiting = 0
-        sums = _Slots.sum_of(parts)
-        with self._lock:
-            self.parts.append(sums)
-            self._summed = len(sums.slots)
+def _range_of(groups: Array, *, most: int) -> range | None:
+    """From the first group to the last, unless those are more than `most`. A few rows usually show that they are."""
+    if np.ptp(groups[:FIRST_LOOK]) >= most:
+        return None
+    found = range(groups.min(), groups.max() + 1)
+    return found if len(found) <= most else None

@@ -44,9 +44,8 @@ def test_it_agrees_with_convolution(seed, sizes, shape, certain, lazy):
     rows = pl.DataFrame({"g": np.repeat(np.arange(len(sizes)), sizes), "p": np.concatenate(groups)})
     targets = pl.DataFrame({"g": np.arange(len(sizes)), "p": np.array(totals)})
     found = (rows.lazy() if lazy else rows).calib.exact_posterior(targets, by="g").lazy().collect()
-    assert found["p"].to_numpy() == approx(
-        np.concatenate(list(map(by_convolution, groups, totals, strict=True))), abs=1e-11
-    )
+    expected = np.concatenate(list(map(by_convolution, groups, totals, strict=True)))
+    assert found["p"].to_numpy() == approx(expected, abs=1e-11)
 
 
 @pytest.mark.parametrize("events", [1, 3, 6, 12, 16, 17, 25, 40])

@@ -1,0 +1,132 @@
+"""Adds up rows by a whole number, their *slot*: into an array while that is small enough, and otherwise by sorting."""
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from polars_calib.arrays import Array, run_starts, stable_order
+
+ROWS_PER_VISIT = 8  # how many rows wait for each slot before they are added
+MOST_QUEUED_VALUES = 6_000_000
+MOST_DENSE_VALUES = 64_000_000  # past this, only the slots that occur take memory
+MOST_WAITING_VALUES = 48_000_000  # of such slots' rows, before they are added up
+
+
+class Slots(NamedTuple):
+    """Rows, or their sums."""
+
+    slots: Array
+    terms: Sequence[Array | None]  # None counts the rows
+
+    @classmethod
+    def sum_of(cls, parts: Sequence[Slots]) -> Slots:
+        """Each slot once, and in order. Where few slots repeat, a sort is faster than a `group_by`."""
+        slots = np.concatenate([part.slots for part in parts])
+        order = stable_order(slots)
+        slots = slots.take(order)
+        starts = run_starts(slots)
+        sums = []
+        for place in range(len(parts[0].terms)):
+            values = np.concatenate([part.values_of(place) for part in parts])
+            sums.append(np.add.reduceat(values.take(order), starts))
+        return cls(slots.take(starts), sums)
+
+    @classmethod
+    def used_in(cls, sums: Array) -> Slots:
+        """From an array of terms by slots, whose first term is 0 only in an empty slot."""
+        used = np.flatnonzero(sums[0] != 0)
+        return cls(used, [of_term.take(used) for of_term in sums])
+
+    def values_of(self, place: int) -> Array:
+        values = self.terms[place]
+        return np.ones(len(self.slots)) if values is None else values
+
+    def counted(self, size: int) -> list[Array]:
+        """Each term's sums in the first `size` slots. Unlike `np.add.at`, this lets other threads run."""
+        return [np.bincount(self.slots, term, size) for term in self.terms]
+
+
+class DenseSums:
+    """An array of terms by slots, which grows as needed. Threads may share one."""
+
+    def __init__(self, terms: int) -> None:
+        self._sums = np.zeros((terms, 0))
+        self._used = 0  # how many of its slots are in use
+        self._lock = threading.Lock()
+        self._waiting: list[_Waiting] = []
+        self._waiting_rows = 0
+        self._waiting_lock = threading.Lock()  # of its own, so that rows can queue while others are added
+
+    def add_nearby(self, rows: Slots, start: int, stop: int) -> None:
+        """Take rows that lie in a short range of slots, and are numbered from its start."""
+        sums = rows.counted(stop - start)
+        with self._lock:
+            self._make_room(stop)
+            self._sums[:, start:stop] += sums
+
+    def add_scattered(self, rows: Slots, size: int, *, kind: int) -> None:
+        """Take rows that may lie anywhere below `size`. Those of one `kind` share their slots."""
+        with self._waiting_lock:
+            self._waiting.append(_Waiting(kind, size, rows))
+            self._waiting_rows += len(rows.slots)
+            if self._waiting_rows < min(ROWS_PER_VISIT * size, MOST_QUEUED_VALUES // len(rows.terms)):
+                return
+            waiting, self._waiting = self._waiting, []
+            self._waiting_rows = 0
+        self._add(waiting)
+
+    def _add(self, waiting: Sequence[_Waiting]) -> None:
+        """Adding several batches to the same slots in turn keeps those in the processor's cache."""
+        in_turn = sorted(waiting, key=lambda batch: batch.kind)
+        with self._lock:
+            self._make_room(max((batch.size for batch in waiting), default=0))
+            for place, of_term in enumerate(self._sums):
+                for batch in in_turn:
+                    term = batch.rows.terms[place]
+                    np.add.at(of_term, batch.rows.slots, 1.0 if term is None else term)
+
+    def _make_room(self, size: int) -> None:
+        terms, old_size = self._sums.shape
+        if old_size < size:
+            roomy = min(2 * size, MOST_DENSE_VALUES // terms)  # pages that stay empty take no memory
+            grown = np.zeros((terms, max(size, roomy)))
+            grown[:, : self._used] = self._sums[:, : self._used]
+            self._sums = grown
+        self._used = max(self._used, size)
+
+    def result(self) -> Slots:
+        self._add(self._waiting)
+        self._waiting = []
+        return Slots.used_in(self._sums[:, : self._used])
+
+
+class _Waiting(NamedTuple):
+    kind: int
+    size: int
+    rows: Slots
+
+
+class SparseSums:
+    """Rows by slot, which are added up whenever those that wait outnumber the sums so far."""
+
+    def __init__(self) -> None:
+        self.parts: list[Slots] = []
+        self._waiting = 0
+        self._summed = 0
+        self._lock = threading.Lock()
+
+    def add(self, rows: Slots) -> None:
+        rows = Slots.sum_of([rows])  # sorted while it fits the cache, so that merging reads each part in order
+        with self._lock:
+            self.parts.append(rows)
+            self._waiting += len(rows.slots)
+            if self._waiting <= max(self._summed, MOST_WAITING_VALUES // (len(rows.terms) + 1)):
+                return
+            parts, self.parts = self.parts, []
+            self._waiting = 0
+        sums = Slots.sum_of(parts)
+        with self._lock:
+            self.parts.append(sums)
+            self._summed = len(sums.slots)
