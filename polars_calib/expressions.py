@@ -10,10 +10,10 @@ from polars_calib.frames import literal
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import IntoColumn, holds_numbers, row_by_row
 from polars_calib.inputs.options import require_between
-from polars_calib.raking.shifting import FAR_SHIFT, factor_of, shifted_probability
-from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.schemes import FixedScheme, Graded, Nearest, nudge_for
+lazy from polars_calib.raking.shifting import FAR_SHIFT, factor_of, shifted_probability
+lazy from polars_calib.scoring.decomposition import rate
 
 
 class CalibExpr:

@@ -10,11 +10,11 @@ from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
 from polars_calib.inputs.options import require_between
 from polars_calib.keys import labels
-from polars_calib.renaming import renamed_fit
-from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart
-from polars_calib.sql.query import fit_as_sql
 from polars_calib.storage.fits import FitRecord, PathOrFile, read_record, status_name, write_record
-from polars_calib.weights.balance import balance
+lazy from polars_calib.renaming import renamed_fit
+lazy from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart
+lazy from polars_calib.sql.query import fit_as_sql
+lazy from polars_calib.weights.balance import balance
 
 
 class Fit(FitRecord):

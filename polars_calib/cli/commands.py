@@ -64,9 +64,11 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)  # Polars' own handler would leave the wait below asleep
     try:
+        gc.disable()  # imports leave no garbage to find
         if sys.argv[1:] and _NO_WORK.isdisjoint(sys.argv):
             load_pandera()
         gc.freeze()  # spares the modules every later collection, and the long one at exit
+        gc.enable()
         code = ThreadPoolExecutor(1).submit(run, sys.argv[1:]).result()
     except KeyboardInterrupt:
         code = INTERRUPTED

@@ -6,12 +6,12 @@ from polars_calib.errors import InputError
 from polars_calib.fit import Fit
 from polars_calib.inputs.options import Gaps
 from polars_calib.namespace.base import Namespace
-from polars_calib.raking.applying import applying_rake
-from polars_calib.recalibration.curves import applying_curves
-from polars_calib.streaming.skips import count_skips, logging_skips
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.transforms import Transform
-from polars_calib.weights.applying import applying_weights
+lazy from polars_calib.raking.applying import applying_rake
+lazy from polars_calib.recalibration.curves import applying_curves
+lazy from polars_calib.streaming.skips import count_skips, logging_skips
+lazy from polars_calib.weights.applying import applying_weights
 
 
 class ApplyingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):

@@ -10,10 +10,10 @@ from polars_calib.fit import Fit
 from polars_calib.inputs.columns import IntoColumn
 from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.foreign import refuse_foreign
-from polars_calib.partitions.partitions import Partitions
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.lengths import with_lengths
 from polars_calib.streaming.sources import Eager, Lazy, Source
+lazy from polars_calib.partitions.partitions import Partitions
 
 
 class Namespace[FrameT: (pl.DataFrame, pl.LazyFrame)]:

@@ -6,15 +6,15 @@ import polars as pl
 
 from polars_calib.fit import Fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys, find_numbers
-from polars_calib.inputs.margins import Margin, Targets
 from polars_calib.inputs.vectors import Vector
 from polars_calib.namespace.base import Namespace, with_fit
-from polars_calib.raking.flips import rank_flips
-from polars_calib.raking.options import RakeOptions
-from polars_calib.raking.posterior import Posterior
-from polars_calib.raking.rake import Rake
-from polars_calib.raking.unknown_shares import UnknownShares, prior_as_targets
 from polars_calib.streaming.lengths import with_lengths
+lazy from polars_calib.inputs.margins import Margin, Targets
+lazy from polars_calib.raking.flips import rank_flips
+lazy from polars_calib.raking.options import RakeOptions
+lazy from polars_calib.raking.posterior import Posterior
+lazy from polars_calib.raking.rake import Rake
+lazy from polars_calib.raking.unknown_shares import UnknownShares, prior_as_targets
 
 
 class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):

@@ -8,7 +8,7 @@ from polars_calib.fit import Fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast
 from polars_calib.namespace.base import Namespace, find_forecasts
-from polars_calib.recalibration.learning import fit_recalibration
+lazy from polars_calib.recalibration.learning import fit_recalibration
 
 
 class RecalibrationMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):

@@ -9,13 +9,13 @@ lazy import altair as alt
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast
 from polars_calib.namespace.base import Namespace, find_forecasts
-from polars_calib.reporting.document import Report
-from polars_calib.reporting.evidence import Evidence
-from polars_calib.reporting.periods import Calendar, Every
-from polars_calib.reporting.reliability import reliability_chart
-from polars_calib.reporting.report import build_report
 from polars_calib.scoring.schemes import Graded, Scheme
-from polars_calib.scoring.scores import Scoring
+lazy from polars_calib.reporting.document import Report
+lazy from polars_calib.reporting.evidence import Evidence
+lazy from polars_calib.reporting.periods import Calendar, Every
+lazy from polars_calib.reporting.reliability import reliability_chart
+lazy from polars_calib.reporting.report import build_report
+lazy from polars_calib.scoring.scores import Scoring
 
 
 class ReportingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):

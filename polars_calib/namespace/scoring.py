@@ -8,14 +8,14 @@ from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast, Forecasts, Multiclass
 from polars_calib.inputs.models import Models
 from polars_calib.namespace.base import Namespace, find_forecasts
-from polars_calib.scoring.bucket_table import bucket_table
-from polars_calib.scoring.comparison import Comparison, baseline_first
-from polars_calib.scoring.losses import loss_named
-from polars_calib.scoring.rollup import rollup
 from polars_calib.scoring.schemes import Graded, Scheme
-from polars_calib.scoring.scores import Scoring
-from polars_calib.scoring.segments import Search
 from polars_calib.streaming.lengths import with_lengths
+lazy from polars_calib.scoring.bucket_table import bucket_table
+lazy from polars_calib.scoring.comparison import Comparison, baseline_first
+lazy from polars_calib.scoring.losses import loss_named
+lazy from polars_calib.scoring.rollup import rollup
+lazy from polars_calib.scoring.scores import Scoring
+lazy from polars_calib.scoring.segments import Search
 
 
 class ScoringMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):

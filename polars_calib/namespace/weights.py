@@ -8,11 +8,11 @@ from polars_calib.errors import InputError
 from polars_calib.fit import Fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_columns, find_keys, find_optional_number
 from polars_calib.inputs.options import require_choice
-from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
 from polars_calib.namespace.base import Namespace, with_fit
-from polars_calib.weights.estimate import Estimation
-from polars_calib.weights.options import Bounds, Limits, WeightOptions
-from polars_calib.weights.weighting import Weighting
+lazy from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
+lazy from polars_calib.weights.estimate import Estimation
+lazy from polars_calib.weights.options import Bounds, Limits, WeightOptions
+lazy from polars_calib.weights.weighting import Weighting
 
 
 class WeightMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):

@@ -6,8 +6,8 @@ import polars as pl
 
 from polars_calib.inputs.columns import IntoColumns
 from polars_calib.namespace.base import Namespace
-from polars_calib.partitions.partitions import Partitions
 from polars_calib.storage.sinks import sink_parquet
+lazy from polars_calib.partitions.partitions import Partitions
 
 
 class WritingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):

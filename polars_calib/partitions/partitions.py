@@ -17,17 +17,17 @@ from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import Column, IntoColumns, find_column, formulas_of, row_by_row
 from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.inputs.options import require_between
-from polars_calib.partitions import splitting, whole_groups
-from polars_calib.partitions.dask_cluster import DaskCluster
-from polars_calib.partitions.parts import FittedStep, Part, Reply
-from polars_calib.partitions.plan_paths import working_directory
-from polars_calib.partitions.tasks import InPlace, run_tasks
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_remote
 from polars_calib.storage.datasets import Dataset, require_same_schema
 from polars_calib.storage.sinks import partition_keys, publishing_parts
 from polars_calib.streaming.passes import Grouped, Pass, gather, merge
 from polars_calib.streaming.sources import FinishPass, Kept, Source, Step
 from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
+lazy from polars_calib.partitions import splitting, whole_groups
+lazy from polars_calib.partitions.dask_cluster import DaskCluster
+lazy from polars_calib.partitions.parts import FittedStep, Part, Reply
+lazy from polars_calib.partitions.plan_paths import working_directory
+lazy from polars_calib.partitions.tasks import InPlace, run_tasks
 
 type Job[Result] = Callable[[pl.LazyFrame], Result]
 

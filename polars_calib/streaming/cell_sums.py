@@ -17,7 +17,7 @@ import polars as pl
 from polars_calib.arrays import Array, run_starts, sum_by
 from polars_calib.frames import frame_of, hidden
 from polars_calib.streaming import slot_sums
-from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
+from polars_calib.streaming.passes import GROUP, Pass, Selection
 from polars_calib.streaming.slot_sums import DenseSums, Slots, SparseSums
 
 CELL = "cell"
@@ -76,14 +76,13 @@ class Summing:
             columns |= self._columns(place)
         return replace(selection, steps=[*selection.steps, selection.columns], columns=columns)
 
-    def rows_of(self, batch: pl.DataFrame, place: int, offsets: Array | int = 0) -> Slots:
-        """One tally's terms, and its slots plus `offsets`."""
+    def rows_of(self, batch: pl.DataFrame, place: int) -> Slots:
+        """One tally's terms, and a copy of its slots."""
         if not self._in_plan:
             batch = batch.select(**self._columns(place))
-        slots = batch.get_column(hidden(f"{_SLOT} of tally {place}")).to_numpy()
+        slots = batch.get_column(hidden(f"{_SLOT} of tally {place}"))
         terms = [batch.get_column(hidden(f"{name} of tally {place}"), default=None) for name in self.terms]
-        values = [None if term is None else term.to_numpy() for term in terms]
-        return Slots(np.add(slots, offsets, dtype=np.int64), values)
+        return Slots(slots.to_numpy().astype(np.intp), [None if term is None else term.to_numpy() for term in terms])
 
     def collector(self) -> CellSums:
         return CellSums(self)
@@ -111,11 +110,10 @@ class Summing:
     def _by_slot(self, batch: pl.DataFrame) -> pl.DataFrame:
         """One batch's sums, for the slots that occur."""
         sums = np.zeros((len(self.terms), 2 * self.cells))
-        for part in batch.iter_slices(BATCH_ROWS):
-            for place in range(len(self.tallies)):
-                sums += self.rows_of(part, place).counted(2 * self.cells)
-        used = Slots.used_in(sums)
-        return frame_of([pl.Series(_SLOT, used.slots), *map(pl.Series, self.terms, used.terms, strict=True)])
+        for place in range(len(self.tallies)):
+            self.rows_of(batch, place).add_to(sums)
+        used = np.flatnonzero(sums[0] != 0)
+        return frame_of([pl.Series(_SLOT, used), *map(pl.Series, self.terms, sums[:, used].copy(), strict=True)])
 
     def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         (tally,) = self.tallies
@@ -160,7 +158,8 @@ class CellSums:
             groups = groups - nearby.start
         offsets = groups * width
         for place in range(len(self._summing.tallies)):
-            rows = self._summing.rows_of(batch, place, offsets)
+            rows = self._summing.rows_of(batch, place)
+            np.add(rows.slots, offsets, out=rows.slots)
             if nearby:
                 self._dense.add_nearby(rows, nearby.start * width, nearby.stop * width)
             elif dense:

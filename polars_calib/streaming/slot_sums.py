@@ -43,9 +43,13 @@ class Slots(NamedTuple):
         values = self.terms[place]
         return np.ones(len(self.slots)) if values is None else values
 
-    def counted(self, size: int) -> list[Array]:
-        """Each term's sums in the first `size` slots. Unlike `np.add.at`, this lets other threads run."""
-        return [np.bincount(self.slots, term, size) for term in self.terms]
+    def add_to(self, sums: Array) -> None:
+        """Add the rows to a small array of terms by slots."""
+        for of_term, term in zip(sums, self.terms, strict=True):
+            if term is None:
+                of_term += np.bincount(self.slots, minlength=len(of_term))
+            else:
+                np.add.at(of_term, self.slots, term)
 
 
 class DenseSums:
@@ -61,7 +65,8 @@ class DenseSums:
 
     def add_nearby(self, rows: Slots, start: int, stop: int) -> None:
         """Take rows that lie in a short range of slots, and are numbered from its start."""
-        sums = rows.counted(stop - start)
+        sums = np.zeros((len(rows.terms), stop - start))
+        rows.add_to(sums)
         with self._lock:
             self._make_room(stop)
             self._sums[:, start:stop] += sums
