@@ -6,6 +6,8 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums
 
+CELLS_PER_ROW = 4  # with more, a batch is too short for an array of sums of its own
+
 
 def _as_floats(values: Array) -> Array:
     """`ufunc.at` is 40 times as slow for any other type, and even for the copy of this type that a pickle brings."""
@@ -33,14 +35,14 @@ class Totals:
             return
         if values is None:
             values = np.ones(len(cells))
-        shape = (*values.shape[:-1], size)
-        if size > 4 * len(cells):  # too many cells to give each batch an array of its own
+        if size > CELLS_PER_ROW * len(cells):
             with self._lock(name):
-                _add_at(self._room(name, shape), cells, values)
+                _add_at(self._room(name, (*values.shape[:-1], size)), cells, values)
             return
-        sums = np.zeros(shape)  # summed apart first, which loses fewer digits
-        _add_at(sums, cells, values)
-        self.merge(name, sums)
+        for row in np.ndindex(values.shape[:-1]):
+            sums = np.bincount(cells, values[row], size)  # this lets other threads run, and loses fewer digits
+            with self._lock(name):
+                self._room(name, (*values.shape[:-1], size))[row][:size] += sums
 
     def merge(self, name: str, sums: Array) -> None:
         with self._lock(name):
