@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.errors import CalibError
+from polars_calib.errors import CalibError, InputError
 from polars_calib.frames import hidden, select
 from polars_calib.inputs.rules import Rule, one_by_one
 from polars_calib.text import listing
@@ -59,6 +59,28 @@ def find_fault(rows: pl.LazyFrame, rules: Sequence[Rule]) -> Fault | None:
         if count:
             return _describe(rows, rule, count)
     return None
+
+
+def uncounted_error(batch: pl.DataFrame, rules: Sequence[Rule]) -> CalibError:
+    """The error for a batch with bad rows, where no query can run to count them."""
+    suspects = _suspects(batch, one_by_one(rules))
+    note = "Several plans failed at once, so the rows were not counted. Run this one alone to see them."
+    if len(suspects) > 1:
+        return InputError(f"Some rows break one of these rules: {listing(rule.claim for rule in suspects)}. {note}")
+    (rule,) = suspects
+    return rule.error(f"{rule.claim}, but some rows break that rule. {rule.advice} {note}")
+
+
+def _suspects(batch: pl.DataFrame, rules: Sequence[Rule]) -> list[Rule]:
+    """The first rule that the batch breaks, or else those whose columns Polars has already dropped."""
+    unchecked = []
+    for rule in rules:
+        try:
+            if not batch.select(rule.holds.all()).item():
+                return [rule]
+        except pl.exceptions.ColumnNotFoundError:
+            unchecked.append(rule)
+    return unchecked
 
 
 def _describe(rows: pl.LazyFrame, rule: Rule, count: int) -> Fault:

@@ -30,6 +30,36 @@ def test_many_plans_at_once_do_not_deadlock(script, threads):
     assert script(MANY_PLANS, POLARS_MAX_THREADS=threads).split() == ["12", "refused"] * 2
 
 
+FAILING_AT_ONCE = """
+    from concurrent.futures import ThreadPoolExecutor
+    rng = np.random.default_rng(0)
+    good = pl.DataFrame({"p": rng.random(200_000), "y": rng.random(200_000) < 0.5, "g": 1})
+    fit = good.calib.fit_rake({"p": 0.3}, by="g")
+    good.write_parquet("rows.parquet", row_group_size=10_000)
+    rows = pl.scan_parquet("rows.parquet")
+    too_high, unknown = rows.with_columns(pl.col("p") * 2), rows.with_columns(pl.col("g") + 1)
+    plans = {
+        "must hold probabilities": too_high.calib.score("p", "y"),
+        "'p' must hold": too_high.calib.apply(fit),
+        "must be in the fit": unknown.calib.apply(fit).select("p"),
+    }
+
+    def names_its_cause(cause):
+        try:
+            plans[cause].collect()
+        except calib.InputError as error:
+            return cause in str(error)
+
+    with ThreadPoolExecutor(9) as threads:
+        print(*set(threads.map(names_its_cause, [*plans] * 9)))
+"""
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "8"])
+def test_plans_that_fail_at_once_on_a_users_threads_all_name_their_cause(script, threads):
+    assert script(FAILING_AT_ONCE, POLARS_MAX_THREADS=threads).split() == ["True"]
+
+
 def test_a_stream_that_is_left_early_leaves_nothing_behind(script):
     printed = script("""
         from threadpoolctl import threadpool_info
