@@ -17,6 +17,7 @@ from polars_calib.scoring.uncertainty import (
     losses_if_each_occurs,
     near_zero,
     normal_quantile,
+    skill_floor,
     unseen,
     wald,
     wilson,
@@ -60,10 +61,11 @@ def _whole_scores(
     ratio = (score / uncertainty)[split.owner]
     stake = loss.stake(base_rate)[split.owner]
     skill_variance = clusters.variance(ratio * stake * split["event_weight"] - split["loss_sum"]) / uncertainty**2
+    size = split.size(sampling.size(base_rate))
     return {
         loss.column: wald(score, clusters.variance(split["loss_sum"]) + imagined, t, most=loss.most),
-        "uncertainty": entropy_range(loss, *wilson(base_rate, split.size(sampling.size(base_rate)), t)),
-        "skill": wald(scores["skill"], skill_variance, t, least=-np.inf, most=1),
+        "uncertainty": entropy_range(loss, *wilson(base_rate, size, t)),
+        "skill": wald(scores["skill"], skill_variance + skill_floor(loss, scores, size), t, least=-np.inf, most=1),
     }
 
 

@@ -205,18 +205,29 @@ def _unseen_outcomes(noise: _Noise, scores: Sums, z: float) -> Array:
     return unseen(losses, scores[noise.loss.column], noise.sampling.outcome_sizes, z)
 
 
+def _base_bias(loss: Loss, base_rate: Array, size: Array) -> Array:
+    """How far too low the noise in the base rate makes `uncertainty`, on average."""
+    return np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate)) / (2 * size)
+
+
+def skill_floor(loss: Loss, scores: Sums, size: Array) -> Array:
+    """The variance from the square of that noise. A constant forecast of the base rate has no other."""
+    return 2 * (_base_bias(loss, scores["base_rate"], size) / scores["uncertainty"]) ** 2
+
+
 def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     """The intervals that do not depend on the buckets."""
     loss, owner = noise.loss, noise.sums.owner
     score, uncertainty = scores[loss.column], scores["uncertainty"]
     score_variance = noise.variance(_Influence(loss=1.0)) + _unseen_outcomes(noise, scores, z)
 
-    low, high = wilson(scores["base_rate"], noise.sampling.size(scores["base_rate"]), z)
+    size = noise.sampling.size(scores["base_rate"])
+    low, high = wilson(scores["base_rate"], size, z)
 
     ratio = (score / uncertainty)[owner]
     climate = noise.entropy(scores["base_rate"][owner])
     on_skill = _Influence(constant=climate.constant * ratio, outcome=climate.outcome * ratio, loss=-1.0)
-    skill_variance = noise.variance(on_skill) / uncertainty**2
+    skill_variance = noise.variance(on_skill) / uncertainty**2 + skill_floor(loss, scores, size)
     return {
         loss.column: wald(score, score_variance, z, most=loss.most),
         "uncertainty": entropy_range(loss, low, high),
@@ -227,8 +238,7 @@ def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
 def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     loss, base_rate = noise.loss, scores["base_rate"]
     bias = noise.mean(noise.entropy_bias())
-    base_noise = np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate))
-    base_bias = base_noise / (2 * noise.sampling.size(base_rate))
+    base_bias = _base_bias(loss, base_rate, noise.sampling.size(base_rate))
     floor = noise.second_order()
 
     on_calibration = noise.divergence()
