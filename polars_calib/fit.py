@@ -237,7 +237,7 @@ class Fit(FitRecord):
         """
         write_record(self, path)
 
-    def plot(self) -> alt.TopLevelMixin:
+    def plot(self) -> "alt.TopLevelMixin":  # noqa: UP037  # `inspect` must work without Altair
         """Draw the fit: a rake's shares and shifts, a weighting's shares, or a recalibration's curve.
 
         Returns

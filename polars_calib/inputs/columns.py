@@ -15,7 +15,7 @@ from polars_calib.frames import Schema, each, hidden, literal
 from polars_calib.text import listing, no_such_column
 lazy from polars_calib.inputs.vectors import Packed
 
-IntoColumn = str | pl.Expr
+IntoColumn = str | pl.Expr  # no `type` alias, which `isinstance` refuses
 type IntoColumns = IntoColumn | Iterable[IntoColumn]
 
 

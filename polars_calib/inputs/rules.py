@@ -61,6 +61,7 @@ def is_binary(values: pl.Expr) -> pl.Expr:
 
 
 def clipped(probability: pl.Expr) -> pl.Expr:
+    """Float64 values, held within [0, 1]."""
     # Polars skips a branch that no row takes, which makes this five times as fast as `clip` alone.
     outside = probability.reinterpret(dtype=pl.UInt64) > _BITS_OF_ONE  # one test, since a minus sign is the top bit
     return pl.when(outside).then(probability.clip(0, 1)).otherwise(probability)

@@ -35,7 +35,7 @@ class ReportingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         top_label: bool = False,
         confidence: float | None = 0.95,
         log_odds: bool | None = None,
-    ) -> alt.TopLevelMixin:
+    ) -> "alt.TopLevelMixin":  # noqa: UP037  # `inspect` must work without Altair
         """Draw a reliability diagram, which shows how often events happened against how likely they were forecast.
 
         The points of a calibrated forecaster lie on the diagonal. The rows are read at once, even from a LazyFrame.

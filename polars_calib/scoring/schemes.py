@@ -57,7 +57,10 @@ def _whole_part(position: pl.Expr) -> pl.Expr:
 
 
 def _rounded(position: pl.Expr) -> pl.Expr:
-    """Floats from 2^52 on are whole numbers, which stand in their last bits. That is faster still than a cast."""
+    """Floats from 2^52 on are whole numbers, which stand in their last bits. That is faster still than a cast.
+
+    An exact half would go to the even side, but the nudge has lifted it.
+    """
     return _whole_part((position + 2.0**52).reinterpret(dtype=pl.Int64))
 
 

@@ -40,9 +40,8 @@ _OBSTORE_CREDENTIAL_NAMES = {
     "account_key": "access_key",
 }
 
-type Credentials = tuple[
-    dict[str, str], int | None
-]  # as a provider gives them to Polars, with the time of their expiry
+# As a provider gives them to Polars, with the time of their expiry.
+type Credentials = tuple[dict[str, str], int | None]
 
 
 def is_remote(path: str | Path) -> bool:

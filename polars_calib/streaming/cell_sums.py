@@ -16,9 +16,8 @@ import polars as pl
 
 from polars_calib.arrays import Array, run_starts, sum_by
 from polars_calib.frames import frame_of, hidden
-from polars_calib.streaming import slot_sums
-from polars_calib.streaming.passes import GROUP, Pass, Selection
-from polars_calib.streaming.slot_sums import DenseSums, Slots, SparseSums
+from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
+from polars_calib.streaming.slot_sums import DenseSums, Slots, SparseSums, fit_an_array
 
 CELL = "cell"
 FEW_DENSE_VALUES = 4_000_000  # the largest array for cells that are known to stay mostly empty
@@ -109,11 +108,13 @@ class Summing:
 
     def _by_slot(self, batch: pl.DataFrame) -> pl.DataFrame:
         """One batch's sums, for the slots that occur."""
+        if batch.height > BATCH_ROWS:  # a long running sum loses digits
+            return pl.concat(map(self._by_slot, batch.iter_slices(BATCH_ROWS)))
         sums = np.zeros((len(self.terms), 2 * self.cells))
         for place in range(len(self.tallies)):
             self.rows_of(batch, place).add_to(sums)
-        used = np.flatnonzero(sums[0] != 0)
-        return frame_of([pl.Series(_SLOT, used), *map(pl.Series, self.terms, sums[:, used].copy(), strict=True)])
+        used = Slots.used_in(sums)
+        return frame_of([pl.Series(_SLOT, used.slots), *map(pl.Series, self.terms, used.terms, strict=True)])
 
     def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         (tally,) = self.tallies
@@ -151,8 +152,8 @@ class CellSums:
         if groups is None:
             groups = np.zeros(1, np.intp)
         width = 2 * self._summing.cells
-        most_values = FEW_DENSE_VALUES if self._summing.sparse else slot_sums.MOST_DENSE_VALUES
-        dense = count * width * len(self._summing.terms) <= most_values
+        values = count * width * len(self._summing.terms)
+        dense = values <= FEW_DENSE_VALUES if self._summing.sparse else fit_an_array(values)
         nearby = _range_of(groups, most=MOST_COUNTED_SLOTS // width) if dense else None
         if nearby and nearby.start:
             groups = groups - nearby.start

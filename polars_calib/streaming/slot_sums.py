@@ -21,6 +21,7 @@ class Slots(NamedTuple):
     terms: Sequence[Array | None]  # None counts the rows
 
     @classmethod
+    @np.errstate(all="ignore")
     def sum_of(cls, parts: Sequence[Slots]) -> Slots:
         """Each slot once, and in order. Where few slots repeat, a sort is faster than a `group_by`."""
         slots = np.concatenate([part.slots for part in parts])
@@ -43,6 +44,7 @@ class Slots(NamedTuple):
         values = self.terms[place]
         return np.ones(len(self.slots)) if values is None else values
 
+    @np.errstate(all="ignore")  # a log loss may be infinite, and so may the difference of two
     def add_to(self, sums: Array) -> None:
         """Add the rows to a small array of terms by slots."""
         for of_term, term in zip(sums, self.terms, strict=True):
@@ -50,6 +52,10 @@ class Slots(NamedTuple):
                 of_term += np.bincount(self.slots, minlength=len(of_term))
             else:
                 np.add.at(of_term, self.slots, term)
+
+
+def fit_an_array(values: int) -> bool:
+    return values <= MOST_DENSE_VALUES
 
 
 class DenseSums:
@@ -63,6 +69,7 @@ class DenseSums:
         self._waiting_rows = 0
         self._waiting_lock = threading.Lock()  # of its own, so that rows can queue while others are added
 
+    @np.errstate(all="ignore")
     def add_nearby(self, rows: Slots, start: int, stop: int) -> None:
         """Take rows that lie in a short range of slots, and are numbered from its start."""
         sums = np.zeros((len(rows.terms), stop - start))
@@ -82,6 +89,7 @@ class DenseSums:
             self._waiting_rows = 0
         self._add(waiting)
 
+    @np.errstate(all="ignore")
     def _add(self, waiting: Sequence[_Waiting]) -> None:
         """Adding several batches to the same slots in turn keeps those in the processor's cache."""
         in_turn = sorted(waiting, key=lambda batch: batch.kind)

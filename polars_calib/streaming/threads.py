@@ -24,7 +24,7 @@ def one_blas_thread() -> Iterator[None]:
     """NumPy's own threads would fight with ours over the cores.
 
     The limit holds for the whole process, and threadpoolctl lets only the thread that set it undo it. So the first
-    caller does both, and callers that overlap with it do neither.
+    caller does both. Callers that overlap with it do neither, and may run slower once it has left.
     """
     if not _limiting.acquire(blocking=False):
         yield

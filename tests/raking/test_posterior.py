@@ -11,10 +11,14 @@ from polars_calib.raking import posterior
 
 
 def by_convolution(p, events):
-    """Each row's leave-one-out distribution, from those of the rows before and after it, in logarithms."""
+    """Each row's leave-one-out distribution, from those of the rows before and after it, in logarithms.
+
+    Those reach -10,000, where ordinary floats would leave only eleven digits.
+    """
+    p = p.astype(np.longdouble)
 
     def running(values):
-        logs = np.full((len(values) + 1, events + 1), -np.inf)
+        logs = np.full((len(values) + 1, events + 1), -np.inf, np.longdouble)
         logs[0, 0] = 0
         for row, value in enumerate(values):
             logs[row + 1] = logs[row] + np.log1p(-value)
@@ -26,7 +30,7 @@ def by_convolution(p, events):
     with np.errstate(divide="ignore"):
         before, after = running(p), running(p[::-1])[::-1]
         others = special.logsumexp(before[:-1, :events] + after[1:, events - 1 :: -1], axis=1)
-        return np.exp(np.log(p) + others - before[-1, events])
+        return np.exp(np.log(p) + others - before[-1, events]).astype(float)
 
 
 @given(
