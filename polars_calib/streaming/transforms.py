@@ -23,6 +23,7 @@ from polars_calib.text import listing
 NOISE_OF_SUMS = 1e-6
 NOISE_OF_ROWS = 1e-4
 FLOAT32_FACTOR = 30
+MOST_JOINED_ROWS = 1 << 16  # from a longer table, Polars' ordered join copies each value on its own
 
 _PLACE = hidden("place")
 _MARK, _SCALE, _CHECKSUM, _RUN = hidden("mark"), hidden("scale"), hidden("checksum"), hidden("run")
@@ -80,6 +81,21 @@ def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.L
         values = table.row(0) if table.height else [None] * table.width
         columns = zip(table.schema.items(), values, strict=True)
         return rows.with_columns(pl.lit(value, dtype).alias(name) for (name, dtype), value in columns)
+    if isinstance(table, pl.LazyFrame) or table.height <= MOST_JOINED_ROWS:
+        return _joined(rows, keys, table)
+    names = key_names(len(keys))
+    structs = table.drop(names).to_struct()
+    places = table.select(names).with_row_index(_PLACE)
+    return _with_fields(_joined(rows, keys, places), structs.gather, structs.dtype)
+
+
+def _with_fields(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.Series], dtype: pl.DataType) -> pl.LazyFrame:
+    """Replace the column of places by the fields of the structs that are looked up for them."""
+    structs = pl.col(_PLACE).map_batches(look_up, return_dtype=dtype, is_elementwise=True)
+    return rows.with_columns(structs).unnest(_PLACE)
+
+
+def _joined(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:
     # Without `build_side`, Polars may hold millions of the rows to learn which side is smaller.
     if not keys:
         return rows.join(table.lazy(), how="cross", maintain_order="left", build_side="force_right")
@@ -190,8 +206,7 @@ class FittedTransform:
             return values.gather(cells[first : first + len(places)])
 
         def compute(rows: pl.LazyFrame) -> pl.LazyFrame:
-            own_values = pl.col(_PLACE).map_batches(values_of, return_dtype=values.dtype, is_elementwise=True)
-            return self.joined.compute(rows.with_row_index(_PLACE).with_columns(own_values).unnest(_PLACE))
+            return self.joined.compute(_with_fields(rows.with_row_index(_PLACE), values_of, values.dtype))
 
         return replace(self.joined, compute=compute)
 

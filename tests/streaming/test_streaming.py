@@ -165,3 +165,17 @@ def test_one_changed_row_fails_the_job(voters, change):
     plan = voters.lazy().map_batches(lambda _: next(versions))
     with pytest.raises(calib.InputError, match="changed between two reads"):
         plan.calib.rake({"turnout": 0.5}, by=["county", "age"]).collect()
+
+
+def test_a_fit_too_long_to_join_whole_is_applied_in_order(call):
+    rng = np.random.default_rng(0)
+    groups = 70_000
+    shares = rng.uniform(0.1, 0.9, groups)
+    targets = pl.DataFrame({"g": np.arange(groups), "p": shares})
+    fit = targets.with_columns(p=0.5).calib.fit_rake(targets, by="g")
+    group = rng.integers(0, groups + 500, 200_000)
+    rows = {"g": group, "p": 0.5}
+    found = call(rows, "apply", fit, unmatched="keep")
+    assert found["p"].to_numpy() == pytest.approx(np.append(shares, [0.5] * 500)[group], abs=1e-8)
+    with pytest.raises(calib.InputError, match=f"must be in the fit, but {(group >= groups).sum():,} rows"):
+        call(rows, "apply", fit)
