@@ -64,7 +64,7 @@ def find_fault(rows: pl.LazyFrame, rules: Sequence[Rule]) -> Fault | None:
 def uncounted_error(batch: pl.DataFrame, rules: Sequence[Rule]) -> CalibError:
     """The error for a batch with bad rows, where no query can run to count them."""
     suspects = _suspects(batch, one_by_one(rules))
-    note = "Several plans failed at once, so the rows were not counted. Run this one alone to see them."
+    note = "Several steps failed at once, so the rows were not counted. Run this one alone to see them."
     if len(suspects) > 1:
         return InputError(f"Some rows break one of these rules: {listing(rule.claim for rule in suspects)}. {note}")
     (rule,) = suspects

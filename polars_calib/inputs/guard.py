@@ -10,7 +10,7 @@ from functools import cache
 import polars as pl
 
 from polars_calib.errors import CHANGED, CalibError, InputError
-from polars_calib.frames import each, hidden
+from polars_calib.frames import each, hidden, polars_threads
 from polars_calib.inputs.faults import Fault, find_fault, uncounted_error
 from polars_calib.inputs.rules import Rule
 from polars_calib.once import run_once
@@ -126,7 +126,7 @@ class _Alarm:
 @cache
 def _spare_threads() -> threading.Semaphore:
     """Polars has one spare for each thread. If more callbacks than that wait for a query, none is left to run it."""
-    return threading.Semaphore(pl.thread_pool_size())
+    return threading.Semaphore(polars_threads())
 
 
 def _awaited(search: Future[Fault | None]) -> Fault | None:

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import polars as pl
 from threadpoolctl import ThreadpoolController
+
+from polars_calib.frames import polars_threads
 
 MOST_THREADS = 8  # NumPy releases the interpreter lock inside each call, but not between calls
 _limiting = threading.Lock()
@@ -41,7 +42,7 @@ def in_threads[Item, Result](work: Callable[[Item], Result], items: Sequence[Ite
 
     `work` must not call Polars. The caller may be one of Polars' own threads, and all of those may be waiting here.
     """
-    threads = min(pl.thread_pool_size(), MOST_THREADS, len(items))
+    threads = min(polars_threads(), MOST_THREADS, len(items))
     if threads < 2:
         return [work(item) for item in items]
     with one_blas_thread(), ThreadPoolExecutor(threads, "polars-calib") as pool:

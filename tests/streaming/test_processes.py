@@ -116,3 +116,18 @@ def test_sorting_on_disk_needs_few_file_descriptors(script):
         print(rows.calib.score("p", "y", weight="w", buckets=calib.Isotonic()).collect()["n"].item())
     """)
     assert printed.split() == ["300000"]
+
+
+def test_work_inside_a_callback_is_shared_among_threads(script):
+    program = """
+        import threading
+        from polars_calib.streaming.threads import in_threads
+
+        def meet(batch):
+            together = threading.Barrier(2)
+            print(sorted(in_threads(lambda _: together.wait(), range(2))))
+            return batch
+
+        pl.LazyFrame({"a": [1]}).map_batches(meet).collect(engine="streaming")
+    """
+    assert script(program, POLARS_MAX_THREADS="2").strip() == "[0, 1]"
