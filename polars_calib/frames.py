@@ -1,8 +1,6 @@
 """Frame operations that take column names literally. Polars reads `*` and `^...$` as patterns."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
 import polars as pl
@@ -76,13 +74,6 @@ def floats(column: pl.Series) -> Array:
 def indicator(condition: pl.Expr, dtype: type[pl.DataType] = pl.Float64) -> pl.Expr:
     """1, 0 or null. To choose between constants is faster than a cast."""
     return pl.when(condition).then(pl.lit(1, dtype)).when(~condition).then(pl.lit(0, dtype))
-
-
-@cache
-def polars_threads() -> int:
-    """How many threads Polars has. A new thread asks, since a streaming query's callback is always told 1."""
-    with ThreadPoolExecutor(1) as asking:
-        return asking.submit(pl.thread_pool_size).result()
 
 
 def collect(plan: pl.LazyFrame, rows: float) -> pl.DataFrame:

@@ -1,19 +1,18 @@
 """Evaluates a Pandera schema's checks inside a plan, so that good data is never scanned just to be checked."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 
 import polars as pl
 
 from polars_calib.errors import CHANGED, CalibError, InputError
-from polars_calib.frames import each, hidden, polars_threads
+from polars_calib.frames import each, hidden
 from polars_calib.inputs.faults import Fault, find_fault, uncounted_error
 from polars_calib.inputs.rules import Rule
 from polars_calib.once import run_once
+from polars_calib.polars_threads import spare_thread
 lazy from polars_calib.inputs.validation import Schema
 
 VALID = hidden("valid")
@@ -100,13 +99,8 @@ class _Alarm:
             return batch
         if self._watched:
             raise _Unexplained(self)
-        spare = _spare_threads()
-        if not spare.acquire(blocking=False):
-            raise uncounted_error(batch, self._rules)
-        try:
-            raise self.error()
-        finally:
-            spare.release()
+        with spare_thread() as may_query:
+            raise self.error() if may_query else uncounted_error(batch, self._rules)
 
     def error(self) -> CalibError:
         fault = self._search()
@@ -121,12 +115,6 @@ class _Alarm:
             return _awaited(search)
         self._searches.clear()  # the next query may read other rows
         return search.result()
-
-
-@cache
-def _spare_threads() -> threading.Semaphore:
-    """Polars has one spare for each thread. If more callbacks than that wait for a query, none is left to run it."""
-    return threading.Semaphore(polars_threads())
 
 
 def _awaited(search: Future[Fault | None]) -> Fault | None:

@@ -1,6 +1,6 @@
 """The Pandera schemas that hold the rules. Nothing imports this module until it is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,20 +10,28 @@ from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError
 
 from polars_calib.frames import is_pattern
-from polars_calib.inputs.guard import VALID, behind_guard
+from polars_calib.inputs.faults import uncounted_error
+from polars_calib.inputs.guard import VALID, behind_guard, valid_rows
 from polars_calib.inputs.rules import Rule
+from polars_calib.polars_threads import spare_thread
 
 
-class RuleCheck(pa.Check):
+class _OwnCheck(pa.Check):
+    @classmethod
+    def get_backend(cls, check_obj: Any) -> Any:
+        return pa.Check.get_backend(check_obj)  # Pandera looks it up by the exact class
+
+
+class RuleCheck(_OwnCheck):
     """A check whose expression a plan can evaluate too."""
 
     def __init__(self, rule: Rule) -> None:
         super().__init__(partial(_evaluate, rule), name=rule.claim, error=rule.claim)
         self.rule = rule
 
-    @classmethod
-    def get_backend(cls, check_obj: Any) -> Any:
-        return pa.Check.get_backend(check_obj)  # Pandera looks it up by the exact class
+
+class _TypesCheck(_OwnCheck):
+    """A check that looks at no value."""
 
 
 def _evaluate(rule: Rule, data: pa.PolarsData) -> pl.LazyFrame:
@@ -53,8 +61,8 @@ class Schema(pa.DataFrameSchema):
     ) -> Any:
         """Check a DataFrame now, or a LazyFrame when it is collected.
 
-        A report of all failures (`lazy=True`), a subset of the rows and unique keys each need the whole frame, so
-        with them a LazyFrame is held in memory.
+        A report of all failures (`lazy=True`), a subset of the rows, unique keys and checks of your own may each need
+        the whole frame, so with them a LazyFrame is held in memory.
         """
         validate = partial(
             self._validate_values, head=head, tail=tail, sample=sample, random_state=random_state, lazy=lazy
@@ -62,15 +70,32 @@ class Schema(pa.DataFrameSchema):
         if not isinstance(check_obj, pl.LazyFrame):
             return validate(check_obj, inplace=inplace)
         schema = self._validate_values(pl.DataFrame(schema=check_obj.collect_schema()), lazy=lazy).schema
-        row_by_row = not self.unique and all(size is None for size in (head, tail, sample))
+        row_by_row = self._has_only_rules and all(size is None for size in (head, tail, sample))
+        streams = row_by_row and not lazy
         checked = check_obj.map_batches(
-            partial(_marked_valid, validate),
+            partial(_marked_valid, self._validate_batch if streams else validate),
             schema={**schema, VALID: pl.Boolean},
-            streamable=row_by_row and not lazy,
+            streamable=streams,
             predicate_pushdown=row_by_row,
         )
         judged = [column.source for rule in self.rules for column in rule.columns]
         return behind_guard(checked, [*judged, *(name for name in self.columns if name in schema)])
+
+    @property
+    def _has_only_rules(self) -> bool:
+        """Whether a batch that keeps the rules would pass Pandera unchanged."""
+        if not all(isinstance(check, _OwnCheck) for check in self.checks):
+            return False
+        return self == Schema(_any_values(self.columns), checks=self.checks)
+
+    def _validate_batch(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """Pandera runs queries, which a callback seldom may. So it sees only bad batches."""
+        if not self.rules or valid_rows(batch, self).all():
+            return batch
+        with spare_thread() as may_query:
+            if may_query:
+                return self._validate_values(batch)
+        raise SchemaError(self, batch, str(uncounted_error(batch, self.rules)))  # type: ignore[no-untyped-call]
 
     def _validate_values(self, frame: pl.DataFrame, **options: Any) -> pl.DataFrame:
         with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
@@ -89,9 +114,12 @@ def public_schema(
     schema: Schema, names: Sequence[str], check_types: Callable[[Any], Any], unique: Sequence[str] = ()
 ) -> Schema:
     """The schema, with the checks of names and types that a method makes at the call. `check_types` raises."""
-    columns = {name: pa.Column(nullable=True) for name in names if not is_pattern(name)}
-    types = pa.Check(partial(_types_fit, check_types), name="names and types")
-    return Schema(columns, checks=[types, *schema.checks], unique=list(unique) or None)
+    types = _TypesCheck(partial(_types_fit, check_types), name="names and types")
+    return Schema(_any_values(names), checks=[types, *schema.checks], unique=list(unique) or None)
+
+
+def _any_values(names: Iterable[str]) -> dict[str, pa.Column]:
+    return {name: pa.Column(nullable=True) for name in names if not is_pattern(name)}
 
 
 def _types_fit(check_types: Callable[[Any], Any], data: pa.PolarsData) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from polars_calib.frames import polars_threads
+from polars_calib.polars_threads import thread_count
 
 MOST_THREADS = 8  # NumPy releases the interpreter lock inside each call, but not between calls
 _limiting = threading.Lock()
@@ -42,7 +42,7 @@ def in_threads[Item, Result](work: Callable[[Item], Result], items: Sequence[Ite
 
     `work` must not call Polars. The caller may be one of Polars' own threads, and all of those may be waiting here.
     """
-    threads = min(polars_threads(), MOST_THREADS, len(items))
+    threads = min(thread_count(), MOST_THREADS, len(items))
     if threads < 2:
         return [work(item) for item in items]
     with one_blas_thread(), ThreadPoolExecutor(threads, "polars-calib") as pool:

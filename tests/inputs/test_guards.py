@@ -5,6 +5,7 @@ import sys
 from datetime import date
 
 import pandera.errors
+import pandera.polars as pa
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -68,6 +69,14 @@ def test_schemas_refuse_bad_data(voters, county_totals):
     ]:
         with pytest.raises(pandera.errors.SchemaError):
             schema.validate(frame.lazy()).collect()
+
+
+def test_a_check_of_ones_own_sees_all_rows_of_a_lazy_frame(tiny_memory):
+    schema = calib.schemas.forecasts("p", "y").add_columns({"id": pa.Column(unique=True)})
+    rows = pl.LazyFrame({"id": [*range(5000), 0], "p": 0.5, "y": True})
+    assert schema.validate(rows.head(5000)).collect().height == 5000
+    with pytest.raises(pandera.errors.SchemaError, match="not unique"):
+        schema.validate(rows).collect()
 
 
 def test_panderas_switches_do_not_turn_the_guards_off():

@@ -60,6 +60,29 @@ def test_plans_that_fail_at_once_on_a_users_threads_all_name_their_cause(script,
     assert script(FAILING_AT_ONCE, POLARS_MAX_THREADS=threads).split() == ["True"]
 
 
+SCHEMAS_AT_ONCE = """
+    import pandera.errors
+    rows = pl.DataFrame({"p": np.random.default_rng(0).random(100_000), "y": True})
+    rows.write_parquet("rows.parquet", row_group_size=5000)
+    schema = calib.schemas.forecasts("p", "y")
+
+    def checked(factor):
+        for power in range(1, 7):
+            yield schema.validate(pl.scan_parquet("rows.parquet").with_columns(pl.col("p") ** power * factor))
+
+    print(len(pl.collect_all(checked(1))))
+    try:
+        pl.collect_all(checked(2))
+    except pandera.errors.SchemaError as error:
+        print("'p' must hold probabilities" in str(error))
+"""
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "8"])
+def test_many_schemas_at_once_do_not_deadlock(script, threads):
+    assert script(SCHEMAS_AT_ONCE, POLARS_MAX_THREADS=threads).split() == ["6", "True"]
+
+
 def test_a_stream_that_is_left_early_leaves_nothing_behind(script):
     printed = script("""
         from threadpoolctl import threadpool_info
@@ -77,6 +100,7 @@ def test_a_stream_that_is_left_early_leaves_nothing_behind(script):
     "job",
     [
         "rows.calib.score('p', 'y', by='g').collect()",
+        "calib.schemas.forecasts('p', 'y').validate(rows).sum().collect()",
         "rows.calib.score('p', 'y', buckets=calib.Quantile()).collect()",
         "rows.calib.score(['p', pl.col('p').sqrt().alias('q')], 'y').collect()",
         "pl.collect_all([rows.calib.score('p', 'y', by='g', rule=rule) for rule in ('brier', 'log')])",
