@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
+from weakref import WeakKeyDictionary
 
 import polars as pl
 
@@ -17,6 +18,7 @@ lazy from polars_calib.inputs.validation import Schema
 
 VALID = hidden("valid")
 _watched = ContextVar("watched", default=False)
+_uncounted: WeakKeyDictionary[CalibError, _Alarm] = WeakKeyDictionary()
 type Watcher = Callable[[pl.DataFrame], pl.DataFrame]  # gives back each batch, after a look at its `VALID` column
 
 
@@ -100,7 +102,11 @@ class _Alarm:
         if self._watched:
             raise _Unexplained(self)
         with spare_thread() as may_query:
-            raise self.error() if may_query else uncounted_error(batch, self._rules)
+            if may_query:
+                raise self.error()
+        error = uncounted_error(batch, self._rules)
+        _uncounted[error] = self
+        raise error
 
     def error(self) -> CalibError:
         fault = self._search()
@@ -110,11 +116,20 @@ class _Alarm:
 
     def _search(self) -> Fault | None:
         """Batches that fail at the same time share one search."""
-        search = run_once(self._searches, "running", lambda: find_fault(self._rows, self._rules))
+        search = run_once(self._searches, "running", self._find)
         if not search.done():
             return _awaited(search)
         self._searches.clear()  # the next query may read other rows
         return search.result()
+
+    def _find(self) -> Fault | None:
+        try:
+            return find_fault(self._rows, self._rules)
+        except CalibError as error:
+            earlier = _uncounted.get(error)
+            if earlier is None:
+                raise
+        raise earlier.error()  # a guard before this one failed too, and had no thread to count on
 
 
 def _awaited(search: Future[Fault | None]) -> Fault | None:

@@ -212,7 +212,8 @@ def _base_bias(loss: Loss, base_rate: Array, size: Array) -> Array:
 
 def skill_floor(loss: Loss, scores: Sums, size: Array) -> Array:
     """The variance from the square of that noise. A constant forecast of the base rate has no other."""
-    return 2 * (_base_bias(loss, scores["base_rate"], size) / scores["uncertainty"]) ** 2
+    relative_bias = _base_bias(loss, scores["base_rate"], size) / scores["uncertainty"]
+    return 2 * ((1 - scores["skill"]) * relative_bias) ** 2
 
 
 def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:

@@ -125,7 +125,7 @@ def must_be_in_fit(by: Sequence[Column], found: pl.Expr) -> Rule:
     elif by:
         example = pl.struct(key.values.alias(key.name) for key in by)
     return Rule(
-        claim=f"Each {listing(names_of(by))} must be in the fit",
+        claim=f"Each {listing(names_of(by)) or 'row'} must be in the fit",
         holds=found,
         advice=(
             "Keys must match exactly, in letter case and leading zeros too. "

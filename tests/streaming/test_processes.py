@@ -60,6 +60,19 @@ def test_plans_that_fail_at_once_on_a_users_threads_all_name_their_cause(script,
     assert script(FAILING_AT_ONCE, POLARS_MAX_THREADS=threads).split() == ["True"]
 
 
+@pytest.mark.parametrize("threads", ["1", "2", "8"])
+def test_the_first_of_two_failing_steps_counts_its_rows(script, threads):
+    program = """
+        fit = pl.DataFrame({"p": [0.5, 0.5]}).calib.fit_rake({"p": 0.4})
+        rows = pl.LazyFrame({"p": [0.5] * 299_999 + [7.0], "y": 2})
+        try:
+            rows.calib.apply(fit).calib.score("p", "y").collect()
+        except calib.InputError as error:
+            print(error)
+    """
+    assert "but 1 row breaks that rule: 7.0" in script(program, POLARS_MAX_THREADS=threads)
+
+
 SCHEMAS_AT_ONCE = """
     import pandera.errors
     rows = pl.DataFrame({"p": np.random.default_rng(0).random(100_000), "y": True})
