@@ -252,3 +252,16 @@ def test_the_one_value_without_a_fault_is_listed_as_an_exception():
     log = clicks(14, 200_000, times(1.5, pl.int_range(pl.len()) % 12 > 0))
     found = log.calib.segments("p", "y", (pl.int_range(pl.len()) % 12).cast(pl.String).alias("shop"))
     assert found["shop", "ratio"].rows() == [(None, approx(1.46, abs=0.03)), ("0", approx(1, abs=0.06))]
+
+
+def test_sums_in_an_array_find_what_a_group_by_finds(call, monkeypatch):
+    rng = np.random.default_rng(0)
+    size = 30_000
+    features = {name: rng.choice(["x", "y", "z", None], size).tolist() for name in "abcdef"}
+    frame = pl.DataFrame({**features, "p": rng.uniform(0.1, 0.3, size), "w": rng.uniform(0.5, 2, size)})
+    chance = pl.col("p") * pl.when(pl.col("a").is_null() & (pl.col("f") == "z")).then(2).otherwise(1)
+    frame = frame.with_columns(y=chance > pl.Series(rng.random(size)), p=pl.when(pl.col("w") > 0.6).then("p"))
+    found = call(frame, "segments", "p", "y", list(features), weight="w")
+    assert found["a", "f"].rows() == [("(null)", "z")]
+    monkeypatch.setattr(tallying, "MOST_PLACES", 0)
+    assert_frame_equal(found, call(frame, "segments", "p", "y", list(features), weight="w"))

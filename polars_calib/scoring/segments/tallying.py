@@ -10,17 +10,19 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
-from polars_calib.frames import hidden_names
+from polars_calib.arrays import Array, sum_by
+from polars_calib.frames import floats, hidden_names
 from polars_calib.inputs.columns import Column
 from polars_calib.scoring.segments.features import bits_to_drop, is_ordered, most_values, require_few_values
 
 MOST_RECORDS = 1 << 20
 MOST_CELLS_IN_BLOCK = 128
+MOST_PLACES = 1 << 17
 ROWS, LOT = "rows", "lot"  # a row's lot is a random number, and the sample holds the lowest
 
 type Axes = tuple[int, ...]  # the places of one or two features
@@ -105,12 +107,32 @@ def _tables(plan: Plan, rows: pl.DataFrame) -> dict[Axes, pl.DataFrame]:
         blocks[-1].append(code)
         cells *= values
     together = itertools.combinations(blocks, min(plan.depth, len(blocks)))
-    joint = [plan.summed(rows, list(itertools.chain(*some))) for some in together]
+    joint = [_joint_table(plan, rows, list(itertools.chain(*some))) for some in together]
     tables = {}
     for axes in plan.tables:
         keys = [plan.codes[place] for place in axes]
         tables[axes] = plan.summed(next(table for table in joint if set(keys) <= set(table.columns)), keys)
     return tables
+
+
+def _joint_table(plan: Plan, rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+    """`Plan.summed`. A few categories are places in an array, which is three times as fast as a `group_by`."""
+    if not all(isinstance(rows[key].dtype, pl.Categorical) for key in keys):
+        return plan.summed(rows, keys)
+    place, size = pl.lit(0, pl.UInt32), 1
+    for key in keys:
+        highest: Any = rows[key].to_physical().max() or 0
+        place = place + pl.col(key).to_physical().fill_null(highest + 1) * size
+        size *= highest + 2
+        if size > MOST_PLACES:
+            return plan.summed(rows, keys)
+    places = rows.select(place).to_series().to_numpy().astype(np.intp)
+    example = np.full(size, -1)
+    example[places] = np.arange(rows.height)
+    used = np.flatnonzero(example >= 0)
+    terms = [rows[name].fill_null(0) for name in [ROWS, *plan.terms]]
+    sums = [pl.Series(term.name, sum_by(places, floats(term), size)[used]) for term in terms]
+    return rows[example[used], keys].hstack(sums)
 
 
 def _bits_to_drop(plan: Plan, codes: Sequence[pl.Series]) -> list[int]:
