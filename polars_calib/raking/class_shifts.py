@@ -48,7 +48,7 @@ class ClassShifts(Balancing):
         """The shifts that a sample needs, which are about three digits of the answer."""
         if not self.design.single:
             return None
-        sample = self._rows.sample(kernels.add_columns, len(self.totals))
+        sample = self._rows.sample(kernels.add_columns)
         if sample is None or not sample.sums["sums"][self.free].all():
             return None
         totals = self.totals * divide(sample.sums["weight"], self._rows.sums["weight"])

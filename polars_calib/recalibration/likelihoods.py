@@ -17,6 +17,8 @@ from polars_calib.streaming.totals import Totals
 TOL = 1e-9
 NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
 FIRST_PASSES = 100  # enough to see a slope run off below 0
+SAMPLE_TOL = 1e-4
+SAMPLE_PASSES = 12
 NUDGE = 1e-5  # a change of log odds that stands for an infinitely small one
 OFFSET = 1000  # makes any feature positive, for running maxima that start at 0
 
@@ -308,6 +310,16 @@ class Temperature(Likelihood):
         lowest = block.values.min(axis=0, where=block.values > -np.inf, initial=0)
         totals.raise_to("max_range", block.cells, -lowest, size)
         block.add(totals, "surprises", (block.values[-1] < 0) * 1.0, size)  # another class was more likely
+
+    def _first_guess(self) -> Array:
+        """A sample's answer saves half of the passes over many rows."""
+        sample = self.rows.sample(self.survey)
+        if sample is None:
+            return super()._first_guess()
+        rough = Temperature(sample.with_sums({"trials": sample.sums["rows"]}))
+        solution = newton.solve(rough, rough.start.copy(), SAMPLE_TOL, SAMPLE_PASSES)
+        is_useful = (solution.gap <= SAMPLE_TOL) & (solution.x > 0) & rough.free & ~rough.smoothed
+        return np.where(is_useful, solution.x / rough.unit * self.unit, self.start)
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_temperature_sums, x / self.unit, self.smoothing)

@@ -74,7 +74,7 @@ class Rows:
         return Rows(Grouped(self.keys, sums), partial(_run_changed, self._run, change), self._kept, change)
 
     def with_sums(self, sums: Sums) -> Rows:
-        return Rows(Grouped(self.keys, self.sums | sums), self._run)
+        return Rows(Grouped(self.keys, self.sums | sums), self._run, self._kept, self._change)
 
     def as_one(self) -> Rows:
         """All the rows as a single cell."""
@@ -92,11 +92,13 @@ class Rows:
         worth_skipping = active is not None and rows[active].sum() < rows.sum() / 2
         return self._run(kernel, active if worth_skipping else None)
 
-    def sample(self, survey: Kernel, variables: int) -> Rows | None:
+    def sample(self, survey: Kernel) -> Rows | None:
         """A few rows from all over, if they can tell a solver where to start at a small part of a pass's cost."""
         rows, size = self.sums["rows"], self.keys.height
-        least_rows = max(LEAST_ROWS_TO_SAMPLE, LEAST_ROWS_PER_VARIABLE * variables)
-        if self._kept is None or not size or rows.min() < least_rows:
+        if self._kept is None or not size or rows.min() < LEAST_ROWS_TO_SAMPLE:
+            return None
+        variables = len(self._kept[0].values)
+        if rows.min() < LEAST_ROWS_PER_VARIABLE * variables:
             return None
         wanted = min(rows.sum() * SAMPLED_SHARE, MOST_SAMPLED * size, MOST_SAMPLED_VALUES / variables)
         if wanted < LEAST_SAMPLED * size:

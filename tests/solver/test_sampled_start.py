@@ -1,11 +1,11 @@
-"""A sample only tells a rake where to start. However it misleads, the answer is that of all the rows."""
+"""A sample only tells a solver where to start. However it misleads, the answer is that of all the rows."""
 
 import numpy as np
 import polars as pl
 import pytest
 from pytest import approx
 from scipy.optimize import brentq
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 import polars_calib as calib
 from polars_calib.raking import class_shifts
@@ -48,7 +48,7 @@ def frame():
 def fix_sample(monkeypatch, p):
     """Which rows a real sample takes depends on where Polars cuts its batches."""
     block = Block(np.stack([1 - np.array(p), p]), None, None)
-    monkeypatch.setattr(rows.Rows, "sample", lambda whole, survey, _: rows.Rows.of(block, whole.keys, survey))
+    monkeypatch.setattr(rows.Rows, "sample", lambda whole, survey: rows.Rows.of(block, whole.keys, survey))
 
 
 def best_shift(frame, target, weight=None):
@@ -126,3 +126,27 @@ def test_a_sample_does_not_hide_a_target_that_is_out_of_reach(call, monkeypatch)
     p[::32] = 0.5
     with pytest.raises(calib.InfeasibleError, match=r"hold only 0\.03125"):
         call({"p": p}, "rake", {"p": 0.6})
+
+
+@pytest.mark.parametrize("by", [None, "g"])
+@pytest.mark.parametrize("sampled_power", [0.5, 30, -2], ids=["like the rest", "far too sharp", "reversed"])
+def test_a_temperature_is_that_of_all_the_rows(monkeypatch, by, sampled_power):
+    rng = np.random.default_rng(0)
+    p = rng.dirichlet([1, 1, 1], ROWS)
+    power = np.where(np.arange(ROWS) % 4 == 0, sampled_power, 0.5)[:, None]  # a sample takes every fourth row
+    y = (power * np.log(p) + rng.gumbel(size=p.shape)).argmax(axis=1)
+    frame = pl.DataFrame({"p": p, "y": y, "g": np.arange(ROWS) * 2 // ROWS})
+    if sampled_power < 0:
+        frame = pl.concat([frame, frame.with_columns(y=p.argmax(axis=1))])
+    samples = []
+    sample = rows.Rows.sample
+    monkeypatch.setattr(rows.Rows, "sample", lambda *given: samples.append(sample(*given)) or samples[-1])
+    fit = frame.calib.fit_recalibration("p", "y", method="temperature", by=by)
+    assert samples[0] is not None
+
+    def slope(power, logs, outcome):
+        return (logs[np.arange(len(logs)), outcome] - (softmax(power * logs, axis=1) * logs).sum(axis=1)).sum()
+
+    groups = frame.partition_by(by) if by else [frame]
+    powers = [brentq(slope, 0, 50, (np.log(each["p"].to_numpy()), each["y"].to_numpy())) for each in groups]
+    assert fit.table["temperature"].to_numpy() == approx(1 / np.array(powers), rel=1e-7)
