@@ -17,6 +17,8 @@ from polars_calib.polars_threads import spare_thread
 
 
 class _OwnCheck(pa.Check):
+    """A rule or the check of types, as opposed to a check that the user added."""
+
     @classmethod
     def get_backend(cls, check_obj: Any) -> Any:
         return pa.Check.get_backend(check_obj)  # Pandera looks it up by the exact class
@@ -28,10 +30,6 @@ class RuleCheck(_OwnCheck):
     def __init__(self, rule: Rule) -> None:
         super().__init__(partial(_evaluate, rule), name=rule.claim, error=rule.claim)
         self.rule = rule
-
-
-class _TypesCheck(_OwnCheck):
-    """A check that looks at no value."""
 
 
 def _evaluate(rule: Rule, data: pa.PolarsData) -> pl.LazyFrame:
@@ -114,7 +112,7 @@ def public_schema(
     schema: Schema, names: Sequence[str], check_types: Callable[[Any], Any], unique: Sequence[str] = ()
 ) -> Schema:
     """The schema, with the checks of names and types that a method makes at the call. `check_types` raises."""
-    types = _TypesCheck(partial(_types_fit, check_types), name="names and types")
+    types = _OwnCheck(partial(_types_fit, check_types), name="names and types")
     return Schema(_any_values(names), checks=[types, *schema.checks], unique=list(unique) or None)
 
 

@@ -11,13 +11,11 @@ from polars_calib.solver import kernels, newton
 from polars_calib.solver.balancing import Balanced, Balancing, Curvature, OutOfReach
 from polars_calib.solver.design import Design, Levels
 from polars_calib.solver.kernels import Factors
-from polars_calib.solver.rows import Rows
+from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
 
 MOST_DENSE_CLASSES = 24  # past this, products with the Hessian cost less than forming it
 MOST_DENSE_ENTRIES = 10_000_000
 FEW_CLASSES = 4  # whose Hessians are formed for any number of cells
-SAMPLE_TOLERANCE = 1e-4
-SAMPLE_PASSES = 12
 LIFT_ZEROS = "A probability of 0 stays 0: lift such values with `floor=`, or change the targets."
 
 

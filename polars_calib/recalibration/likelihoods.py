@@ -11,14 +11,12 @@ from polars_calib.errors import ConvergenceError, InputError
 from polars_calib.keys import describe
 from polars_calib.solver import newton
 from polars_calib.solver.blocks import Block, Kernel
-from polars_calib.solver.rows import Rows
+from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
 from polars_calib.streaming.totals import Totals
 
 TOL = 1e-9
 NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
 FIRST_PASSES = 100  # enough to see a slope run off below 0
-SAMPLE_TOL = 1e-4
-SAMPLE_PASSES = 12
 NUDGE = 1e-5  # a change of log odds that stands for an infinitely small one
 OFFSET = 1000  # makes any feature positive, for running maxima that start at 0
 
@@ -317,8 +315,8 @@ class Temperature(Likelihood):
         if sample is None:
             return super()._first_guess()
         rough = Temperature(sample.with_sums({"trials": sample.sums["rows"]}))
-        solution = newton.solve(rough, rough.start.copy(), SAMPLE_TOL, SAMPLE_PASSES)
-        is_useful = (solution.gap <= SAMPLE_TOL) & (solution.x > 0) & rough.free & ~rough.smoothed
+        solution = newton.solve(rough, rough.start.copy(), SAMPLE_TOLERANCE, SAMPLE_PASSES)
+        is_useful = (solution.gap <= SAMPLE_TOLERANCE) & (solution.x > 0) & rough.free & ~rough.smoothed
         return np.where(is_useful, solution.x / rough.unit * self.unit, self.start)
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:

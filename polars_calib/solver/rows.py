@@ -22,6 +22,8 @@ LEAST_SAMPLED = 1000  # rows for each cell
 MOST_SAMPLED = 100_000
 MOST_SAMPLED_VALUES = 4_000_000  # so that a sample's memory does not grow with the rows
 SAMPLED_BLOCKS = 64
+SAMPLE_TOLERANCE = 1e-4  # to which a solver fits a sample
+SAMPLE_PASSES = 12
 
 
 def require_finite_weight(weight: Array) -> None:
