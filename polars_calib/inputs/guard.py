@@ -18,7 +18,7 @@ lazy from polars_calib.inputs.validation import Schema
 
 VALID = hidden("valid")
 _watched = ContextVar("watched", default=False)
-_uncounted: WeakKeyDictionary[CalibError, _Alarm] = WeakKeyDictionary()
+_uncounted: WeakKeyDictionary[CalibError, _Alarm] = WeakKeyDictionary()  # who can count each error's rows
 type Watcher = Callable[[pl.DataFrame], pl.DataFrame]  # gives back each batch, after a look at its `VALID` column
 
 
@@ -58,11 +58,6 @@ def _all_hold(rules: Sequence[Rule]) -> pl.Expr:
     return pl.all_horizontal(rule.holds for rule in rules).fill_null(True)
 
 
-class _Unexplained(Exception):
-    def __init__(self, alarm: _Alarm) -> None:
-        self.alarm = alarm
-
-
 @contextmanager
 def explaining_faults() -> Iterator[None]:
     """For plans that are built and run within this, count the bad rows once the query has stopped.
@@ -72,18 +67,13 @@ def explaining_faults() -> Iterator[None]:
     outside = _watched.set(True)
     try:
         yield
-    except _Unexplained as stop:
-        error = _explained(stop.alarm)
-        raise error from error.__cause__
+    except CalibError as error:
+        if error not in _uncounted:
+            raise
+        counted = _uncounted[error].error()
+        raise counted from counted.__cause__
     finally:
         _watched.reset(outside)
-
-
-def _explained(alarm: _Alarm) -> CalibError:
-    try:
-        return alarm.error()
-    except _Unexplained as stop:  # the count got as far as a row that an earlier guard refuses
-        return _explained(stop.alarm)
 
 
 class _Alarm:
@@ -99,17 +89,20 @@ class _Alarm:
         valid = batch.get_column(VALID, default=None)
         if valid is None or valid.all():
             return batch
-        if self._watched:
-            raise _Unexplained(self)
-        with spare_thread() as may_query:
-            if may_query:
-                raise self.error()
+        if not self._watched:
+            with spare_thread() as may_query:
+                if may_query:
+                    raise self.error()
         error = uncounted_error(batch, self._rules)
         _uncounted[error] = self
         raise error
 
     def error(self) -> CalibError:
-        fault = self._search()
+        """The error with its count. If an earlier guard refuses a row on the way, then that guard's."""
+        try:
+            fault = self._search()
+        except CalibError as error:
+            return error
         if fault is None:
             return InputError(CHANGED)
         return fault.exception()
@@ -126,10 +119,10 @@ class _Alarm:
         try:
             return find_fault(self._rows, self._rules)
         except CalibError as error:
-            earlier = _uncounted.get(error)
-            if earlier is None:
+            if error not in _uncounted:
                 raise
-        raise earlier.error()  # a guard before this one failed too, and had no thread to count on
+            earlier = _uncounted[error]
+        raise earlier.error()
 
 
 def _awaited(search: Future[Fault | None]) -> Fault | None:

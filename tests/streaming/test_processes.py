@@ -60,17 +60,40 @@ def test_plans_that_fail_at_once_on_a_users_threads_all_name_their_cause(script,
     assert script(FAILING_AT_ONCE, POLARS_MAX_THREADS=threads).split() == ["True"]
 
 
+TWO_FAILING_STEPS = """
+    fit = pl.DataFrame({"p": [0.5, 0.5]}).calib.fit_rake({"p": 0.4})
+    rows = pl.DataFrame({"p": [0.5] * 299_999 + [7.0], "y": 2})
+"""
+
+
 @pytest.mark.parametrize("threads", ["1", "2", "8"])
-def test_the_first_of_two_failing_steps_counts_its_rows(script, threads):
+def test_a_count_that_meets_an_earlier_steps_fault_counts_that_one(script, threads):
     program = """
-        fit = pl.DataFrame({"p": [0.5, 0.5]}).calib.fit_rake({"p": 0.4})
-        rows = pl.LazyFrame({"p": [0.5] * 299_999 + [7.0], "y": 2})
+    reads = iter([rows.head(1)])  # the query stops at its first row, and only the count gets to the last
+    source = pl.defer(lambda: next(reads, rows), schema=rows.schema)
+    try:
+        source.calib.apply(fit).calib.score("p", "y").collect()
+    except calib.InputError as error:
+        print(error)
+    """
+    assert "but 1 row breaks that rule: 7.0" in script(TWO_FAILING_STEPS + program, POLARS_MAX_THREADS=threads)
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "8"])
+def test_two_steps_that_fail_at_once_give_the_first_count_or_say_that_they_have_none(script, threads):
+    """Which of the two is a race, since more batches can fail than Polars has threads to wait on."""
+    program = """
+    for _ in range(20):
         try:
-            rows.calib.apply(fit).calib.score("p", "y").collect()
+            rows.lazy().calib.apply(fit).calib.score("p", "y").collect()
         except calib.InputError as error:
             print(error)
     """
-    assert "but 1 row breaks that rule: 7.0" in script(program, POLARS_MAX_THREADS=threads)
+    messages = script(TWO_FAILING_STEPS + program, POLARS_MAX_THREADS=threads).splitlines()
+    assert len(messages) == 20
+    for message in messages:
+        assert "'p' must hold probabilities" in message.replace("\\", "") or "'y' must hold 0 or 1" in message
+        assert "but 1 row breaks that rule: 7.0" in message or "the rows were not counted" in message
 
 
 SCHEMAS_AT_ONCE = """
