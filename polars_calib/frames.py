@@ -1,5 +1,6 @@
 """Frame operations that take column names literally. Polars reads `*` and `^...$` as patterns."""
 
+import uuid
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -71,13 +72,18 @@ def floats(column: pl.Series) -> Array:
     return column.to_numpy()
 
 
+def own_categories() -> pl.Categorical:
+    """A type that shares its categories with no other, so that their numbers start at 0."""
+    return pl.Categorical(hidden(uuid.uuid4().hex))
+
+
 def indicator(condition: pl.Expr, dtype: type[pl.DataType] = pl.Float64) -> pl.Expr:
     """1, 0 or null. To choose between constants is faster than a cast."""
     return pl.when(condition).then(pl.lit(1, dtype)).when(~condition).then(pl.lit(0, dtype))
 
 
 def collect(plan: pl.LazyFrame, rows: float) -> pl.DataFrame:
-    """Run a plan over about this many rows in memory. For a few, optimising it costs more than it saves."""
+    """Run a plan over about this many rows in memory."""
     if rows < FEW_ROWS:
-        return plan.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
+        return plan.collect(engine="in-memory")
     return plan.collect(engine="streaming")

@@ -125,7 +125,7 @@ class _Lines:
             rank = p.bin_intervals(pl.Series(self._all_knots), labels=False)
             piece = (pl.col(_GROUP) * self._ranks + rank).bin_intervals(pl.Series(self._starts), labels=False)
         rows = rows.with_columns(piece.alias(_PIECE))
-        rows = rows.join(self._pieces.lazy(), on=_PIECE, how="left", maintain_order="left", build_side="force_right")
+        rows = rows.join(self._pieces.lazy(), on=_PIECE, how="left", maintain_order="left")
         start, width, low, high = (pl.col(hidden(name)) for name in ("start", "width", "low", "high"))
         along = ((p - start) / width).clip(0, 1)
         return rows.with_columns((low + along * (high - low)).clip(upper_bound=high).alias(result_name(0)))

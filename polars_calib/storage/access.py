@@ -75,7 +75,10 @@ class Access:
         return Access(options, self.credential_provider)
 
     def for_polars(self) -> dict[str, Any]:
-        return {"storage_options": dict(self.storage_options) or None, "credential_provider": self.credential_provider}
+        arguments = {"storage_options": dict(self.storage_options) or None}
+        if self.credential_provider != "auto":  # Polars calls this argument unstable, so only the user's own goes to it
+            arguments["credential_provider"] = self.credential_provider
+        return arguments
 
     def for_obstore(self, url: str) -> dict[str, Any]:
         config = {}

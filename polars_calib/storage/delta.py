@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import literal
+from polars_calib.frames import each, literal
 from polars_calib.storage.access import Access, is_remote
 
 
@@ -67,21 +67,13 @@ class DeltaSnapshot:
 
     def _scan_file(self, file: str, *, keys: dict[str, object]) -> pl.LazyFrame:
         """The keys come from the log, since paths need not show them. Columns newer than the file are null."""
-        rows = pl.scan_parquet(
-            file,
-            schema={name: dtype for name, dtype in self._schema.items() if name not in keys},
-            missing_columns="insert",
-            extra_columns="ignore",
-            cast_options=pl.ScanCastOptions(
-                integer_cast="upcast",
-                float_cast="upcast",
-                datetime_cast=["nanosecond-downcast", "convert-timezone"],
-                missing_struct_fields="insert",
-                categorical_to_string="allow",
-            ),
-            glob=False,
-            hive_partitioning=False,
-            **self._access.for_polars(),
-        )
-        values = [pl.lit(value, dtype=self._schema[name]).alias(name) for name, value in keys.items()]
-        return rows.with_columns(values).select(literal(name) for name in self._schema)
+        rows = pl.scan_parquet(file, glob=False, hive_partitioning=False, **self._access.for_polars())
+        stored = rows.collect_schema()
+        columns = []
+        for name, dtype in self._schema.items():
+            if name in keys or name not in stored:
+                values = pl.lit(keys.get(name), dtype=dtype)
+            else:
+                values = literal(name).cast(dtype, strict=not dtype.is_nested())  # only a lax cast adds new fields
+            columns.append(values.alias(name))
+        return rows.with_columns(columns).select(each(self._schema))

@@ -37,7 +37,7 @@ def gather_lazily[Result](
         options: dict[str, Any] = {"streamable": True, "predicate_pushdown": bool(keys)}
         tickets = selection.plan(rows).map_batches(runs.hold, schema=runs.ticket_schema, **options)
         start = pl.defer(runs.start, schema={_RUN: pl.Int64})
-        receipts = tickets.join(start, how="cross", build_side="force_right").map_batches(runs.add, **options)
+        receipts = tickets.join(start, how="cross", maintain_order="left").map_batches(runs.add, **options)
         return summarise(selection, receipts, lambda batch: finish(runs.finish(batch)), schema)
 
     return planned_afresh(build)

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, run_starts
-from polars_calib.frames import Schema, frame_of, hidden
+from polars_calib.frames import Schema, frame_of, hidden, own_categories
 from polars_calib.inputs.columns import Column
 from polars_calib.keys import by_position, key_names
 
@@ -35,7 +35,7 @@ def _code(key: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     elif dtype == pl.Binary:
         key = key.bin.encode("hex")
     if dtype in (pl.String, pl.Binary) or (dtype.is_numeric() and dtype not in _SMALL_INTEGERS):
-        key = key.cast(pl.String).cast(pl.Categorical(pl.Categories.random()))  # its own keep its codes close
+        key = key.cast(pl.String).cast(own_categories())
     return key.to_physical().cast(pl.Int64, wrap_numerical=True)
 
 
@@ -47,7 +47,7 @@ class KeyNumbers:
         self._schema = keys
         self._parts = [frame_of([pl.Series(name, dtype=dtype) for name, dtype in keys.items()], 1)]
         # Polars numbers the categories of this type as they appear, and keeps them while a Series of it lives.
-        self._categories = pl.Series(dtype=pl.Categorical(pl.Categories.random()))
+        self._categories = pl.Series(dtype=own_categories())
         self._memo: _Memo | None = None
         self._lock = threading.Lock()
 

@@ -96,9 +96,9 @@ def _with_fields(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.Series], 
 
 
 def _joined(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:
-    # Without `build_side`, Polars may hold millions of the rows to learn which side is smaller.
+    # Without `maintain_order`, Polars may hold millions of the rows to learn which side is smaller.
     if not keys:
-        return rows.join(table.lazy(), how="cross", maintain_order="left", build_side="force_right")
+        return rows.join(table.lazy(), how="cross", maintain_order="left")
     return rows.join(
         table.lazy(),
         left_on=[key.values for key in keys],
@@ -107,7 +107,6 @@ def _joined(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.Lazy
         nulls_equal=True,
         coalesce=True,
         maintain_order="left",
-        build_side="force_right",
     )
 
 

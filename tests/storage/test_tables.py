@@ -64,6 +64,16 @@ def test_later_columns_and_fields_are_null_in_older_files(tmp_path):
     assert_reads_as(tmp_path, pl.concat([old, new], how="diagonal_relaxed"))
 
 
+def test_a_files_own_types_give_way_to_the_tables(tmp_path):
+    """Spark stores times without a zone, and a column may have been widened or added since."""
+    rows = ROWS.select("p", "seen", count=pl.lit(3, pl.Int64), classes=pl.lit(None, pl.List(pl.Float64)))
+    rows.write_delta(tmp_path)
+    (file,) = Dataset(tmp_path).files
+    as_stored = rows.select("p", pl.col("seen").cast(pl.Datetime("ns")), pl.col("count").cast(pl.Int32))
+    as_stored.write_parquet(file)
+    assert_frame_equal(Dataset(tmp_path).scan_some([file]).collect(), rows)
+
+
 def test_rows_in_a_deletion_vector_are_left_out(tmp_path):
     ROWS.write_delta(tmp_path)
     added = first_action(tmp_path, "add")

@@ -17,6 +17,7 @@ lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array
 from polars_calib.errors import InputError
+from polars_calib.frames import own_categories
 from polars_calib.inputs.columns import Column
 
 MOST_CODES = 256
@@ -35,7 +36,7 @@ def is_ordered(feature: Column) -> bool:
 def coded(feature: Column) -> pl.Expr:
     if not is_ordered(feature):
         text = feature.values.bin.encode("hex") if feature.dtype == pl.Binary else feature.values.cast(pl.String)
-        return text.cast(pl.Categorical(pl.Categories.random()))
+        return text.cast(own_categories())
     number = (feature.values.to_physical() if feature.dtype.is_temporal() else feature.values).cast(pl.Float64)
     size = number.abs().reinterpret(dtype=pl.Int64)
     return pl.when(number < 0).then(-size).when(number.is_not_nan()).then(size)
