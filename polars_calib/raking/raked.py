@@ -71,11 +71,12 @@ class Raked:
         """For the `FittedTransform`."""
         parameters = self.design.spread(np.where(self._raked, self.solved.parameters, 0))
         factors = _checksum_factors(self.targeted)
+        checksum = np.einsum("j,jn->n", factors, self.solved.after[: len(factors)])  # `dot` would wake NumPy's threads
         return Fitted(
             keys=self.design.cells,
             values=self.form.table(np.where(self._idle, np.nan, parameters)),
             rows=self.sums["rows"] + self._missing,
-            checksum=np.where(self._idle, np.nan, np.dot(factors, self.solved.after[: len(factors)])),
+            checksum=np.where(self._idle, np.nan, checksum),
         )
 
     def log_skipped(self) -> None:

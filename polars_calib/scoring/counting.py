@@ -34,6 +34,7 @@ class Counting:
     terms: Terms
     joint: bool = False  # whether the columns are the classes of one forecast
     also_top_label: bool = False  # as one more forecaster for each forecast, after all classes
+    lumped_loss: bool = False  # whether one bucket may hold all of a forecaster's `loss_sum`, which is the last term
     where: pl.Expr | None = None
     cluster: list[Column] = field(default_factory=list)
 
@@ -66,6 +67,7 @@ class Counting:
             cells=self._forecasters * (self.scheme.size + 1),
             event_parts=self.terms.event_parts,
             sparse=bool(self.cluster),
+            lumped=self.lumped_loss,
         )
         return summing.as_pass(self._observing.selection)
 
@@ -74,11 +76,15 @@ class Counting:
         rows = self._observing.expressions(stream)
         bucket = scheme.index(rows.forecast, nudge_for(self.forecasts.dtype_of(stream.forecaster)))
         slot = (bucket * 2 + indicator(pl.col(stream.event), pl.Int32)).fill_null(scheme.size * 2)
+        first_cell = stream.forecaster * (scheme.size + 1)
         if self._forecasters > 1:
-            slot = slot.cast(pl.Int64) + stream.forecaster * 2 * (scheme.size + 1)
+            slot = slot.cast(pl.Int64) + 2 * first_cell
         # The slot sets the missing rows apart, so their outcome need not be null, which is faster.
         outcome = pl.when(stream.event).then(1.0).otherwise(0.0)
-        return Tally(slot, self.terms.of(rows._replace(outcome=outcome)))
+        terms = self.terms.of(rows._replace(outcome=outcome))
+        if self.lumped_loss:  # no slot sets a missing row's loss apart
+            terms["loss_sum"] = pl.when(pl.col(stream.event).is_not_null()).then(terms["loss_sum"]).fill_null(0.0)
+        return Tally(slot, terms, first_cell)
 
     def cells(self, table: pl.LazyFrame, groups: int) -> pl.LazyFrame:
         """The cells, from the table of the pass."""

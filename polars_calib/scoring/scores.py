@@ -130,8 +130,10 @@ class Scoring:
         )
 
     @cached_property
-    def _counting_for_ece(self) -> Counting:
-        return replace(self.counting, also_top_label=self.joint)
+    def _counting_for_scores(self) -> Counting:
+        # Intervals need each bucket's loss, and so does a loss that can be infinite.
+        lumped_loss = self.confidence is None and self.loss.bounded
+        return replace(self.counting, also_top_label=self.joint, lumped_loss=lumped_loss)
 
     @cached_property
     def decomposition(self) -> Decomposition:
@@ -148,19 +150,19 @@ class Scoring:
     def run(self, source: Source) -> Any:
         only_expressions = self.confidence is None and self.forecasts.positive is None and not self._several_joint
         return source.summary(
-            self._counting_for_ece.as_pass(source),
+            self._counting_for_scores.as_pass(source),
             self._finish,
             self.schema,
             finish_plan=self._finish_plan if only_expressions else None,
         )
 
     def _finish_plan(self, table: pl.LazyFrame) -> pl.LazyFrame:
-        buckets = self.decomposition.buckets(self._counting_for_ece.cells(table, groups=1))
+        buckets = self.decomposition.buckets(self._counting_for_scores.cells(table, groups=1))
         return named_scores(self.decomposition, buckets, self.forecasts.names).drop(GROUP)
 
     def _finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
-        keys = self._counting_for_ece.keys(counted)
-        cells = self._counting_for_ece.finish(source, counted)
+        keys = self._counting_for_scores.keys(counted)
+        cells = self._counting_for_scores.finish(source, counted)
         return with_keys(keys, self.scores(cells, groups=keys.height, rows=counted.result.height))
 
     def scores(self, cells: pl.LazyFrame, *, groups: int, rows: int) -> pl.DataFrame:

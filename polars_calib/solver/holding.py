@@ -40,9 +40,9 @@ def hold(source: Source, reading: Reading, *, again: bool = True) -> Iterator[Ro
         with closing(_OnWorkers(source, reading)) as workers:
             yield Rows(workers.survey(again=again), workers.sum)
         return
-    with closing(KeptBlocks(source.memory)) as kept:
-        with one_blas_thread():
-            survey = source.feed(reading.selection, partial(Survey, reading, kept.append if again else None))
+    # The limit lasts between passes too, since one call wakes NumPy's threads, which then spin through the next pass.
+    with closing(KeptBlocks(source.memory)) as kept, one_blas_thread():
+        survey = source.feed(reading.selection, partial(Survey, reading, kept.append if again else None))
         yield Rows(survey, partial(kept.sum, survey.keys.height), kept)
 
 

@@ -18,6 +18,7 @@ from polars_calib.arrays import Array, run_starts, sum_by
 from polars_calib.frames import frame_of, hidden
 from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
 from polars_calib.streaming.slot_sums import DenseSums, Slots, SparseSums, fit_an_array
+from polars_calib.streaming.totals import Totals
 
 CELL = "cell"
 FEW_DENSE_VALUES = 4_000_000  # the largest array for cells that are known to stay mostly empty
@@ -35,6 +36,7 @@ class Tally:
 
     slot: pl.Expr  # 2 * cell, plus 1 for an event, which gives the events' part of every sum at no cost
     terms: Mapping[str, pl.Expr | None]  # None counts the rows; the first term is 0 only in an empty cell
+    first_cell: int = 0  # of those that it adds to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,7 @@ class Summing:
     event_parts: Mapping[str, str]  # from a term to the name of its sum over events
     planned: bool = True  # False if the batches come from no plan that could work out the tallies
     sparse: bool = False  # whether most cells of a group stay empty, so that only those that occur should take memory
+    lumped: bool = False  # whether the last term matters only as each tally's total, which is cheaper to add up
 
     @classmethod
     def by_group(cls, terms: Mapping[str, pl.Expr | None]) -> Summing:
@@ -55,6 +58,10 @@ class Summing:
     @property
     def terms(self) -> list[str]:
         return list(self.tallies[0].terms)
+
+    @property
+    def terms_by_slot(self) -> int:
+        return len(self.terms) - self.lumped
 
     @property
     def _in_plan(self) -> bool:
@@ -75,13 +82,24 @@ class Summing:
             columns |= self._columns(place)
         return replace(selection, steps=[*selection.steps, selection.columns], columns=columns)
 
-    def rows_of(self, batch: pl.DataFrame, place: int) -> Slots:
-        """One tally's terms, and a copy of its slots."""
+    def rows_of(self, batch: pl.DataFrame, place: int) -> tuple[Slots, Array | None]:
+        """A copy of one tally's slots with their terms, and apart from those the term that is `lumped`."""
         if not self._in_plan:
             batch = batch.select(**self._columns(place))
         slots = batch.get_column(hidden(f"{_SLOT} of tally {place}"))
-        terms = [batch.get_column(hidden(f"{name} of tally {place}"), default=None) for name in self.terms]
-        return Slots(slots.to_numpy().astype(np.intp), [None if term is None else term.to_numpy() for term in terms])
+        columns = [batch.get_column(hidden(f"{name} of tally {place}"), default=None) for name in self.terms]
+        terms = [None if column is None else column.to_numpy() for column in columns]
+        lumped = terms.pop() if self.lumped else None
+        return Slots(slots.to_numpy().astype(np.intp), terms), lumped
+
+    def with_lumps(self, summed: Slots, lumps: Array) -> Slots:
+        """Add the lumped term, given as tallies by groups. Each total goes to the first of its slots that occurs."""
+        if not self.lumped:
+            return summed
+        tally, group = np.nonzero(lumps)
+        first_cells = np.array([each.first_cell for each in self.tallies])
+        places = np.searchsorted(summed.slots, 2 * (group * self.cells + first_cells[tally]))
+        return Slots(summed.slots, [*summed.terms, sum_by(places, lumps[tally, group], len(summed.slots))])
 
     def collector(self) -> CellSums:
         return CellSums(self)
@@ -90,7 +108,7 @@ class Summing:
         """The tallies may use the selection's columns."""
         summed = self.select(selection)
         terms = {name: pl.col(name) for name in [*self.terms, *self.event_parts.values()]}
-        merging = replace(self, tallies=[Tally(pl.col(CELL) * 2, terms)], event_parts={}, planned=False)
+        merging = replace(self, tallies=[Tally(pl.col(CELL) * 2, terms)], event_parts={}, planned=False, lumped=False)
         native = not selection.by and self.cells <= MOST_GROUPED_CELLS
         return Pass(
             selection=summed,
@@ -110,10 +128,14 @@ class Summing:
         """One batch's sums, for the slots that occur."""
         if batch.height > BATCH_ROWS:  # a long running sum loses digits
             return pl.concat(map(self._by_slot, batch.iter_slices(BATCH_ROWS)))
-        sums = np.zeros((len(self.terms), 2 * self.cells))
+        sums = np.zeros((self.terms_by_slot, 2 * self.cells))
+        lumps = np.zeros((len(self.tallies), 1))
         for place in range(len(self.tallies)):
-            self.rows_of(batch, place).add_to(sums)
-        used = Slots.used_in(sums)
+            rows, lumped = self.rows_of(batch, place)
+            rows.add_to(sums)
+            if lumped is not None:
+                lumps[place] = lumped.sum()
+        used = self.with_lumps(Slots.used_in(sums), lumps)
         return frame_of([pl.Series(_SLOT, used.slots), *map(pl.Series, self.terms, used.terms, strict=True)])
 
     def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -145,21 +167,23 @@ class CellSums:
 
     def __init__(self, summing: Summing) -> None:
         self._summing = summing
-        self._dense = DenseSums(len(summing.terms))
+        self._dense = DenseSums(summing.terms_by_slot)
         self._sparse = SparseSums()
+        self._lumps = Totals()  # under each tally's place
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
-        if groups is None:
-            groups = np.zeros(1, np.intp)
         width = 2 * self._summing.cells
-        values = count * width * len(self._summing.terms)
+        values = count * width * self._summing.terms_by_slot
         dense = values <= FEW_DENSE_VALUES if self._summing.sparse else fit_an_array(values)
-        nearby = _range_of(groups, most=MOST_COUNTED_SLOTS // width) if dense else None
+        numbers = np.zeros(1, np.intp) if groups is None else groups
+        nearby = _range_of(numbers, most=MOST_COUNTED_SLOTS // width) if dense else None
         if nearby and nearby.start:
-            groups = groups - nearby.start
-        offsets = groups * width
+            numbers = numbers - nearby.start
+        offsets = numbers * width
         for place in range(len(self._summing.tallies)):
-            rows = self._summing.rows_of(batch, place)
+            rows, lumped = self._summing.rows_of(batch, place)
+            if lumped is not None:
+                self._lumps.add(str(place), groups, lumped, count)
             np.add(rows.slots, offsets, out=rows.slots)
             if nearby:
                 self._dense.add_nearby(rows, nearby.start * width, nearby.stop * width)
@@ -172,7 +196,10 @@ class CellSums:
         summed = self._dense.result()
         if self._sparse.parts:
             summed = Slots.sum_of([summed, *self._sparse.parts])
-        return self._table(summed)
+        lumps = np.zeros((len(self._summing.tallies), count))
+        for place, totals in self._lumps.result(count).items():
+            lumps[int(place)] = totals
+        return self._table(self._summing.with_lumps(summed, lumps))
 
     def _table(self, summed: Slots) -> pl.DataFrame:
         """From slots in order, so that a cell's two are neighbours."""
