@@ -169,7 +169,7 @@ class ClassShifts(Balancing):
         """
         for margin in self.design.margins:
             order = np.argsort(-x[:, margin.span], axis=0)
-            rank = np.argsort(order, axis=0)[:, margin.of_cell]
+            rank = np.argsort(order, axis=0).take(margin.of_cell, axis=1)
             first = self._rows.sum(partial(kernels.add_first_allowed, rank), active[self.cell_owner])["first"]
             asked = np.take_along_axis(self.totals[:, margin.span], order, axis=0)
             given = sum_by(margin.of_cell, first, margin.keys.height)

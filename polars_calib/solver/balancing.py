@@ -65,6 +65,7 @@ class Balancing(newton.Problem):
         self._factorise = False
         self._loadings: Any = None  # unknowns by the contrasts of each cell
         self.scale = np.where(self.free, totals, 0)
+        self._log_totals = np.log(np.where(self.free, totals, 1))
 
     @abstractmethod
     def curvature(self, x: Array, sums: Sums) -> Curvature: ...
@@ -80,7 +81,7 @@ class Balancing(newton.Problem):
     def scaling(self, sums: Array) -> Array:
         """The shifts of one step of iterative proportional fitting, from the sums by level."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(self.free, np.log(self.totals) - np.log(np.maximum(sums, 1e-300)), 0)
+            return np.where(self.free, self._log_totals - np.log(np.maximum(sums, 1e-300)), 0)
 
     def start(self, by_cell: Array) -> Array:
         # Margins that step at once must share the step, or they overshoot together.

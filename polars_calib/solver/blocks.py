@@ -12,6 +12,7 @@ from polars_calib.streaming.totals import Totals
 SHORTEST_USED_RUN = 24
 SHORTEST_SORTED_RUN = 100
 FEWEST_SORTED = 4096  # rows
+MOST_CACHED_CELLS = 500_000  # the sums of more leave the processor's cache, unless the rows visit them in order
 
 
 class Runs(NamedTuple):
@@ -52,9 +53,12 @@ class Block(NamedTuple):
         is_clustered = np.count_nonzero(cells[1:] != cells[:-1]) * SHORTEST_USED_RUN < self.height
         if is_clustered:
             return self._replace(cells=cells, runs=Runs.of(cells))
-        if size * SHORTEST_SORTED_RUN > self.height:
+        has_runs = size * SHORTEST_SORTED_RUN <= self.height
+        if not has_runs and size <= MOST_CACHED_CELLS:
             return self
         block = self._replace(cells=cells).take(stable_order(cells))
+        if not has_runs:
+            return block
         assert block.cells is not None
         return block._replace(runs=Runs.of(block.cells))
 

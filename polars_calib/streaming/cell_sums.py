@@ -18,6 +18,7 @@ from polars_calib.arrays import Array, run_starts, sum_by
 from polars_calib.frames import frame_of, hidden
 from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
 from polars_calib.streaming.slot_sums import DenseSums, Slots, SparseSums, fit_an_array
+from polars_calib.streaming.threads import in_threads
 from polars_calib.streaming.totals import Totals
 
 CELL = "cell"
@@ -26,6 +27,7 @@ MOST_COUNTED_SLOTS = 16_384  # a batch within so few is summed on its own first,
 MOST_PLANNED_COLUMNS = 64  # more would take too much memory at once, so each tally is then worked out in its turn
 MOST_GROUPED_CELLS = 4096  # that a `group_by` adds up; with more, its memory grows with the rows
 MOST_MASKED_CELLS = 2  # for so few, plain sums are twice as fast
+SLOTS_PER_SLICE = 1000  # on average, so that cutting many parts costs little
 FIRST_LOOK = 64  # rows
 _SLOT = "slot"
 
@@ -193,17 +195,27 @@ class CellSums:
                 self._sparse.add(rows)
 
     def result(self, count: int) -> pl.DataFrame:
-        summed = self._dense.result()
-        if self._sparse.parts:
-            summed = Slots.sum_of([summed, *self._sparse.parts])
+        """A few groups at a time, so that the work fits the processor's cache and threads can share it."""
+        self._dense.flush()
         lumps = np.zeros((len(self._summing.tallies), count))
         for place, totals in self._lumps.result(count).items():
             lumps[int(place)] = totals
-        return self._table(self._summing.with_lumps(summed, lumps))
+        parts = self._sparse.parts
+        slots = self._dense.size + sum(len(part.slots) for part in parts)
+        pieces = 1 + slots // max(BATCH_ROWS, SLOTS_PER_SLICE * len(parts))
+        step = 1 + count // pieces
+        groups = [slice(first, first + step) for first in range(0, max(count, 1), step)]
+        return pl.concat(map(pl.DataFrame, in_threads(partial(self._columns, lumps), groups)))
 
-    def _table(self, summed: Slots) -> pl.DataFrame:
-        """From slots in order, so that a cell's two are neighbours."""
-        cells = summed.slots >> 1
+    def _columns(self, lumps: Array, groups: slice) -> dict[str, Array]:
+        """The table of these groups."""
+        width = 2 * self._summing.cells
+        start, stop = groups.start * width, groups.stop * width
+        summed = self._dense.between(start, stop)
+        if self._sparse.parts:
+            summed = Slots.sum_of([summed, *(part.between(start, stop) for part in self._sparse.parts)])
+        summed = self._summing.with_lumps(summed, lumps[:, groups])
+        cells = summed.slots >> 1  # the slots are in order, so a cell's two are neighbours
         starts = run_starts(cells)
         is_event = (summed.slots & 1).astype(bool)
         place = np.cumsum(np.diff(cells, prepend=-1) > 0) - 1
@@ -214,7 +226,7 @@ class CellSums:
             if name in self._summing.event_parts:
                 parts[self._summing.event_parts[name]] = sum_by(place, np.where(is_event, values, 0), len(starts))
         group, cell = np.divmod(cells[starts], self._summing.cells)
-        return pl.DataFrame({CELL: cell, **sums, **parts, GROUP: group})
+        return {CELL: cell, **sums, **parts, GROUP: group + groups.start}
 
 
 def _range_of(groups: Array, *, most: int) -> range | None:

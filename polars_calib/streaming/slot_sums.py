@@ -40,6 +40,11 @@ class Slots(NamedTuple):
         used = np.flatnonzero(sums[0] != 0)
         return cls(used, [of_term.take(used) for of_term in sums])
 
+    def between(self, start: int, stop: int) -> Slots:
+        """Of slots in order, those in a range, numbered from its start."""
+        rows = slice(*np.searchsorted(self.slots, [start, stop]))
+        return Slots(self.slots[rows] - start, [None if term is None else term[rows] for term in self.terms])
+
     def values_of(self, place: int) -> Array:
         values = self.terms[place]
         return np.ones(len(self.slots)) if values is None else values
@@ -63,7 +68,7 @@ class DenseSums:
 
     def __init__(self, terms: int) -> None:
         self._sums = np.zeros((terms, 0))
-        self._used = 0  # how many of its slots are in use
+        self.size = 0  # how many of its slots are in use
         self._lock = threading.Lock()
         self._waiting: list[_Waiting] = []
         self._waiting_rows = 0
@@ -105,14 +110,18 @@ class DenseSums:
         if old_size < size:
             roomy = min(2 * size, MOST_DENSE_VALUES // terms)  # pages that stay empty take no memory
             grown = np.zeros((terms, max(size, roomy)))
-            grown[:, : self._used] = self._sums[:, : self._used]
+            grown[:, : self.size] = self._sums[:, : self.size]
             self._sums = grown
-        self._used = max(self._used, size)
+        self.size = max(self.size, size)
 
-    def result(self) -> Slots:
+    def flush(self) -> None:
+        """Add the rows that still wait."""
         self._add(self._waiting)
         self._waiting = []
-        return Slots.used_in(self._sums[:, : self._used])
+
+    def between(self, start: int, stop: int) -> Slots:
+        """The slots that occur in a range, numbered from its start."""
+        return Slots.used_in(self._sums[:, start : min(stop, self.size)])
 
 
 class _Waiting(NamedTuple):
