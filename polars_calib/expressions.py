@@ -13,7 +13,6 @@ from polars_calib.inputs.options import require_between
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.schemes import FixedScheme, Graded, Nearest, nudge_for
 lazy from polars_calib.raking.shifting import FAR_SHIFT, factor_of, shifted_probability
-lazy from polars_calib.scoring.decomposition import rate
 
 
 class CalibExpr:
@@ -119,8 +118,8 @@ class CalibExpr:
         loss = Brier().of(rows.forecast, rows.event)
         if weight is None:
             return rows.if_valid(loss.mean())
-        total = rows.mass.sum()
-        return rows.if_valid((loss * rows.mass).sum() / pl.when(total > 0).then(total))
+        total = rows.total_weight
+        return rows.if_valid(rows.weighted(loss).sum() / pl.when(total > 0).then(total))
 
     def calibration_index(
         self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Graded()
@@ -161,7 +160,8 @@ class CalibExpr:
         └───────┘
         """
         rows = _Rows.in_buckets(self._given, outcome, weight)
-        return rows.sum_over(buckets, Brier().divergence(rows.mean(rows.forecast), rows.mean(rows.event)))
+        gap = rows.mean_in_bucket(rows.forecast - rows.event, buckets)
+        return rows.if_valid(rows.weighted(gap**2).sum())
 
     def classification_index(
         self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Graded()
@@ -199,7 +199,9 @@ class CalibExpr:
         └───────┘
         """
         rows = _Rows.in_buckets(self._given, outcome, weight)
-        return rows.sum_over(buckets, Brier().entropy(rows.mean(rows.event)))
+        rate = rows.mean_in_bucket(rows.event, buckets)
+        of_row = rows.event * (1 - rate)  # each of the x events adds (n - x) / n
+        return rows.if_valid(rows.weighted(of_row).sum())
 
     def logit_shift(self, shift: float | pl.Expr) -> pl.Expr:
         """Add to the log odds, log(p / (1 - p)). This moves probabilities up or down, but never past 0 or 1.
@@ -270,27 +272,29 @@ class _Rows:
         self.forecast = rules.clipped(_floats(forecast))
         self.event = self._outcome.pipe_with_dtype(_as_events)
 
+    def weighted(self, values: pl.Expr) -> pl.Expr:
+        """The values times their weights, or null in the rows that are left out."""
+        return pl.when(self._scored).then(times(values, self._weight))
+
     @property
-    def mass(self) -> pl.Expr:
-        """Each row's weight, or null if it is left out. Like every result, it is named after the forecast."""
-        return times(pl.when(self._scored).then(self._scored), self._weight)
+    def total_weight(self) -> pl.Expr:
+        return pl.when(self._scored).then(self._weight).sum()
 
     def if_valid(self, result: pl.Expr) -> pl.Expr:
         holds = rules.is_probability(_floats(self._given)) & self._outcome.pipe_with_dtype(_is_outcome)
         valid = (holds | ~self._scored).all()
         if self._weight is not None:
             valid &= rules.is_size(self._weight).all()
-        return pl.when(valid).then(result).otherwise(math.nan)
+        invalid = self._given.len() * math.nan  # the first branch gives the result the forecast's name
+        return pl.when(~valid).then(invalid).otherwise(result)
 
-    def mean(self, values: pl.Expr) -> pl.Expr:
-        if self._weight is None:
-            return values.mean()
-        return rate((values * self.mass).sum(), self.mass.sum())
-
-    def sum_over(self, buckets: FixedScheme, of_bucket: pl.Expr) -> pl.Expr:
-        """The sum over the buckets of their weight times this value."""
+    def mean_in_bucket(self, values: pl.Expr, buckets: FixedScheme) -> pl.Expr:
+        """For each row, the mean of its bucket. Polars gathers the rows anew for each mention of a sum."""
         bucket = pl.when(self._scored).then(_bucket_index(self._given, buckets))
-        return self.if_valid((self.mass * of_bucket.over(bucket)).sum())
+        if self._weight is None:
+            return values.mean().over(bucket)
+        total = self.total_weight.clip(math.ulp(0))  # so that a bucket without weight has a mean of 0
+        return ((values * self._weight).sum() / total).over(bucket)
 
 
 def _bucket_index(forecast: pl.Expr, buckets: FixedScheme) -> pl.Expr:

@@ -81,3 +81,17 @@ def test_an_index_refuses_an_expression_that_buckets_would_cut_up(games):
             games.select(forecast.calib.calibration_index("y"))
     with pytest.raises(calib.InputError, match="looks at other rows"):
         games.select(pl.col("p").calib.classification_index("y", weight=pl.col("w").rank()))
+
+
+@pytest.mark.parametrize("weight", [None, "w"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_measure_is_named_after_its_forecast(games, name, weight):
+    both = getattr(pl.col("p", "q").calib, name)("y", weight=weight)
+    games = games.with_columns(q=1 - pl.col("p"))
+    assert games.select(both).columns == ["p", "q"]
+    assert games.group_by("g").agg(both).columns == ["g", "p", "q"]
+
+
+def test_a_bucket_without_weight_adds_nothing():
+    frame = pl.DataFrame({"p": [0.2, 0.2, 0.9], "y": [1, 0, 0], "w": [1.0, 3.0, 0.0]})
+    assert frame.select(**measures(weight="w")).row(0) == approx((0.19, 0.01, 0.75))
