@@ -14,7 +14,7 @@ import polars_calib  # noqa: F401
 from polars_calib import frames
 from polars_calib.scoring import ordering
 from polars_calib.solver import blocks
-from polars_calib.streaming import passes, slot_sums, sorting, spool, transforms
+from polars_calib.streaming import cell_sums, joining, passes, slot_sums, sorting, spool
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -48,7 +48,10 @@ def tiny_memory(monkeypatch):
     monkeypatch.setattr(ordering, "STRETCH_ROWS", 129)
     monkeypatch.setattr(blocks, "FEWEST_SORTED", 0)
     monkeypatch.setattr(blocks, "SHORTEST_SORTED_RUN", 5)
-    monkeypatch.setattr(transforms, "MOST_JOINED_ROWS", 2)
+    monkeypatch.setattr(blocks, "MOST_CACHED_CELLS", 100)
+    monkeypatch.setattr(cell_sums, "BATCH_ROWS", 257)
+    monkeypatch.setattr(cell_sums, "SLOTS_PER_SLICE", 1)
+    monkeypatch.setattr(joining, "MOST_JOINED_ROWS", 2)
     monkeypatch.setattr(frames, "FEW_ROWS", 0)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
     monkeypatch.setattr(sorting, "PAGE_ROWS", 64)

@@ -17,7 +17,8 @@ from polars_calib.raking.choosing import form_of
 from polars_calib.raking.forms import MOVED, Form, series_of
 from polars_calib.raking.shifting import FAR, LogitShift, factor_of, is_far
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.transforms import Transform, join_table, must_be_in_fit, outputs_for, stored_table
+from polars_calib.streaming.joining import join_table, must_be_in_fit, stored_table
+from polars_calib.streaming.transforms import Transform, outputs_for
 from polars_calib.text import listing
 
 _FOUND = hidden("found")

@@ -14,14 +14,8 @@ from polars_calib.inputs.columns import Column, each_as_floats
 from polars_calib.inputs.guard import guard
 from polars_calib.keys import distinct
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.transforms import (
-    Transform,
-    join_table,
-    must_be_in_fit,
-    outputs_for,
-    result_name,
-    stored_table,
-)
+from polars_calib.streaming.joining import join_table, must_be_in_fit, stored_table
+from polars_calib.streaming.transforms import Transform, outputs_for, result_name
 
 EDGE = 1e-15  # how far inside (0, 1) a certain forecast is taken to be, so that its logarithm is finite
 PARAMETERS = {

@@ -21,12 +21,12 @@ from polars_calib.solver.blocks import Block, Kernel, visit
 from polars_calib.solver.kept_blocks import KeptBlocks
 from polars_calib.solver.reading import Reading, Survey
 from polars_calib.solver.rows import Rows
+from polars_calib.streaming.joining import join_table
 from polars_calib.streaming.numbering import KeyNumbers
 from polars_calib.streaming.passes import Grouped, for_each_batch, gather
 from polars_calib.streaming.sources import Kept, Local, Source
 from polars_calib.streaming.threads import one_blas_thread
 from polars_calib.streaming.totals import Totals
-from polars_calib.streaming.transforms import join_table
 
 MOST_KEPT_BYTES = 1 << 30  # of one partition, on its worker
 _CELL = hidden("cell")

@@ -1,5 +1,6 @@
 """Transforms: a join on a small table, and expressions, added to the user's plan."""
 
+import math
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +14,17 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
 from polars_calib.frames import HIDDEN, Frame, Schema, frame_of, hidden
-from polars_calib.inputs.columns import Column, names_of, require_new, schema_of, with_computed
-from polars_calib.inputs.rules import Rule
-from polars_calib.keys import by_position, conform, key_names
-from polars_calib.text import listing
+from polars_calib.inputs.columns import Column, require_new, with_computed
+from polars_calib.keys import by_position, key_names
+from polars_calib.streaming import joining
+from polars_calib.streaming.joining import PLACE, join_long_table, join_table, with_fields
 
 # Sums of Float32 values upstream differ from run to run, as their order does. That is no change of the data. Such noise
 # is larger in one row than in a sum of many, and larger still in columns that are Float32 themselves.
 NOISE_OF_SUMS = 1e-6
 NOISE_OF_ROWS = 1e-4
 FLOAT32_FACTOR = 30
-MOST_JOINED_ROWS = 1 << 16  # from a longer table, Polars' ordered join copies each value on its own
 
-_PLACE = hidden("place")
 _MARK, _SCALE, _CHECKSUM, _RUN = hidden("mark"), hidden("scale"), hidden("checksum"), hidden("run")
 
 
@@ -75,65 +74,6 @@ class Transform:
         return {**before, **{output.name: output.dtype for output in self.outputs}}
 
 
-def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:
-    """Each row with its values from a table whose keys go by their `key_names`. Rows keep their order."""
-    if not keys and isinstance(table, pl.DataFrame):
-        values = table.row(0) if table.height else [None] * table.width
-        columns = zip(table.schema.items(), values, strict=True)
-        return rows.with_columns(pl.lit(value, dtype).alias(name) for (name, dtype), value in columns)
-    if isinstance(table, pl.LazyFrame) or table.height <= MOST_JOINED_ROWS:
-        return _joined(rows, keys, table)
-    names = key_names(len(keys))
-    structs = table.drop(names).to_struct()
-    places = table.select(names).with_row_index(_PLACE)
-    return _with_fields(_joined(rows, keys, places), structs.gather, structs.dtype)
-
-
-def _with_fields(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.Series], dtype: pl.DataType) -> pl.LazyFrame:
-    """Replace the column of places by the fields of the structs that are looked up for them."""
-    structs = pl.col(_PLACE).map_batches(look_up, return_dtype=dtype, is_elementwise=True)
-    return rows.with_columns(structs).unnest(_PLACE)
-
-
-def _joined(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:
-    # Without `maintain_order`, Polars may hold millions of the rows to learn which side is smaller.
-    if not keys:
-        return rows.join(table.lazy(), how="cross", maintain_order="left")
-    return rows.join(
-        table.lazy(),
-        left_on=[key.values for key in keys],
-        right_on=key_names(len(keys)),
-        how="left",
-        nulls_equal=True,
-        coalesce=True,
-        maintain_order="left",
-    )
-
-
-def stored_table(keys: pl.DataFrame, by: Sequence[Column], values: pl.DataFrame) -> pl.DataFrame:
-    """A fit's values, ready for `join_table` on data whose keys may have other types."""
-    typed, rows = conform(keys, schema_of(by))
-    return frame_of([*typed, *values[rows]])
-
-
-def must_be_in_fit(by: Sequence[Column], found: pl.Expr) -> Rule:
-    """The rule that each row's group was `found` in a stored table."""
-    example = pl.lit("all rows")
-    if len(by) == 1:
-        example = by[0].values
-    elif by:
-        example = pl.struct(key.values.alias(key.name) for key in by)
-    return Rule(
-        claim=f"Each {listing(names_of(by)) or 'row'} must be in the fit",
-        holds=found,
-        advice=(
-            "Keys must match exactly, in letter case and leading zeros too. "
-            'Fit those groups too, or pass `unmatched="keep"` to leave their rows unchanged.'
-        ),
-        example=example,
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
     """What a fit found for each cell, and what the cell's rows must add up to."""
@@ -169,6 +109,7 @@ class FittedTransform:
     joined: Transform  # of rows that have those columns
     checksum: pl.Expr  # of a computed row
     targets: Sequence[Frame] = ()  # what the fit reads besides the rows
+    expected_cells: float = math.inf  # at most, if the targets tell
 
     @property
     def table_schema(self) -> Schema:
@@ -205,11 +146,13 @@ class FittedTransform:
             return values.gather(cells[first : first + len(places)])
 
         def compute(rows: pl.LazyFrame) -> pl.LazyFrame:
-            return self.joined.compute(_with_fields(rows.with_row_index(_PLACE), values_of, values.dtype))
+            return self.joined.compute(with_fields(rows.with_row_index(PLACE), values_of, values.dtype))
 
         return replace(self.joined, compute=compute)
 
     def _compute(self, table: Frame, rows: pl.LazyFrame) -> pl.LazyFrame:
+        if isinstance(table, pl.LazyFrame) and self.by and self.expected_cells > joining.MOST_JOINED_ROWS:
+            return self.joined.compute(join_long_table(rows, self.by, table, varying=_RUN))
         return self.joined.compute(join_table(rows, self.by, table))
 
     def watched(self, rows: pl.LazyFrame, table: Frame, report: Callable[[list[Written]], None]) -> pl.LazyFrame:

@@ -11,7 +11,8 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, names_of, require_new
 from polars_calib.inputs.guard import guard
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.transforms import Output, Transform, join_table, must_be_in_fit, result_name, stored_table
+from polars_calib.streaming.joining import join_table, must_be_in_fit, stored_table
+from polars_calib.streaming.transforms import Output, Transform, result_name
 from polars_calib.weights.options import Limits
 from polars_calib.weights.ratios import LARGEST_SHIFT
 

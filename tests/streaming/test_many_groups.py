@@ -1,0 +1,50 @@
+"""Many groups are added up in pieces, and joined by their place. Neither may change an answer."""
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import polars_calib as calib
+from polars_calib.streaming import slot_sums
+
+
+@pytest.fixture
+def rows():
+    """Small groups, in some of which a forecaster has no row that counts."""
+    rng = np.random.default_rng(0)
+    size = 3000
+    trials = rng.integers(0, 3, size)
+    columns = {"p": rng.random(size), "q": rng.random(size), "w": rng.integers(0, 3, size), "trials": trials}
+    frame = pl.DataFrame(columns).with_columns(y=rng.binomial(trials, 0.4), g=rng.integers(0, 900, size))
+    return frame.with_columns(pl.when(pl.Series(rng.random(size) < 0.7)).then(name) for name in ("p", "q", "y"))
+
+
+@pytest.mark.parametrize("dense_values", [2000, 100_000, 10**8])
+@pytest.mark.parametrize("by", [[], ["g"]])
+def test_each_groups_loss_stays_with_its_forecaster(call, rows, tiny_memory, monkeypatch, by, dense_values):
+    monkeypatch.setattr(slot_sums, "MOST_DENSE_VALUES", dense_values)
+    scores = call(rows, "score", ["p", "q"], "y", by=by, weight="w", trials="trials")
+    for name in ("p", "q"):
+        p, events, trials, weight = pl.col(name), pl.col("y"), pl.col("trials"), pl.col("w")
+        loss = weight * (events * (1 - p) ** 2 + (trials - events) * p**2)
+        mass = (weight * trials).filter(loss.is_not_null()).sum()
+        brier = pl.when(mass > 0).then(loss.sum() / mass).alias("brier")
+        expected = rows.group_by(by).agg(brier).sort(by) if by else rows.select(brier)
+        assert_frame_equal(scores.filter(forecast=name).select(*by, "brier"), expected, rel_tol=1e-12)
+
+
+def test_a_lazy_rake_of_many_groups_can_run_twice_in_one_query(rows, tiny_memory):
+    rows = rows.drop_nulls("p").with_columns(pl.when(pl.col("g") > 5).then("g"))
+    raked = rows.lazy().calib.rake({"p": 0.3}, by="g")
+    halves = pl.collect_all([raked.filter(pl.col("w") > 0), raked.filter(pl.col("w") == 0)])
+    means = pl.concat(halves).group_by("g").agg(pl.col("p").mean())
+    assert means.height == rows["g"].n_unique()
+    np.testing.assert_allclose(means["p"], 0.3, rtol=1e-8)
+
+
+def test_lazy_and_short_targets_give_the_same_rake(rows):
+    rows = rows.drop_nulls("p")
+    targets = rows.select("g").unique().with_columns(p=0.2 + pl.col("g") / 2000)
+    gathered = rows.lazy().calib.rake(calib.Margin(targets.lazy(), by="g")).collect()
+    assert_frame_equal(gathered, rows.lazy().calib.rake(targets, by="g").collect())
