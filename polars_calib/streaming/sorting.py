@@ -13,7 +13,7 @@ from polars_calib.streaming.threads import in_threads
 
 PAGE_ROWS = 1 << 13
 MANY_ROWS = 1 << 18  # worth sorting on several threads
-SMALL_GROUP = 100  # rows on average, below which a call for each group costs more than its sort
+SMALL_GROUP = 20  # rows on average, below which a call for each group costs more than its sort
 
 
 class Rows(NamedTuple):
@@ -123,7 +123,7 @@ def _sorted(rows: Rows) -> Rows:
     """The rows in order. Their arrays may be reused."""
     if rows.groups is None:
         return _by_key(rows)
-    if rows.height < SMALL_GROUP * rows.groups.max():
+    if rows.height < SMALL_GROUP * int(np.ptp(rows.groups)):
         return _by_group(_by_key(rows))
     rows = _by_group(rows)
     assert rows.groups is not None
