@@ -284,7 +284,7 @@ class _Rows:
         holds = rules.is_probability(_floats(self._given)) & self._outcome.pipe_with_dtype(_is_outcome)
         valid = (holds | ~self._scored).all()
         if self._weight is not None:
-            valid &= rules.is_size(self._weight).all()
+            valid &= rules.is_size(self._weight).all() & self.total_weight.is_finite()
         invalid = self._given.len() * math.nan  # the first branch gives the result the forecast's name
         return pl.when(~valid).then(invalid).otherwise(result)
 
@@ -294,7 +294,7 @@ class _Rows:
         if self._weight is None:
             return values.mean().over(bucket)
         total = self.total_weight.clip(math.ulp(0))  # so that a bucket without weight has a mean of 0
-        return ((values * self._weight).sum() / total).over(bucket)
+        return (self.weighted(values).sum() / total).over(bucket)
 
 
 def _bucket_index(forecast: pl.Expr, buckets: FixedScheme) -> pl.Expr:

@@ -75,6 +75,17 @@ def test_a_constant_weight_counts_for_each_row(games):
     assert_frame_equal(games.select(**measures(weight=pl.lit(1.0))), games.select(**measures()))
 
 
+def test_a_constant_outcome_and_weight_count_for_each_row():
+    frame = pl.DataFrame({"p": [0.2] * 4})
+    measured = frame.select(getattr(pl.col("p").calib, name)(pl.lit(1), weight=pl.lit(2)).alias(name) for name in NAMES)
+    assert measured.row(0) == approx((0.64, 8 * 0.64, 0))
+
+
+def test_weights_whose_sum_overflows_give_nan():
+    frame = pl.DataFrame({"p": [0.2] * 4, "y": [1, 0, 0, 0], "w": 1e308})
+    assert np.isnan(frame.select(**measures(weight="w")).to_numpy()).all()
+
+
 def test_an_index_refuses_an_expression_that_buckets_would_cut_up(games):
     for forecast in (pl.col("p").shift(), pl.sql_expr("p / MAX(p)"), 1 / pl.col("g").str.len_chars().cum_sum()):
         with pytest.raises(calib.InputError, match="looks at other rows"):

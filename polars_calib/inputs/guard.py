@@ -98,11 +98,7 @@ class _Alarm:
         raise error
 
     def error(self) -> CalibError:
-        """The error with its count. If an earlier guard refuses a row on the way, then that guard's."""
-        try:
-            fault = self._search()
-        except CalibError as error:
-            return error
+        fault = self._search()
         if fault is None:
             return InputError(CHANGED)
         return fault.exception()
@@ -122,7 +118,7 @@ class _Alarm:
             if error not in _uncounted:
                 raise
             earlier = _uncounted[error]
-        raise earlier.error()
+        raise earlier.error()  # a guard before this one failed too, and has not counted its rows
 
 
 def _awaited(search: Future[Fault | None]) -> Fault | None:

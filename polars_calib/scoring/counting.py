@@ -34,7 +34,7 @@ class Counting:
     terms: Terms
     joint: bool = False  # whether the columns are the classes of one forecast
     also_top_label: bool = False  # as one more forecaster for each forecast, after all classes
-    lumped_loss: bool = False  # whether one bucket may hold all of a forecaster's `loss_sum`, which is the last term
+    lumped_loss: bool = False  # whether one bucket may hold all of a forecaster's `loss_sum`
     where: pl.Expr | None = None
     cluster: list[Column] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Counting:
             cells=self._forecasters * (self.scheme.size + 1),
             event_parts=self.terms.event_parts,
             sparse=bool(self.cluster),
-            lumped=self.lumped_loss,
+            lumped="loss_sum" if self.lumped_loss else None,
         )
         return summing.as_pass(self._observing.selection)
 

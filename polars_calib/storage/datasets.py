@@ -94,6 +94,8 @@ class Dataset:
 
     def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
         """These files' part of `scan`, in a plan that means the same in any working directory."""
+        if isinstance(self._reader, DeltaSnapshot):
+            return self._reader.part_in({file: self.alone[file] for file in files})
         return self._reader.scan_some(files)
 
     def version_of(self, file: str) -> Version:

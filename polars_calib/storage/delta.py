@@ -1,7 +1,8 @@
 """Reads a Delta table through its log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import polars as pl
@@ -9,6 +10,23 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.frames import each, literal
 from polars_calib.storage.access import Access, is_remote
+
+_WIDENINGS = ([pl.Int8, pl.Int16, pl.Int32, pl.Int64], [pl.Float32, pl.Float64], [pl.Enum, pl.Categorical, pl.String])
+
+
+def _widens(stored: Any, wanted: Any) -> bool:
+    """Whether a file's type can be cast to its table's, with no change of any value."""
+    if isinstance(stored, pl.Struct) and isinstance(wanted, pl.Struct):
+        fields = wanted.to_schema()
+        return all(field.name in fields and _widens(field.dtype, fields[field.name]) for field in stored.fields)
+    if isinstance(stored, pl.List | pl.Array) and isinstance(wanted, pl.List):
+        return _widens(stored.inner, wanted.inner)
+    if isinstance(stored, pl.Datetime):  # Spark's files hold nanoseconds, and no zone
+        return isinstance(wanted, pl.Datetime)
+    for types in _WIDENINGS:
+        if stored in types and wanted in types:
+            return types.index(stored) <= types.index(wanted)
+    return stored in (wanted, pl.Null)
 
 
 def _require_whole_commits(folder: Path) -> None:
@@ -50,8 +68,9 @@ class DeltaSnapshot:
         features = self._table.protocol().reader_features or []
         return bool(self.files) and "deletionVectors" not in features
 
-    def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
-        return pl.concat(self._scan_file(file, keys=self._keys_by_file[file]) for file in files)
+    def part_in(self, scans: Mapping[str, pl.LazyFrame]) -> pl.LazyFrame:
+        """The table's rows in some files, given the scan of each as it is stored."""
+        return pl.concat(self._as_in_table(file, rows) for file, rows in scans.items())
 
     def _read_live_files(self) -> dict[str, dict[str, object]]:
         """Each file, with its values of the partition columns."""
@@ -65,15 +84,17 @@ class DeltaSnapshot:
             return path.removeprefix("file://")
         return f"{self._folder}/{path}"
 
-    def _scan_file(self, file: str, *, keys: dict[str, object]) -> pl.LazyFrame:
+    def _as_in_table(self, file: str, rows: pl.LazyFrame) -> pl.LazyFrame:
         """The keys come from the log, since paths need not show them. Columns newer than the file are null."""
-        rows = pl.scan_parquet(file, glob=False, hive_partitioning=False, **self._access.for_polars())
+        keys = self._keys_by_file[file]
         stored = rows.collect_schema()
         columns = []
         for name, dtype in self._schema.items():
             if name in keys or name not in stored:
                 values = pl.lit(keys.get(name), dtype=dtype)
+            elif _widens(stored[name], dtype):
+                values = literal(name).cast(dtype, strict=False)  # a strict cast cannot add a struct's new fields
             else:
-                values = literal(name).cast(dtype, strict=not dtype.is_nested())  # only a lax cast adds new fields
+                raise InputError(f"Column {name!r} is {stored[name]} in {file}, but {dtype} in its Delta table.")
             columns.append(values.alias(name))
         return rows.with_columns(columns).select(each(self._schema))

@@ -50,7 +50,7 @@ class Summing:
     event_parts: Mapping[str, str]  # from a term to the name of its sum over events
     planned: bool = True  # False if the batches come from no plan that could work out the tallies
     sparse: bool = False  # whether most cells of a group stay empty, so that only those that occur should take memory
-    lumped: bool = False  # whether the last term matters only as each tally's total, which is cheaper to add up
+    lumped: str | None = None  # a term that matters only as each tally's total, which is cheaper to add up
 
     @classmethod
     def by_group(cls, terms: Mapping[str, pl.Expr | None]) -> Summing:
@@ -63,7 +63,7 @@ class Summing:
 
     @property
     def terms_by_slot(self) -> int:
-        return len(self.terms) - self.lumped
+        return sum(name != self.lumped for name in self.terms)
 
     @property
     def _in_plan(self) -> bool:
@@ -91,17 +91,20 @@ class Summing:
         slots = batch.get_column(hidden(f"{_SLOT} of tally {place}"))
         columns = [batch.get_column(hidden(f"{name} of tally {place}"), default=None) for name in self.terms]
         terms = [None if column is None else column.to_numpy() for column in columns]
-        lumped = terms.pop() if self.lumped else None
+        lumped = terms.pop(self.terms.index(self.lumped)) if self.lumped else None
         return Slots(slots.to_numpy().astype(np.intp), terms), lumped
 
     def with_lumps(self, summed: Slots, lumps: Array) -> Slots:
-        """Add the lumped term, given as tallies by groups. Each total goes to the first of its slots that occurs."""
+        """Add the lumped term, given as tallies by groups. Each total goes to the first of its slots with a count."""
         if not self.lumped:
             return summed
         tally, group = np.nonzero(lumps)
         first_cells = np.array([each.first_cell for each in self.tallies])
-        places = np.searchsorted(summed.slots, 2 * (group * self.cells + first_cells[tally]))
-        return Slots(summed.slots, [*summed.terms, sum_by(places, lumps[tally, group], len(summed.slots))])
+        counted = np.flatnonzero(summed.values_of(0))
+        places = counted[np.searchsorted(summed.slots[counted], 2 * (group * self.cells + first_cells[tally]))]
+        terms = list(summed.terms)
+        terms.insert(self.terms.index(self.lumped), sum_by(places, lumps[tally, group], len(summed.slots)))
+        return Slots(summed.slots, terms)
 
     def collector(self) -> CellSums:
         return CellSums(self)
@@ -110,7 +113,7 @@ class Summing:
         """The tallies may use the selection's columns."""
         summed = self.select(selection)
         terms = {name: pl.col(name) for name in [*self.terms, *self.event_parts.values()]}
-        merging = replace(self, tallies=[Tally(pl.col(CELL) * 2, terms)], event_parts={}, planned=False, lumped=False)
+        merging = replace(self, tallies=[Tally(pl.col(CELL) * 2, terms)], event_parts={}, planned=False, lumped=None)
         native = not selection.by and self.cells <= MOST_GROUPED_CELLS
         return Pass(
             selection=summed,

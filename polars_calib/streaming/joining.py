@@ -30,7 +30,10 @@ def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.L
 
 
 def join_long_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.LazyFrame, *, varying: str) -> pl.LazyFrame:
-    """`join_table` for a lazy table that may turn out to be long. Each run of it must differ only in one column."""
+    """`join_table` for a lazy table that may turn out to be long.
+
+    The plan keeps the table's values. So it must be `planned_afresh`, and runs may differ only in the `varying` column.
+    """
     joined = [*key_names(len(keys)), varying]
     schema = table.collect_schema()
     structs = pl.Series(dtype=pl.Struct({name: dtype for name, dtype in schema.items() if name not in joined}))
@@ -40,9 +43,12 @@ def join_long_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.LazyFr
         structs = whole.drop(joined).to_struct()
         return whole.select(joined).with_row_index(PLACE)
 
+    def look_up(places: pl.Series) -> pl.Series:
+        return structs.gather(places)  # those that were set aside by now
+
     places_schema = {PLACE: pl.get_index_type(), **{name: schema[name] for name in joined}}
     places = table.map_batches(set_values_aside, schema=places_schema)
-    return with_fields(_joined(rows, keys, places), lambda found: structs.gather(found), structs.dtype)
+    return with_fields(_joined(rows, keys, places), look_up, structs.dtype)
 
 
 def with_fields(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.Series], dtype: pl.DataType) -> pl.LazyFrame:

@@ -72,16 +72,17 @@ class Weighting:
 
     def _fitted(self, on_fit: Callable[[FitRecord], object] | None) -> Fitted:
         with self._solved() as weighted:
-            if on_fit is not None:
-                on_fit(weighted.record())
+            record = None if on_fit is None else weighted.record()
             population = weighted.limiting.population
             values = [pl.Series(RATIO, ratio_of(population.design.spread(weighted.shifts)))]
             if self._options.trim.given:
                 lowest, highest = weighted.limiting.trimmed[:, population.groups.of_cell]
                 values += [pl.Series(LOWEST, lowest), pl.Series(HIGHEST, highest)]
-            return Fitted(
-                keys=population.design.cells, values=values, rows=weighted.rows, checksum=weighted.outcome["sums"]
-            )
+            checksum = weighted.outcome["sums"]
+            fitted = Fitted(keys=population.design.cells, values=values, rows=weighted.rows, checksum=checksum)
+        if on_fit is not None and record is not None:
+            on_fit(record)  # only now, since NumPy has one thread while the rows are held
+        return fitted
 
     @contextmanager
     def _solved(self) -> Iterator[Weighted]:

@@ -74,6 +74,27 @@ def test_a_files_own_types_give_way_to_the_tables(tmp_path):
     assert_frame_equal(Dataset(tmp_path).scan_some([file]).collect(), rows)
 
 
+@pytest.mark.parametrize(
+    "in_table, in_file",
+    [
+        (pl.Series([1]), pl.Series([0.7])),
+        (pl.Series([1]), pl.Series(["01001"])),
+        (pl.Series(["a"]), pl.Series([1001])),
+        (pl.Series([True]), pl.Series([7])),
+        (pl.Series([[0.5]]), pl.Series([["x"]])),
+        (pl.Series([[1]], dtype=pl.List(pl.Int8)), pl.Series([[1000]])),
+        (pl.Series([{"x": 1}]), pl.Series([{"x": 0.5}])),
+        (pl.Series([{"x": 1}]), pl.Series([{"z": 1}])),
+    ],
+)
+def test_a_file_whose_values_would_change_is_refused(tmp_path, in_table, in_file):
+    in_table.to_frame("y").write_delta(tmp_path)
+    (file,) = Dataset(tmp_path).files
+    in_file.to_frame("y").write_parquet(file)
+    with pytest.raises(calib.InputError, match=r"Column 'y' is .* in its Delta table"):
+        Dataset(tmp_path).scan_some([file])
+
+
 def test_rows_in_a_deletion_vector_are_left_out(tmp_path):
     ROWS.write_delta(tmp_path)
     added = first_action(tmp_path, "add")
