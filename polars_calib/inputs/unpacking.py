@@ -1,15 +1,16 @@
-"""From a batch of one Array, List or Struct column to a column for each class.
+"""From a batch of one Array, List or Struct column to a column for each class, and back.
 
 A narrow Array of probabilities takes `arr.get`. For the rest, one transposed copy in NumPy is faster.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array
-from polars_calib.frames import frame_of, nameless, select
+from polars_calib.frames import each, frame_of, nameless, select
 
 SOUND, TOP, LEAST, TOTAL, PREDICTED = "sound", "top", "least", "total", "predicted"
 CACHED_VALUES = 1 << 15
@@ -124,6 +125,18 @@ class Unpacker:
         if not usable.all():
             columns = frame_of(_null_unless(usable, column) for column in columns)
         return columns.hstack([pl.Series(self.prefix + SOUND, is_number | ~present)]).to_struct()
+
+
+def as_array(classes: Sequence[str]) -> pl.Expr:
+    """These Float64 columns as one Array. For many classes, this is several times as fast as `concat_list`."""
+    dtype = pl.Array(pl.Float64, len(classes))
+    return pl.struct(each(classes)).map_batches(_side_by_side, return_dtype=dtype, is_elementwise=True)
+
+
+def _side_by_side(structs: pl.Series) -> pl.Series:
+    columns = structs.struct.unnest()
+    values = pl.Series(columns.to_numpy(order="c").ravel())
+    return values.reshape((columns.height, columns.width))
 
 
 def _null_unless(kept: Array, column: pl.Series) -> pl.Series:

@@ -12,7 +12,7 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, hidden
 from polars_calib.inputs.columns import Column, IntoColumn, Origin, find_column, find_columns, holds_numbers
-from polars_calib.inputs.unpacking import LEAST, PREDICTED, SOUND, TOP, TOTAL, Unpacker
+from polars_calib.inputs.unpacking import LEAST, PREDICTED, SOUND, TOP, TOTAL, Unpacker, as_array
 from polars_calib.text import listing
 
 MOST_CLASSES = 20_000
@@ -169,9 +169,9 @@ class Packed:
             packed = pl.struct(pl.col(by_field[name]).alias(name) for name in names)
             dtype: pl.DataType = pl.Struct(dict.fromkeys(names, pl.Float64))
         elif isinstance(shape, pl.List):
-            packed, dtype = pl.concat_arr(list(classes)).arr.to_list(), pl.List(pl.Float64)
+            packed, dtype = as_array(classes).arr.to_list(), pl.List(pl.Float64)
         else:
-            packed, dtype = pl.concat_arr(list(classes)), pl.Array(pl.Float64, len(classes))
+            packed, dtype = as_array(classes), pl.Array(pl.Float64, len(classes))
         return pl.when(self.column.values.is_not_null()).then(packed), dtype
 
 
