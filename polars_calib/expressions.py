@@ -161,7 +161,8 @@ class CalibExpr:
         """
         rows = _Rows.in_buckets(self._given, outcome, weight)
         gap = rows.mean_in_bucket(rows.forecast - rows.event, buckets)
-        return rows.if_valid(rows.weighted(gap**2).sum())
+        divergence = Brier().divergence(gap, 0)  # it depends on the gap alone, and one mean costs less than two
+        return rows.if_valid(rows.weighted(divergence).sum())
 
     def classification_index(
         self, outcome: IntoColumn, *, weight: IntoColumn | None = None, buckets: FixedScheme = Graded()
@@ -200,8 +201,8 @@ class CalibExpr:
         """
         rows = _Rows.in_buckets(self._given, outcome, weight)
         rate = rows.mean_in_bucket(rows.event, buckets)
-        of_row = rows.event * (1 - rate)  # each of the x events adds (n - x) / n
-        return rows.if_valid(rows.weighted(of_row).sum())
+        loss = Brier().of(rate, rows.event)  # the index is what is lost by forecasting each bucket's own rate
+        return rows.if_valid(rows.weighted(loss).sum())
 
     def logit_shift(self, shift: float | pl.Expr) -> pl.Expr:
         """Add to the log odds, log(p / (1 - p)). This moves probabilities up or down, but never past 0 or 1.

@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlparse
-from urllib.request import url2pathname
+lazy from urllib.request import url2pathname
 
 from polars_calib.storage.access import is_remote
 from polars_calib.storage.listing import WILDCARD, is_hidden

@@ -112,13 +112,8 @@ class _Alarm:
         return search.result()
 
     def _find(self) -> Fault | None:
-        try:
+        with explaining_faults():  # a guard before this one may fail too
             return find_fault(self._rows, self._rules)
-        except CalibError as error:
-            if error not in _uncounted:
-                raise
-            earlier = _uncounted[error]
-        raise earlier.error()  # a guard before this one failed too, and has not counted its rows
 
 
 def _awaited(search: Future[Fault | None]) -> Fault | None:

@@ -158,10 +158,12 @@ class Target:
         return np.stack([floats(rows.get_column(name)) for name in self.columns])
 
 
-def expected_cells(targets: Sequence[Target]) -> float:
+def most_cells(targets: Sequence[Target]) -> float:
     """How many combinations of groups these margins can list, or infinity if only the rows can tell."""
     cells = 1.0
     for target in targets:
+        if not target.by:
+            continue
         if isinstance(target.frame, pl.LazyFrame) or len(target.keys) < len(target.by):
             return np.inf
         cells *= target.frame.height

@@ -11,7 +11,7 @@ from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import floats, hidden
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, find_optional_number, names_of, require_room
-from polars_calib.inputs.margins import Margin, Target, Targets, all_keys, class_columns, class_targets, expected_cells
+from polars_calib.inputs.margins import Margin, Target, Targets, all_keys, class_columns, class_targets
 from polars_calib.raking.all_orders import SLOPE
 from polars_calib.raking.choosing import form_of
 from polars_calib.raking.class_totals import Agreement, Sum
@@ -102,8 +102,7 @@ class Rake:
             values=self._form.schema,
             joined=Transform(inputs=self._classes.inputs, outputs=self._outputs, compute=self._form.results),
             checksum=row_checksum(self._classes, len(self._targeted)),
-            targets=[target.frame for target in self._targets],
-            expected_cells=expected_cells(self._targets),
+            targets=self._targets,
         )
         return self._source.fit_transform(transform, fit)
 

@@ -11,10 +11,12 @@ from polars_calib.streaming.totals import Totals
 
 class KeptBlocks:
     def __init__(self, memory: float) -> None:
+        self.variables = 0  # of each block
         self._spool = Spool(memory)
         self._first_values: list[tuple[list[float], int]] = []
 
     def append(self, block: Block) -> None:
+        self.variables = len(block.values)
         cells = block.cells
         if cells is not None:
             cells = cells.astype(np.min_scalar_type(cells.max()), copy=False)

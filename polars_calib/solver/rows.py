@@ -99,7 +99,7 @@ class Rows:
         rows, size = self.sums["rows"], self.keys.height
         if self._kept is None or not size or rows.min() < LEAST_ROWS_TO_SAMPLE:
             return None
-        variables = len(self._kept[0].values)
+        variables = self._kept.variables
         if rows.min() < LEAST_ROWS_PER_VARIABLE * variables:
             return None
         wanted = min(rows.sum() * SAMPLED_SHARE, MOST_SAMPLED * size, MOST_SAMPLED_VALUES / variables)

@@ -77,12 +77,10 @@ class Dataset:
         return {file: _without_keys(_from_anywhere(file), self._options) for file in self.files}
 
     @cached_property
-    def _reader(self) -> DeltaSnapshot | _PlainFiles:
+    def _reader(self) -> _DeltaFiles | _PlainFiles:
         if self._table is None:
             return _PlainFiles(self._found, require_same_schema(self.alone), self._options)
-        for file, plan in self.alone.items():  # Polars would panic at a truncated file
-            _schema(file, plan)
-        return self._table
+        return _DeltaFiles(self._table, self.alone)
 
     def scan(self) -> pl.LazyFrame:
         return self._reader.scan()
@@ -94,8 +92,6 @@ class Dataset:
 
     def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
         """These files' part of `scan`, in a plan that means the same in any working directory."""
-        if isinstance(self._reader, DeltaSnapshot):
-            return self._reader.part_in({file: self.alone[file] for file in files})
         return self._reader.scan_some(files)
 
     def version_of(self, file: str) -> Version:
@@ -108,6 +104,20 @@ class Dataset:
         for start in range(0, len(counting), FOOTERS_AT_ONCE):
             counts += pl.collect_all(counting[start : start + FOOTERS_AT_ONCE])
         return {file: count.item() for file, count in zip(self.files, counts, strict=True)}
+
+
+class _DeltaFiles:
+    def __init__(self, table: DeltaSnapshot, alone: Mapping[str, pl.LazyFrame]) -> None:
+        for file, plan in alone.items():  # Polars would panic at a truncated file
+            _schema(file, plan)
+        self._table = table
+        self._alone = alone
+
+    def scan(self) -> pl.LazyFrame:
+        return self._table.scan()
+
+    def scan_some(self, files: Sequence[str]) -> pl.LazyFrame:
+        return pl.concat(self._table.as_in_table(file, self._alone[file]) for file in files)
 
 
 class _PlainFiles:

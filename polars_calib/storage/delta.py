@@ -1,6 +1,5 @@
 """Reads a Delta table through its log."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -68,10 +67,6 @@ class DeltaSnapshot:
         features = self._table.protocol().reader_features or []
         return bool(self.files) and "deletionVectors" not in features
 
-    def part_in(self, scans: Mapping[str, pl.LazyFrame]) -> pl.LazyFrame:
-        """The table's rows in some files, given the scan of each as it is stored."""
-        return pl.concat(self._as_in_table(file, rows) for file, rows in scans.items())
-
     def _read_live_files(self) -> dict[str, dict[str, object]]:
         """Each file, with its values of the partition columns."""
         actions = pl.DataFrame(self._table.get_add_actions(flatten=False))
@@ -84,8 +79,11 @@ class DeltaSnapshot:
             return path.removeprefix("file://")
         return f"{self._folder}/{path}"
 
-    def _as_in_table(self, file: str, rows: pl.LazyFrame) -> pl.LazyFrame:
-        """The keys come from the log, since paths need not show them. Columns newer than the file are null."""
+    def as_in_table(self, file: str, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """One file's rows as the table shows them.
+
+        The keys come from the log, since paths need not show them. Columns newer than the file are null.
+        """
         keys = self._keys_by_file[file]
         stored = rows.collect_schema()
         columns = []

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from polars_calib.frames import Frame, frame_of, hidden
+from polars_calib.frames import Frame, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, names_of, schema_of
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import conform, key_names
@@ -15,40 +15,45 @@ MOST_JOINED_ROWS = 1 << 16
 PLACE = hidden("place")
 
 
-def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:
+def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.DataFrame) -> pl.LazyFrame:
     """Each row with its values from a table whose keys go by their `key_names`. Rows keep their order."""
-    if not keys and isinstance(table, pl.DataFrame):
+    if not keys:
         values = table.row(0) if table.height else [None] * table.width
         columns = zip(table.schema.items(), values, strict=True)
         return rows.with_columns(pl.lit(value, dtype).alias(name) for (name, dtype), value in columns)
-    if isinstance(table, pl.LazyFrame) or table.height <= MOST_JOINED_ROWS:
+    if table.height <= MOST_JOINED_ROWS:
         return _joined(rows, keys, table)
-    names = key_names(len(keys))
-    structs = table.drop(names).to_struct()
-    places = table.select(names).with_row_index(PLACE)
+    places, structs = _split(table, joined=key_names(len(keys)))
     return with_fields(_joined(rows, keys, places), structs.gather, structs.dtype)
 
 
-def join_long_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.LazyFrame, *, varying: str) -> pl.LazyFrame:
-    """`join_table` for a lazy table that may turn out to be long.
+def join_deferred(
+    rows: pl.LazyFrame, keys: Sequence[Column], table: pl.LazyFrame, *, most_rows: float, varying: str
+) -> pl.LazyFrame:
+    """`join_table` for a table that is made only when the query runs, and may then have up to `most_rows`.
 
     The plan keeps the table's values. So it must be `planned_afresh`, and runs may differ only in the `varying` column.
     """
+    if most_rows <= MOST_JOINED_ROWS:
+        return _joined(rows, keys, table)
     joined = [*key_names(len(keys)), varying]
-    schema = table.collect_schema()
-    structs = pl.Series(dtype=pl.Struct({name: dtype for name, dtype in schema.items() if name not in joined}))
+    no_places, structs = _split(pl.DataFrame(schema=table.collect_schema()), joined=joined)
 
     def set_values_aside(whole: pl.DataFrame) -> pl.DataFrame:
         nonlocal structs
-        structs = whole.drop(joined).to_struct()
-        return whole.select(joined).with_row_index(PLACE)
+        places, structs = _split(whole, joined=joined)
+        return places
 
     def look_up(places: pl.Series) -> pl.Series:
         return structs.gather(places)  # those that were set aside by now
 
-    places_schema = {PLACE: pl.get_index_type(), **{name: schema[name] for name in joined}}
-    places = table.map_batches(set_values_aside, schema=places_schema)
+    places = table.map_batches(set_values_aside, schema=no_places.schema)
     return with_fields(_joined(rows, keys, places), look_up, structs.dtype)
+
+
+def _split(table: pl.DataFrame, *, joined: list[str]) -> tuple[pl.DataFrame, pl.Series]:
+    """The columns to join, with each row's place, and the other columns as structs."""
+    return select(table, joined).with_row_index(PLACE), table.drop(joined).to_struct()
 
 
 def with_fields(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.Series], dtype: pl.DataType) -> pl.LazyFrame:

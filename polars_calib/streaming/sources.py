@@ -211,7 +211,7 @@ class Lazy(Local):
         def build() -> pl.LazyFrame:
             fitted = partial(Query.being_planned().result_of, fit_then_write)
             table = pl.defer(lambda: transform.table(fitted()), schema=dict(transform.table_schema))
-            table = showing_scans(table, transform.targets, self.rows)
+            table = showing_scans(table, [target.frame for target in transform.targets], self.rows)
             return transform.watched(self.rows, table, lambda runs: transform.verify(fitted(), runs))
 
         return planned_afresh(build)

@@ -1,6 +1,5 @@
 """Transforms: a join on a small table, and expressions, added to the user's plan."""
 
-import math
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +14,9 @@ from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
 from polars_calib.frames import HIDDEN, Frame, Schema, frame_of, hidden
 from polars_calib.inputs.columns import Column, require_new, with_computed
+from polars_calib.inputs.margins import Target, most_cells
 from polars_calib.keys import by_position, key_names
-from polars_calib.streaming import joining
-from polars_calib.streaming.joining import PLACE, join_long_table, join_table, with_fields
+from polars_calib.streaming.joining import PLACE, join_deferred, join_table, with_fields
 
 # Sums of Float32 values upstream differ from run to run, as their order does. That is no change of the data. Such noise
 # is larger in one row than in a sum of many, and larger still in columns that are Float32 themselves.
@@ -108,8 +107,7 @@ class FittedTransform:
     values: Schema  # the table's columns that `joined` uses
     joined: Transform  # of rows that have those columns
     checksum: pl.Expr  # of a computed row
-    targets: Sequence[Frame] = ()  # what the fit reads besides the rows
-    expected_cells: float = math.inf  # at most, if the targets tell
+    targets: Sequence[Target]  # what the fit reads besides the rows
 
     @property
     def table_schema(self) -> Schema:
@@ -151,9 +149,10 @@ class FittedTransform:
         return replace(self.joined, compute=compute)
 
     def _compute(self, table: Frame, rows: pl.LazyFrame) -> pl.LazyFrame:
-        if isinstance(table, pl.LazyFrame) and self.by and self.expected_cells > joining.MOST_JOINED_ROWS:
-            return self.joined.compute(join_long_table(rows, self.by, table, varying=_RUN))
-        return self.joined.compute(join_table(rows, self.by, table))
+        if isinstance(table, pl.DataFrame):
+            return self.joined.compute(join_table(rows, self.by, table))
+        most_rows = most_cells(self.targets)
+        return self.joined.compute(join_deferred(rows, self.by, table, most_rows=most_rows, varying=_RUN))
 
     def watched(self, rows: pl.LazyFrame, table: Frame, report: Callable[[list[Written]], None]) -> pl.LazyFrame:
         """The transformed rows. After the last of them, `report` is given the sums of each run so far.

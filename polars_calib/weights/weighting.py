@@ -11,7 +11,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import hidden
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import find_keys, find_optional_number, names_of, require_room
-from polars_calib.inputs.margins import all_keys, expected_cells
+from polars_calib.inputs.margins import all_keys
 from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
 from polars_calib.solver.holding import hold
 from polars_calib.solver.reading import Reading
@@ -61,8 +61,7 @@ class Weighting:
             values=dict.fromkeys([RATIO, LOWEST, HIGHEST] if trimmed else [RATIO], pl.Float64()),
             joined=Transform(inputs=self._inputs, outputs=[output], compute=partial(_with, new)),
             checksum=pl.col(result_name(0)),
-            targets=[target.frame for target in self.targets],
-            expected_cells=expected_cells(self.targets),
+            targets=self.targets,
         )
         return self._source.fit_transform(transform, partial(self._fitted, on_fit))
 
