@@ -40,7 +40,7 @@ class WideShift(LogitShift):
     @np.errstate(all="ignore")  # the guard that follows refuses bad rows
     def _shifted(self, packed: pl.Series) -> pl.Series:
         batch = packed.struct.unnest()
-        given = batch.drop(_LEVEL, _SHIFTS)
+        given = frame_of(batch.get_columns()[: len(self.classes.columns)])  # `drop` would plan a query
         values = self.classes.floored_matrix(given.to_numpy(order="fortran", writable=True).T)
         shifts, cells = self._distinct_shifts(batch)
         with one_blas_thread():
