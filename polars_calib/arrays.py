@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 type Array = NDArray[Any]
 type Sums = dict[str, Array]
 
-# Until it has freed one large array, glibc gives each batch's temporary arrays back to the system, which must clear them
-# again for the next batch. This one is never touched, so it takes no memory.
+# Until it has freed one large array, glibc gives each batch's temporary arrays back to the system, which must clear
+# them again for the next batch. This one is never touched, so it takes no memory.
 np.empty(30 << 20, np.uint8)
 
 

@@ -59,13 +59,19 @@ def run(arguments: list[str]) -> int:
         return BAD_DATA
 
 
+def _reads_rows(arguments: list[str]) -> bool:
+    if not arguments or not _NO_WORK.isdisjoint(arguments):
+        return False
+    return cli.commands.get(arguments[0]) not in fits.COMMANDS
+
+
 def main() -> None:
     """Signal handlers run only in the main thread, and only between calls, so the command runs in another."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)  # Polars' own handler would leave the wait below asleep
     try:
         gc.disable()  # imports leave no garbage to find
-        if sys.argv[1:] and _NO_WORK.isdisjoint(sys.argv):
+        if _reads_rows(sys.argv[1:]):
             load_pandera()
         gc.freeze()  # spares the modules every later collection, and the long one at exit
         gc.enable()

@@ -4,6 +4,8 @@ import sys
 
 import polars as pl
 
+import polars_calib  # noqa: F401
+
 
 def score(folder, forecast):
     pl.DataFrame({"p": [0.2, forecast], "y": [0, 1]}).write_parquet(folder / "rows.parquet")
@@ -22,3 +24,12 @@ def test_pandera_still_explains_bad_rows(tmp_path):
     done = score(tmp_path, 7.0)
     assert done.returncode == 1
     assert done.stderr.startswith("Error: Column 'p' must hold probabilities")
+
+
+def test_a_command_that_reads_no_rows_does_not_import_pandera(tmp_path):
+    (tmp_path / "pandera.py").write_text("raise SystemExit('Pandera was imported')")
+    pl.DataFrame({"p": [0.2, 0.4]}).calib.fit_rake({"p": 0.5}).write_parquet(tmp_path / "fit.parquet")
+    command = [sys.executable, "-m", "polars_calib", "sql", "fit.parquet", "--table", "scores"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -70,6 +70,16 @@ def test_recalibration_is_that_of_the_columns(call, packed, method):
     assert found.plot().to_dict()
 
 
+@pytest.mark.parametrize("height", [0, 1, 3])
+@pytest.mark.parametrize("dtype", [pl.Array(pl.Float64, 2), pl.List(pl.Float64)])
+def test_a_few_rows_are_packed_in_their_shape(call, dtype, height):
+    fitted = pl.DataFrame({"v": [[0.5, 0.5]]}, {"v": dtype})
+    fit = fitted.calib.fit_rake({0: 0.75, 1: 0.25}, classes=calib.Vector("v", [0, 1]))
+    rows = pl.DataFrame({"v": [None, [0.25, 0.75], [1.0, 0.0]]}, {"v": dtype})
+    expected = pl.DataFrame({"v": [None, [0.5, 0.5], [1.0, 0.0]]}, {"v": dtype})
+    assert_frame_equal(call(rows.head(height), "apply", fit, missing="keep"), expected.head(height))
+
+
 def test_default_labels(call):
     rows = pl.DataFrame({"y": [0, 1], "p": [[0.5, 0.5], [0.2, 0.8]]}).with_columns(
         array=pl.col("p").cast(pl.Array(pl.Float32, 2)),

@@ -52,3 +52,11 @@ def test_a_rake_of_many_classes_leaves_numpy_its_threads(blas_threads, call):
     rows = pl.DataFrame(np.random.default_rng(0).dirichlet(np.ones(150), 40_000))
     call(rows, "rake", dict.fromkeys(rows.columns, 1 / 150))
     assert blas_threads() == 2
+
+
+@pytest.mark.parametrize("method, targets", [("rake", {"p": 0.5}), ("rake_weights", {"sex": {"f": 0.5, "m": 0.5}})])
+def test_on_fit_runs_with_all_of_numpys_threads(blas_threads, call, method, targets):
+    seen = []
+    rows = {"p": [0.2, 0.4, 0.6], "sex": ["f", "f", "m"]}
+    call(rows, method, targets, on_fit=lambda _: seen.append(blas_threads()))
+    assert seen == [2]
