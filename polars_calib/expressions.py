@@ -6,7 +6,7 @@ import polars as pl
 
 from polars_calib.arrays import times
 from polars_calib.errors import InputError
-from polars_calib.frames import literal
+from polars_calib.frames import literal, one_or_zero
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import IntoColumn, holds_numbers, row_by_row
 from polars_calib.inputs.options import require_between
@@ -328,7 +328,7 @@ def _as_floats(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
 
 def _as_events(outcome: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     if dtype == pl.Boolean:
-        return pl.when(outcome).then(1.0).otherwise(0.0)  # three times as fast as a cast
+        return one_or_zero(outcome)
     return _as_floats(outcome, dtype)
 
 

@@ -82,6 +82,11 @@ def indicator(condition: pl.Expr, dtype: type[pl.DataType] = pl.Float64) -> pl.E
     return pl.when(condition).then(pl.lit(1, dtype)).when(~condition).then(pl.lit(0, dtype))
 
 
+def one_or_zero(condition: pl.Expr) -> pl.Expr:
+    """An `indicator` that is 0 for null, which is faster still."""
+    return pl.when(condition).then(1.0).otherwise(0.0)
+
+
 def collect(plan: pl.LazyFrame, rows: float) -> pl.DataFrame:
     """Run a plan over about this many rows in memory."""
     if rows < FEW_ROWS:

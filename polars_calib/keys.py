@@ -179,3 +179,16 @@ def describe(keys: pl.DataFrame, rows: Array | Sequence[int], most: int = 3) -> 
     if len(rows) > most:
         text += f" and {len(rows) - most:,} more"
     return text
+
+
+def of_the_first(rows: Array) -> str:
+    """Follows a figure in a message that has just `describe`d these groups."""
+    return " (in the first of them)" if len(rows) > 1 else ""
+
+
+def unused_keys(keys: pl.DataFrame, used_rows: Array, place: str) -> str:
+    """A sentence on the keys of a table that match no group, which is where a misspelt one shows."""
+    unused = np.setdiff1d(np.arange(keys.height), used_rows)
+    if not len(unused) or not keys.width:
+        return ""
+    return f" {place} list {describe(keys, unused)}, which the data lacks."

@@ -36,6 +36,12 @@ def could_be_numbers(text: pl.Series) -> bool:
     return values.is_empty() or numbers.is_finite().any()
 
 
+def are_truth_values(text: pl.Series) -> bool:
+    """Whether the cells are the words TRUE and FALSE, as opposed to numbers."""
+    values = without_missing(text).drop_nulls()
+    return not values.is_empty() and values.str.to_uppercase().is_in(list(_TRUTH)).all()
+
+
 def flag_or_date_type(text: pl.Series) -> pl.DataType | None:
     """What the cells can be besides numbers or text. Dates count in any form, so that an error can ask for ours."""
     values = without_missing(text).drop_nulls()

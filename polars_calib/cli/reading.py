@@ -55,10 +55,19 @@ class Input:
 
     def holds_text(self, name: str) -> bool:
         """Whether this is a CSV column with no number in its first rows."""
+        cells = self._first_cells(name)
+        return cells is not None and not csv_cells.could_be_numbers(cells)
+
+    def holds_truth_values(self, name: str) -> bool:
+        """Whether this is a CSV column with TRUE and FALSE in its first rows."""
+        cells = self._first_cells(name)
+        return cells is not None and csv_cells.are_truth_values(cells)
+
+    def _first_cells(self, name: str) -> pl.Series | None:
         if not isinstance(self._data, Sheet):
-            return False
+            return None
         sheet = self._data.spelt_as([name])
-        return name in sheet.columns and not csv_cells.could_be_numbers(sheet.first_cells(name))
+        return sheet.first_cells(name) if name in sheet.columns else None
 
     def scan(self, *, numbers: Collection[str], keys: KeyTypes) -> Data:
         """The rows to summarise."""

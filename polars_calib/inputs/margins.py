@@ -193,6 +193,8 @@ def class_targets(
         refuse_foreign(margin, "A margin")
     if not margins or not all(isinstance(margin, Margin) for margin in margins):
         raise InputError("Several targets must be a list of `calib.Margin`.")
+    if isinstance(by, Mapping):
+        raise InputError("If the targets have other names for the keys, pass `calib.Margin(targets, by={...})`.")
     shared = find_keys(schema, by)
     return [_class_target(schema, margin, shared, margin.kind or kind, gaps=gaps) for margin in margins]
 

@@ -11,7 +11,7 @@ from polars_calib.raking.shifting import LogitShift
 from polars_calib.text import listing
 
 
-def form_of(classes: Classes, keep_order: bool | str, *, pooled: int = 0) -> Form:
+def form_of(classes: Classes, keep_order: bool | str, *, untargeted: int = 0) -> Form:
     names = names_of(classes.columns)
     if keep_order is True:
         return AllOrders(classes)
@@ -21,5 +21,5 @@ def form_of(classes: Classes, keep_order: bool | str, *, pooled: int = 0) -> For
         if not classes.binary:  # whose plain shift keeps the order already
             return OneOrder(classes, kept=names.index(keep_order))
     if len(names) > wide.MOST_PLANNED_CLASSES:
-        return wide.WideShift(classes, pooled)
-    return LogitShift(classes, pooled)
+        return wide.WideShift(classes, untargeted)
+    return LogitShift(classes, untargeted)

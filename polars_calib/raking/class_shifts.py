@@ -6,7 +6,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.errors import InfeasibleError
-from polars_calib.keys import describe
+from polars_calib.keys import describe, of_the_first
 from polars_calib.solver import kernels, newton
 from polars_calib.solver.balancing import Balanced, Balancing, Curvature, OutOfReach
 from polars_calib.solver.design import Design, Levels
@@ -100,7 +100,7 @@ class ClassShifts(Balancing):
         to_blame = (self.design.gather(weight) > 0) & (self.totals == 0).any(axis=0)
         return OutOfReach(
             f"In {describe(self.design.cells, cells)}, the target of {self._name(zero)} is 0, but rows of weight "
-            f"{weight[cells[0]]:.6g} allow no other class. {LIFT_ZEROS}",
+            f"{weight[cells[0]]:.6g}{of_the_first(cells)} allow no other class. {LIFT_ZEROS}",
             np.flatnonzero(to_blame),
         )
 

@@ -10,7 +10,7 @@ from polars_calib.arrays import Array, divide
 from polars_calib.errors import CalibError, InfeasibleError, InputError
 from polars_calib.inputs.margins import Target
 from polars_calib.inputs.rules import CLIP, rounding
-from polars_calib.keys import describe
+from polars_calib.keys import describe, of_the_first
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import agree
@@ -23,7 +23,7 @@ SAME = 1e-6  # margins this close differ only by the precision in which their ta
 
 
 @dataclass(frozen=True)
-class Sum:
+class TargetSums:
     """The sum of each level's targets, and whether it is what their kind demands."""
 
     target: Target
@@ -76,9 +76,10 @@ class Sum:
         found = f"{self.total[first]:.10g}"
         if self.target.kind == "totals":
             found += f" against a weight of {self.weight[first]:.10g}"
+        where = f"in {describe(keys, levels)} " if keys.width else ""
         return (
-            f"The {self.target.kind} for {listing(self.target.columns)} must {must}, but in {describe(keys, levels)} "
-            f"they sum to {found}. {advice}"
+            f"The {self.target.kind} for {listing(self.target.columns)} must {must}, but {where}"
+            f"they sum to {found}{of_the_first(levels)}. {advice}"
         )
 
 

@@ -9,9 +9,10 @@ import polars as pl
 
 from polars_calib.arrays import Array, Sums
 from polars_calib.errors import InfeasibleError, InputError
+from polars_calib.frames import select
 from polars_calib.inputs.margins import Target
-from polars_calib.keys import describe
-from polars_calib.raking.class_totals import Sum, fill_implied
+from polars_calib.keys import describe, of_the_first, unused_keys
+from polars_calib.raking.class_totals import TargetSums, fill_implied
 from polars_calib.raking.forms import Form
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
 from polars_calib.solver.design import Design, Levels
@@ -61,7 +62,7 @@ class Matching:
             rows, values = levels.match(target, frame)
             listed[span] = rows >= 0
             incomplete[span] = np.isnan(values).any(axis=0)
-            self._require_targets(levels, listed[span], count[span])
+            self._require_targets(levels, select(frame, target.keys), rows, count[span])
             found, refused[span] = self._shares(target, levels, values, count[span], weight[span])
             shares[[places[name] for name in target.columns], span] = found
         reasons = {
@@ -73,12 +74,15 @@ class Matching:
         fill_implied(shares)
         return Goals(np.where(weight > 0, shares * weight, np.nan), status, listed, incomplete)
 
-    def _require_targets(self, levels: Levels, listed: Array, count: Array) -> None:
+    def _require_targets(self, levels: Levels, their_keys: pl.DataFrame, rows: Array, count: Array) -> None:
+        """`rows` are each level's row of the targets, or -1."""
+        listed = rows >= 0
         lost = np.flatnonzero(~listed & (count > 0))
         if not len(lost):
             return
         problem = (
-            f"There is no target for {describe(levels.keys, lost)} ({count[lost].sum():,.0f} rows). "
+            f"There is no target for {describe(levels.keys, lost)} ({count[lost].sum():,.0f} rows)."
+            f"{unused_keys(their_keys, rows, 'The targets')} "
             "Keys must match exactly, in letter case and leading zeros too."
         )
         if not listed.any():
@@ -96,13 +100,13 @@ class Matching:
             values[:, _says_nothing(target.kind, values, complete=complete)] = np.nan
         if self.form.counts_events:
             _require_whole(values[0], levels)
-        summed = Sum(target, values, weight, complete=complete)
+        summed = TargetSums(target, values, weight, complete=complete)
         refused = summed.wrong
         if refused.any():
             self._require_tolerated(summed, levels)
         return np.where(refused, np.nan, summed.shares), refused
 
-    def _require_tolerated(self, summed: Sum, levels: Levels) -> None:
+    def _require_tolerated(self, summed: TargetSums, levels: Levels) -> None:
         """A gap in some groups may pass. Targets that are wrong throughout are in the wrong unit or of another kind."""
         mistaken = summed.wrong & ~summed.out_of_reach
         if mistaken.any():
@@ -117,7 +121,7 @@ class Matching:
         if self.options.unreachable == "raise":
             raise error(f"{complaint} {KEEP_UNREACHABLE}")
 
-    def _what_the_weight_is(self, summed: Sum, levels: Levels) -> str:
+    def _what_the_weight_is(self, summed: TargetSums, levels: Levels) -> str:
         notes = " The weight is the number of rows." if self.form.counts_events else ""
         missing = self.design.gather(self.sums.get("missing", 0 * self.sums["rows"]))[levels.span][summed.wrong][0]
         if missing and summed.target.kind == "totals":
@@ -136,5 +140,5 @@ def _require_whole(events: Array, levels: Levels) -> None:
     if len(broken):
         raise InputError(
             f"The targets must be whole numbers of events, but in {describe(levels.keys, broken)} there are "
-            f"{events[broken[0]]:.10g}. For a share or an expected number, use `rake`."
+            f"{events[broken[0]]:.10g}{of_the_first(broken)}. For a share or an expected number, use `rake`."
         )

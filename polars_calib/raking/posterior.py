@@ -21,7 +21,7 @@ from polars_calib.arrays import Array, divide
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, hidden
 from polars_calib.inputs.margins import Target
-from polars_calib.keys import describe
+from polars_calib.keys import describe, of_the_first
 from polars_calib.raking.forms import Solved, Task
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver import kernels
@@ -82,7 +82,8 @@ class Posterior(LogitShift):
             raise OutOfReach(
                 f"In {describe(task.design.cells, levels)}, the number of events is impossible. It is "
                 f"{counts[0, first]:,.0f}, but the probabilities of 0 and 1 allow only {ones:,.0f} to "
-                f"{task.weight[first] - zeros:,.0f}. Fix the targets, or clip those probabilities.",
+                f"{task.weight[first] - zeros:,.0f}{of_the_first(levels)}. "
+                "Fix the targets, or clip those probabilities.",
                 levels,
             )
 

@@ -14,7 +14,7 @@ from polars_calib.inputs.columns import Column, find_optional_number, names_of, 
 from polars_calib.inputs.margins import Margin, Target, Targets, all_keys, class_columns, class_targets
 from polars_calib.raking.all_orders import SLOPE
 from polars_calib.raking.choosing import form_of
-from polars_calib.raking.class_totals import Agreement, Sum
+from polars_calib.raking.class_totals import Agreement, TargetSums
 from polars_calib.raking.forms import Form, Solved, Task
 from polars_calib.raking.goals import Goals, Matching, Status
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
@@ -33,7 +33,7 @@ from polars_calib.text import listing
 
 
 class Rake:
-    """A checked request. Its options choose the form, unless it is one of those that are no plain rake."""
+    """A checked request. The options choose its `Form`, unless `form` names another."""
 
     def __init__(
         self,
@@ -64,8 +64,8 @@ class Rake:
                 "`keep_order` cannot be combined with several margins. Each would move the rows of the other's groups "
                 "by different amounts."
             )
-        pooled = len(self._classes.columns) - len(self._targeted)
-        return form_of(self._classes, self._options.keep_order, pooled=pooled)
+        untargeted = len(self._classes.columns) - len(self._targeted)
+        return form_of(self._classes, self._options.keep_order, untargeted=untargeted)
 
     def _check_target(self, target: Target) -> None:
         """As far as that is possible without the rows."""
@@ -78,7 +78,7 @@ class Rake:
             )
         if target.kind != "totals" and not target.keys and isinstance(target.frame, pl.DataFrame):
             values = np.stack([floats(column) for column in target.frame])
-            summed = Sum(target, values, np.ones(target.frame.height), complete=complete)
+            summed = TargetSums(target, values, np.ones(target.frame.height), complete=complete)
             wrong = summed.wrong & (summed.total > 0)
             if wrong.any():
                 raise InputError(summed.complaint(pl.DataFrame(), wrong))

@@ -63,19 +63,19 @@ def centred(shifts: Array) -> Array:
 class LogitShift(Form):
     """The solver sees the classes that have targets, and all the others pooled as one more."""
 
-    pooled: int = 0  # how many of the last columns have no target
+    untargeted: int = 0  # how many of the last columns have no target
 
     @property
     def labels(self) -> list[str]:
-        if not self.pooled:
+        if not self.untargeted:
             return super().labels
-        return [*super().labels[: -self.pooled], listing(names_of(self.classes.columns[-self.pooled :]))]
+        return [*super().labels[: -self.untargeted], listing(names_of(self.classes.columns[-self.untargeted :]))]
 
     def variables(self, values: Array) -> Array:
         values = super().variables(values)
-        if self.pooled < 2:
+        if self.untargeted < 2:
             return values
-        return np.vstack([values[: -self.pooled], values[-self.pooled :].sum(axis=0)])
+        return np.vstack([values[: -self.untargeted], values[-self.untargeted :].sum(axis=0)])
 
     def solve(self, task: Task) -> Solved:
         problem = ClassShifts(task.rows, task.design, task.totals, self.labels, task.tol)
@@ -87,7 +87,7 @@ class LogitShift(Form):
         if self.classes.binary:
             return shifts[:1] - shifts[1:]
         shifts = centred(shifts)
-        if self.pooled:
+        if self.untargeted:
             shifts -= np.where(np.isfinite(shifts[-1]), shifts[-1], 0)
         return shifts[np.minimum(np.arange(len(self.classes.columns)), len(shifts) - 1)]
 

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 import polars as pl
 
-from polars_calib.frames import hidden, indicator, select
+from polars_calib.frames import hidden, indicator, one_or_zero, select
 from polars_calib.inputs.columns import Column, names_of, with_computed
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.keys import distinct
@@ -80,7 +80,7 @@ class Counting:
         if self._forecasters > 1:
             slot = slot.cast(pl.Int64) + 2 * first_cell
         # The slot sets the missing rows apart, so their outcome need not be null, which is faster.
-        outcome = pl.when(stream.event).then(1.0).otherwise(0.0)
+        outcome = one_or_zero(pl.col(stream.event))
         terms = self.terms.of(rows._replace(outcome=outcome))
         if self.lumped_loss:  # no slot sets a missing row's loss apart
             terms["loss_sum"] = pl.when(pl.col(stream.event).is_not_null()).then(terms["loss_sum"]).fill_null(0.0)

@@ -92,6 +92,7 @@ class Observing:
 
 
 def _mates(forecasts: Forecasts) -> pl.Expr:
+    """How many other trials share a trial's row, or -1 if the row has both events and non-events."""
     assert forecasts.trials is not None
     events, trials = forecasts.outcome.floats, forecasts.trials.floats
     return pl.when(events.is_between(0, trials, closed="none")).then(-1.0).otherwise(trials - 1).fill_null(0.0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from polars_calib.storage.access import Access, is_remote
-from polars_calib.storage.buckets import Bucket
+from polars_calib.storage.object_stores import Bucket
 from polars_calib.storage.table_formats import Table, local_table_around, remote_table_around
 
 DESKTOP_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left behind by looking at a folder

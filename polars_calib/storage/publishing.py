@@ -13,7 +13,7 @@ from typing import Any
 
 from polars_calib.errors import InputError
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
-from polars_calib.storage.buckets import Bucket
+from polars_calib.storage.object_stores import Bucket
 from polars_calib.storage.table_formats import local_table_among
 
 PART_NAME = re.compile(r"part-\d+(-\d+)?\.parquet")  # the only files that a clean-up may delete from an object store

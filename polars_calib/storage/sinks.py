@@ -14,8 +14,8 @@ from polars_calib.frames import HIDDEN, Schema
 from polars_calib.inputs.columns import Column, IntoColumns, find_keys, schema_of, with_computed
 from polars_calib.storage import hive
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
-from polars_calib.storage.buckets import Bucket
 from polars_calib.storage.listing import DESKTOP_FILES
+from polars_calib.storage.object_stores import Bucket
 from polars_calib.storage.publishing import PART_NAME, publishing, publishing_folder
 
 _MARK = "polars_calib.part"  # in the metadata of each file of a folder: the keys of the Hive folders above it

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from polars_calib.storage.buckets import Bucket
+from polars_calib.storage.object_stores import Bucket
 
 DELTA = "Delta"
 FILES_PROBED = 1000  # of a folder that may be a log, since one called `metadata` may be anything

@@ -8,7 +8,7 @@ from typing import Any
 
 from polars_calib.errors import InputError
 from polars_calib.storage.access import Access, is_remote
-from polars_calib.storage.buckets import Bucket
+from polars_calib.storage.object_stores import Bucket
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import select
 from polars_calib.inputs.margins import Target
 from polars_calib.inputs.rules import rounding
-from polars_calib.keys import describe, distinct, find_rows
+from polars_calib.keys import describe, distinct, find_rows, of_the_first, unused_keys
 from polars_calib.solver.balancing import agree
 from polars_calib.solver.design import Design, Levels, Overlap, align
 
@@ -146,7 +146,10 @@ class _Margin:
             return
         else:
             advice = 'To keep rows without an answer at their present share, pass `missing="ignore"`.'
-        raise InputError(f"There is no total for {describe(self._levels.keys, np.flatnonzero(unmatched))}. {advice}")
+        raise InputError(
+            f"There is no total for {describe(self._levels.keys, np.flatnonzero(unmatched))}."
+            f"{unused_keys(self._keys, self._row, 'The totals')} {advice}"
+        )
 
     def _require_rows(self) -> None:
         """A group in which nobody answered is not weighted on this margin."""
@@ -177,7 +180,8 @@ class _Margin:
         if len(wrong):
             raise InputError(
                 f"The {self.target.kind} of {self.target.title} must sum to {must}, but in "
-                f"{describe(self._groups.keys, wrong)} they sum to {self.sums[wrong[0]]:.10g}. {advice}"
+                f"{describe(self._groups.keys, wrong)} they sum to {self.sums[wrong[0]]:.10g}"
+                f"{of_the_first(wrong)}. {advice}"
             )
 
 

@@ -43,3 +43,11 @@ def test_estimate(shell, poll, source):
     expected = poll.calib.estimate(["vote", "income"], margins=SHARES, kind="shares", missing="ignore", **options)
     assert_frame_equal(pl.read_parquet("out.parquet"), expected)
     assert "vote = Blue" in shell(f"estimate {source} --value vote")
+
+
+def test_a_share_of_true_and_false_is_that_of_booleans(shell):
+    Path("flags.csv").write_text("id,Voted\n1,TRUE\n2,false\n3,FALSE\n4,NA\n5, False\n6,FALSE\n")
+    shell("estimate flags.csv --value voted -o out.parquet")
+    found = pl.read_parquet("out.parquet")
+    assert_frame_equal(found, pl.DataFrame({"voted": [True, False, False, None, False, False]}).calib.estimate("voted"))
+    assert found["lower"].item() == 0

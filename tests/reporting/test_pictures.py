@@ -98,7 +98,7 @@ def test_the_report_sees_a_fault_that_is_no_bias_or_slope(tmp_path):
     rows = pl.DataFrame({"p": p, "y": rng.random(20_000) < p + 0.4 * np.sin(12 * np.pi * p) * p * (1 - p)})
     rows.calib.report("p", "y", by=(pl.int_range(pl.len()) % 2).alias("half"), path=tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
-    assert "<strong>p</strong> is miscalibrated" in page and "No segment" not in page
+    assert "<strong>p</strong> is miscalibrated" in page and "No group" not in page
 
 
 def test_the_report_does_not_split_what_has_no_formula(voters, tmp_path):

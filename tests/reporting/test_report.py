@@ -311,7 +311,7 @@ def test_classes_are_no_rivals():
 
 def test_what_could_not_be_tested_is_no_negative_result(log):
     text = text_of(log.with_columns(k=1).calib.report("p", "y", cluster="k", features="device", by="country"))
-    assert "could not search device" in text and "segments could not be tested" in text and "one cluster" in text
+    assert "could not search device" in text and "groups could not be tested" in text and "one cluster" in text
     assert "1 forecast of" in text_of(log.head(1).calib.report("p", "y"))
 
 

@@ -16,9 +16,9 @@ from polars.testing import assert_frame_equal
 import polars_calib as calib
 from polars_calib.cli.commands import run
 from polars_calib.storage.access import Access
-from polars_calib.storage.buckets import Bucket
 from polars_calib.storage.datasets import Dataset
 from polars_calib.storage.listing import find_files
+from polars_calib.storage.object_stores import Bucket
 from polars_calib.storage.publishing import publishing, read_bytes
 
 ROWS = pl.DataFrame({"county": ["a b", "c/d", "a b", "50%"], "p": [0.2, 0.4, 0.6, 0.8]})

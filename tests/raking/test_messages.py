@@ -1,0 +1,30 @@
+import polars as pl
+import pytest
+
+import polars_calib as calib
+
+ROWS = {"county": ["Adams", "Jefferson"], "a": [0.2, 0.6], "b": [0.8, 0.4]}
+
+
+def test_a_misspelt_key_is_named_from_both_sides(call):
+    targets = pl.DataFrame({"county": ["Adams", "Jeferson"], "a": [0.5, 0.5]})
+    with pytest.raises(calib.InputError, match=r"for group county='Jefferson'.*list group county='Jeferson', which"):
+        call(ROWS, "rake", targets, by="county")
+    with pytest.raises(calib.InputError, match=r"for group county='Jefferson'.*list group county='Jeferson', which"):
+        call(ROWS, "rake_weights", {"county": {"Adams": 5, "Jeferson": 7}})
+
+
+def test_a_figure_is_said_to_be_one_groups(call):
+    targets = pl.DataFrame({"county": ["Adams", "Jefferson"], "a": [10, 30], "b": [20, 40]})
+    with pytest.raises(calib.InputError, match=r"'Adams'; county='Jefferson' they sum to 30 \(in the first of them\)"):
+        call(ROWS, "rake", targets, by="county")
+
+
+def test_a_wrong_overall_target_is_not_blamed_on_the_data(call):
+    with pytest.raises(calib.InputError, match="must sum to at most 1, but they sum to 62"):
+        call(ROWS, "rake", {"a": 62})
+
+
+def test_other_names_for_keys_need_a_margin(call):
+    with pytest.raises(calib.InputError, match=r"Margin\(targets, by="):
+        call(ROWS, "rake", pl.DataFrame({"NAME": ["Adams", "Jefferson"], "a": [0.5, 0.5]}), by={"county": "NAME"})
