@@ -38,14 +38,14 @@ def clustered_intervals(split: ClusterSums, scores: Sums, decomposition: Decompo
         ends = {loss.column: _joint_score(split, sampling, loss, scores[loss.column], confidence)}
         p_value = np.minimum(sums.by_class(p_value).min(axis=1) * sums.forecasters, 1)
         if loss.bounded:
-            debiased = sums.by_class(_Calibration(split).debiased).sum(axis=1)
+            debiased = sums.by_class(_Calibration(split, sampling).debiased).sum(axis=1)
     else:
         valid = split.of_forecasters.count > 1
         ends = _whole_scores(split, sampling, loss, scores, confidence)
         if loss.bounded:  # only a square can be estimated from products between clusters
-            calibration = _Calibration(split)
+            calibration = _Calibration(split, sampling)
             debiased = calibration.debiased
-            ends["calibration"] = calibration.interval(sampling, scores["calibration"], confidence)
+            ends["calibration"] = calibration.interval(scores["calibration"], confidence)
     return end_columns(loss, scores, ends, valid) | {"calibration_debiased": debiased, "calibration_p_value": p_value}
 
 
@@ -86,8 +86,9 @@ def _joint_score(split: ClusterSums, sampling: Sampling, loss: Loss, score: Arra
 class _Calibration:
     """The Brier score's calibration term. Two clusters' errors share no noise, so their product is unbiased."""
 
-    def __init__(self, split: ClusterSums) -> None:
+    def __init__(self, split: ClusterSums, sampling: Sampling) -> None:
         self._split = split
+        self._sampling = sampling
         sums, buckets = split.sums, split.of_buckets
         self._share = divide(sums["weight"], sums.weight[sums.owner], 0)
         self._gap = sums["mean_forecast"] - sums["observed"]
@@ -96,8 +97,10 @@ class _Calibration:
 
         # Each cell's part of its bucket's gap, and the share of the bucket's pairs that lie in different clusters.
         self._errors = (split["forecast_sum"] - split["event_weight"]) / sums["weight"][split.bucket]
-        apart = np.where(self._single, 0, 1 - 1 / buckets.size)
-        self._scale = divide(self._share, apart, 0)
+        weight = _unthinned_weight(split, sampling)
+        of_bucket = sum_by(split.bucket, weight, len(self._gap))
+        apart = 1 - sum_by(split.bucket, (weight / of_bucket[split.bucket]) ** 2, len(self._gap))
+        self._scale = divide(self._share * sums["weight"], np.where(self._single, 0, apart * of_bucket), 0)
         products = self._gap**2 - sum_by(split.bucket, self._errors**2, len(apart))
         self._proven = sums.total(self._scale * products)  # a bucket of one cluster counts as all noise
 
@@ -105,14 +108,14 @@ class _Calibration:
     def debiased(self) -> Array:
         return np.where(self._too_sparse, np.nan, self._proven)
 
-    def interval(self, sampling: Sampling, estimate: Array, confidence: float) -> Interval:
+    def interval(self, estimate: Array, confidence: float) -> Interval:
         split, sums = self._split, self._split.sums
         t = split.of_forecasters.quantile(confidence)
         gap = self._gap[split.bucket]
         influence = 2 * gap * (split["forecast_sum"] - split["event_weight"]) - gap**2 * split["weight"]
         variance = split.of_forecasters.variance(influence)
         bias = estimate - self._proven
-        floor = np.maximum(self._variance_of_products(), self._claimed_variance(sampling))
+        floor = np.maximum(self._variance_of_products(), self._claimed_variance())
         lower, _ = near_zero(estimate, bias, variance, floor * _skew_allowance(bias, floor, confidence), t)
 
         # A bucket of one cluster rules out no fault beyond the noise that its forecast claims.
@@ -122,11 +125,11 @@ class _Calibration:
         _, upper = near_zero(estimate, least_bias, variance, floor, t)
         return lower, np.where(self._too_sparse, np.nan, upper)
 
-    def _claimed_variance(self, sampling: Sampling) -> Array:
+    def _claimed_variance(self) -> Array:
         """What unrelated buckets would give. It knows of upsets that did not happen."""
         sums = self._split.sums
         forecast = sums["mean_forecast"]
-        noise = forecast * (1 - forecast) / self._split.bucket_size(sampling.bucket_size(forecast))
+        noise = forecast * (1 - forecast) / self._split.bucket_size(self._sampling.bucket_size(forecast))
         return 2 * sums.total(np.where(self._single, 0, self._share * noise) ** 2)
 
     def _variance_of_products(self) -> Array:
@@ -148,6 +151,16 @@ class _Calibration:
             squares[some] = (matrix[some] @ transposed).power(2).sum(axis=1)
         with_itself = clusters.total(clusters.by_unit(values**2) ** 2)
         return 2 * np.maximum(sum_by(owner, squares, len(with_itself)) - with_itself, 0)
+
+
+def _unthinned_weight(split: ClusterSums, sampling: Sampling) -> Array:
+    """Each cell's weight. In a sampled log its own rises and falls with its error, so both outcomes count alike."""
+    if not sampling.by_outcome.any():
+        return split["weight"]
+    kept, bucket = sampling.unthinned, split.bucket
+    others = np.maximum(split["weight"] - split["event_weight"], 0)
+    unthinned = kept.of_events[bucket] * split["event_weight"] + kept.of_others[bucket] * others
+    return np.where(sampling.thinned[bucket], unthinned, split["weight"])
 
 
 def _skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:

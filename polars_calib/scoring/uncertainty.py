@@ -103,9 +103,9 @@ class _Noise:
         """The bias to expect in each thinned bucket, and whether to take its whole divergence instead."""
         if not self.sampling.by_outcome.any():
             return np.zeros(1), np.zeros(1, bool)
-        rate, weight, size, emptied = self.sampling.unthinned()
-        bias = self.loss.entropy(rate) / size if self.loss.bounded else _log_bias(rate, size)
-        return bias * weight / self.sums["weight"], emptied
+        kept = self.sampling.unthinned
+        bias = self.loss.entropy(kept.rate) / kept.size if self.loss.bounded else _log_bias(kept.rate, kept.size)
+        return bias * kept.weight / self.sums["weight"], kept.emptied
 
     def _bias(self, if_single: Array) -> Array:
         """What noise in its observed rate is expected to move from each bucket's entropy to its divergence."""

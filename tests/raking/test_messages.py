@@ -28,3 +28,11 @@ def test_a_wrong_overall_target_is_not_blamed_on_the_data(call):
 def test_other_names_for_keys_need_a_margin(call):
     with pytest.raises(calib.InputError, match=r"Margin\(targets, by="):
         call(ROWS, "rake", pl.DataFrame({"NAME": ["Adams", "Jefferson"], "a": [0.5, 0.5]}), by={"county": "NAME"})
+
+
+@pytest.mark.parametrize("county, target", [(None, 0.5), ("Adams", None)])
+def test_a_blank_key_or_target_does_not_excuse_keys_that_match_nothing(call, county, target):
+    rows = {"county": ["Adams", "Jefferson", None], "a": [0.2, 0.6, 0.4]}
+    targets = pl.DataFrame({"county": ["08059", county], "a": [0.5, target]})
+    with pytest.raises(calib.InputError, match="No group at all"):
+        call(rows, "rake", targets, by="county", unmatched="keep", missing="keep")

@@ -135,3 +135,21 @@ def test_a_log_that_keeps_one_non_event_in_five(shift):
     print(shift, {name: round(float(value), 3) for name, value in found.items()})
     assert min(found[name] for name in ("brier", "calibration", "uncertainty", "skill", "buckets")) >= 0.92
     assert found["alarms"] > 0.7 if shift else found["alarms"] <= 0.07
+
+
+@pytest.mark.parametrize("odds", [1, 2])
+def test_buckets_that_lost_all_their_non_events_prove_no_fault(odds):
+    rng = np.random.default_rng(5)
+    logs = []
+    for experiment in range(200):
+        p = rng.beta(1, 60, 50_000)
+        rate = expit(logit(p) + np.log(odds))
+        y = rng.random(len(p)) < rate
+        kept = y | (rng.random(len(p)) < 0.01)
+        rows = pl.DataFrame({"p": p, "y": y, "w": np.where(y, 1, 100), "user": rng.integers(0, 5000, len(p))})
+        logs.append(rows.filter(kept).with_columns(experiment=experiment))
+    truth = np.mean((rate - p) ** 2)
+    scores = pl.concat(logs).calib.score("p", "y", by="experiment", weight="w", cluster="user", confidence=0.95)
+    assert (scores["calibration_lower"] > truth).mean() <= 0.025
+    assert (scores["calibration_upper"] < truth).mean() <= 0.025
+    assert scores["calibration_debiased"].mean() == pytest.approx(truth, rel=0.15, abs=2e-5)

@@ -69,6 +69,8 @@ def test_the_score_has_the_t_interval_of_its_clusters(call, rows, rule, column):
 
 
 def test_the_debiased_term_is_the_mean_product_between_clusters(call, rows):
+    # The fixture's weights follow the clusters' shocks, which looks like sampling by outcome and has its own formula.
+    rows = rows.with_columns(w=1 + pl.int_range(pl.len()) % 3)
     expected = 0
     for bucket in rows.partition_by("p"):
         c, p, y, w = (bucket[name].to_numpy() for name in "cpyw")
