@@ -87,6 +87,14 @@ def one_or_zero(condition: pl.Expr) -> pl.Expr:
     return pl.when(condition).then(1.0).otherwise(0.0)
 
 
+def file_scans(frame: Frame) -> set[str]:
+    """The lines of a plan that scan files. Each names the first of its files."""
+    if isinstance(frame, pl.DataFrame):
+        return set()
+    steps = frame.explain(optimized=False).splitlines()
+    return {step.strip() for step in steps if " SCAN [" in step and "PYTHON" not in step}
+
+
 def collect(plan: pl.LazyFrame, rows: float) -> pl.DataFrame:
     """Run a plan over about this many rows in memory."""
     if rows < FEW_ROWS:

@@ -216,7 +216,8 @@ class Partitions(Source):
         partition_by
             Key columns. Each of their values gets a subfolder, such as `county=01001`.
         overwrite
-            Replace a folder that this package did not write, and lose all that is in it.
+            Replace a folder that this package did not write, or one that the rows come from although fewer are written
+            back. All that is in it is lost.
 
         Raises
         ------
@@ -243,7 +244,8 @@ class Partitions(Source):
         """
         keys = partition_keys(self.schema, partition_by)
         self._require_row_by_row(_expressions_of(keys))
-        with publishing_parts(directory, keys, overwrite=overwrite, access=self._access_to(directory)) as writer:
+        inputs, access = [part.plan for part in self._parts], self._access_to(directory)
+        with publishing_parts(directory, keys, inputs=inputs, overwrite=overwrite, access=access) as writer:
             jobs = [partial(writer.write, number) for number in range(len(self._parts))]
             written = [file for files in self._map(jobs, writing=True) for file in files]
             writer.finish(written, self.schema)

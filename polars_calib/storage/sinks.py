@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import HIDDEN, Schema
+from polars_calib.frames import HIDDEN, Schema, file_scans
 from polars_calib.inputs.columns import Column, IntoColumns, find_keys, schema_of, with_computed
 from polars_calib.storage import hive
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
@@ -30,7 +30,7 @@ def sink_parquet(rows: pl.LazyFrame, path: str | Path, *, partition_by: IntoColu
     schema = rows.collect_schema()
     keys = partition_keys(schema, partition_by)
     if keys or is_folder_name(path):
-        with publishing_parts(path, keys, overwrite=overwrite) as writer:
+        with publishing_parts(path, keys, inputs=[rows], overwrite=overwrite) as writer:
             written = writer.write(0, rows)
             writer.finish(written, schema)
     else:
@@ -50,7 +50,12 @@ def partition_keys(schema: Schema, partition_by: IntoColumns) -> list[Column]:
 
 @contextmanager
 def publishing_parts(
-    path: str | Path, keys: Sequence[Column], *, overwrite: bool, access: Access = DEFAULT_ACCESS
+    path: str | Path,
+    keys: Sequence[Column],
+    *,
+    inputs: Sequence[pl.LazyFrame] = (),
+    overwrite: bool,
+    access: Access = DEFAULT_ACCESS,
 ) -> Iterator[PartWriter]:
     """A writer whose folder becomes `path` if the block ends well."""
 
@@ -61,6 +66,37 @@ def publishing_parts(
     access = access.settled(path)
     with publishing_folder(path, require_replaceable, access) as folder:
         yield PartWriter(folder, keys, access)
+        if not overwrite and not is_remote(path):
+            _require_no_input_lost(inputs, old=Path(path).expanduser().resolve(), new=Path(folder))
+
+
+def _require_no_input_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new: Path) -> None:
+    """A query that reads one Hive folder of a data set, and writes to the whole, would delete all the others."""
+    if not old.is_dir() or not any(_reads_from(old, rows) for rows in inputs):
+        return
+    before, after = _height_of(old), _height_of(new)
+    if after < before:
+        raise InputError(
+            f"Cannot replace the folder {old}: the query reads from it, and writes only {after:,} of its {before:,} "
+            "rows. The others would be lost. Read the whole folder, choose a new one, or pass `overwrite=True`."
+        )
+
+
+def _reads_from(folder: Path, rows: pl.LazyFrame) -> bool:
+    """For a folder of ours, whose files all have a `PART_NAME`."""
+    for scan in file_scans(rows):
+        files = scan.partition(" SCAN [")[2].removeprefix("file://")
+        first = PART_NAME.search(files)
+        if first and Path(files[: first.end()]).resolve().is_relative_to(folder):
+            return True
+    return False
+
+
+def _height_of(folder: Path) -> int:
+    """File by file, since Polars counts in 32 bits."""
+    files = [file for file in folder.rglob("*") if PART_NAME.fullmatch(file.name) and file.is_file()]
+    scans = [pl.scan_parquet(file, glob=False) for file in files]
+    return sum(scan.select(pl.len()).collect().item() for scan in scans)
 
 
 def _require_ours(folder: Path) -> None:

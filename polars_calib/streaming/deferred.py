@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.frames import Frame, hidden
+from polars_calib.frames import Frame, file_scans, hidden
 from polars_calib.once import run_once
 
 type Fitting = Callable[[], Any]
@@ -27,18 +27,11 @@ def showing_scans(table: pl.LazyFrame, targets: Sequence[Frame], rows: pl.LazyFr
     Targets that come from the rows' own files are left out. Polars would share that scan, and hold all its rows.
     """
     for target in targets:
-        scans = _file_scans(target)
-        if scans and scans.isdisjoint(_file_scans(rows)):
+        scans = file_scans(target)
+        if scans and scans.isdisjoint(file_scans(rows)):
             one_row = target.lazy().head(1).select(pl.len().alias(_SHOWN))
             table = table.join(one_row, how="cross").drop(_SHOWN)
     return table
-
-
-def _file_scans(frame: Frame) -> set[str]:
-    if isinstance(frame, pl.DataFrame):
-        return set()
-    steps = frame.explain(optimized=False).splitlines()
-    return {step.strip() for step in steps if " SCAN [" in step and "PYTHON" not in step}
 
 
 class _Thread(threading.local):

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, time, timedelta
 
 import polars as pl
@@ -30,6 +31,30 @@ def test_another_tools_folder_is_replaced_only_on_request(forecasters, tmp_path)
     assert pl.read_parquet(theirs).height == 1
     forecasters.calib.sink_parquet(theirs.parent, overwrite=True)
     assert_frame_equal(pl.read_parquet(theirs.parent), forecasters)
+
+
+@pytest.mark.parametrize("on_workers", [False, True])
+@pytest.mark.parametrize("lake", ["lake", "./my [lake], too"])
+def test_one_hive_folder_does_not_replace_the_others(tmp_path, monkeypatch, lake, on_workers):
+    monkeypatch.chdir(tmp_path)
+    rows = pl.DataFrame({"g": list("aabbcc"), "p": [0.2, 0.4] * 3})
+    rows.calib.sink_parquet(lake, partition_by="g")
+    with ThreadPoolExecutor(1) as executor:
+        part = pl.scan_parquet(f"{lake}/g=a", glob=False)
+        raked = (calib.Partitions([part], executor=executor) if on_workers else part).calib.rake({"p": 0.5})
+        with pytest.raises(calib.InputError, match="only 2 of its 6 rows"):
+            raked.calib.sink_parquet(tmp_path / lake, partition_by="g")
+        assert_frame_equal(pl.read_parquet(lake, glob=False), rows)
+        assert list(tmp_path.iterdir()) == [tmp_path / lake]
+        raked.calib.sink_parquet(lake, partition_by="g", overwrite=True)
+    assert pl.read_parquet(lake, glob=False).height == 2
+
+
+def test_fewer_rows_from_elsewhere_replace_an_earlier_output(forecasters, tmp_path):
+    forecasters.calib.sink_parquet(tmp_path / "out")
+    forecasters.head(5).calib.sink_parquet(tmp_path / "out2")
+    pl.scan_parquet(tmp_path / "out2").calib.sink_parquet(tmp_path / "out")
+    assert_frame_equal(pl.read_parquet(tmp_path / "out"), forecasters.head(5))
 
 
 def test_a_computed_key_makes_folders(forecasters, tmp_path):
