@@ -215,10 +215,11 @@ def estimate(source: str, scheduler: str | None, where: Condition | None, output
     rows = Input(source=source, scheduler=scheduler, where=where)
     files = take_weight_margins(given, rows.columns)
     answers = [name for name in given["values"] if rows.holds_text(name)]
-    flags = [name for name in given["values"] if rows.holds_truth_values(name)]  # whose means are shares
+    # As Booleans, their means are known to be shares.
+    flags = [name for name in given["values"] if rows.holds_truth_values(name) and name != given["weight"]]
     numbers = [name for name in [*given["values"], given["weight"]] if name not in (None, *answers, *flags)]
     keys = key_types(files, [*given["by"], *given["strata"], *given["cluster"], *given["rake_by"], *answers])
-    data = rows.scan(numbers=numbers, keys=keys | dict.fromkeys(flags, pl.Boolean()))
+    data = rows.scan(numbers=numbers, keys=keys | {name: keys.get(name) or pl.Boolean() for name in flags})
     margins = [file.margin(schema_of(data)) for file in files]
     with terminal.progress():
         result = Calib(data).estimate(**given, margins=margins or None)

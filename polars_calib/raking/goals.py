@@ -62,7 +62,7 @@ class Matching:
             rows, values = levels.match(target, frame)
             listed[span] = rows >= 0
             incomplete[span] = np.isnan(values).any(axis=0)
-            self._require_targets(levels, select(frame, target.keys), rows, values, count[span])
+            self._require_targets(levels, select(frame, target.keys), rows, count[span])
             found, refused[span] = self._shares(target, levels, values, count[span], weight[span])
             shares[[places[name] for name in target.columns], span] = found
         reasons = {
@@ -74,10 +74,8 @@ class Matching:
         fill_implied(shares)
         return Goals(np.where(weight > 0, shares * weight, np.nan), status, listed, incomplete)
 
-    def _require_targets(
-        self, levels: Levels, their_keys: pl.DataFrame, rows: Array, values: Array, count: Array
-    ) -> None:
-        """`rows` and `values` are those of `Levels.match`."""
+    def _require_targets(self, levels: Levels, their_keys: pl.DataFrame, rows: Array, count: Array) -> None:
+        """`rows` are each level's row of the targets, or -1."""
         lost = np.flatnonzero((rows < 0) & (count > 0))
         if not len(lost):
             return
@@ -86,8 +84,8 @@ class Matching:
             f"{unused_keys(their_keys, rows, 'The targets')} "
             "Keys must match exactly, in letter case and leading zeros too."
         )
-        with_target = their_keys[rows[~np.isnan(values).all(axis=0)]]
-        if all(key.null_count() == len(key) for key in with_target):  # blank keys match, however wrong the others are
+        matched = their_keys[rows[rows >= 0]]
+        if all(key.null_count() == len(key) for key in matched):  # blank keys match, however wrong the others are
             raise InputError(f"{problem} No group at all has one, so check the keys of the targets.")
         if self.options.unmatched == "raise":
             raise InputError(f'{problem} Add the target, or pass `unmatched="keep"` to leave those rows unchanged.')

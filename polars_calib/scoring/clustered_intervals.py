@@ -8,7 +8,7 @@ from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.scoring.clustered_test import clustered_test
 from polars_calib.scoring.clusters import ClusterSums
 from polars_calib.scoring.decomposition import Decomposition
-from polars_calib.scoring.losses import Loss
+from polars_calib.scoring.losses import Brier, Loss
 from polars_calib.scoring.sampling import Sampling
 from polars_calib.scoring.uncertainty import (
     Interval,
@@ -18,6 +18,7 @@ from polars_calib.scoring.uncertainty import (
     near_zero,
     normal_quantile,
     skill_floor,
+    thinned_bias,
     unseen,
     wald,
     wilson,
@@ -97,12 +98,20 @@ class _Calibration:
 
         # Each cell's part of its bucket's gap, and the share of the bucket's pairs that lie in different clusters.
         self._errors = (split["forecast_sum"] - split["event_weight"]) / sums["weight"][split.bucket]
-        weight = _unthinned_weight(split, sampling)
-        of_bucket = sum_by(split.bucket, weight, len(self._gap))
-        apart = 1 - sum_by(split.bucket, (weight / of_bucket[split.bucket]) ** 2, len(self._gap))
-        self._scale = divide(self._share * sums["weight"], np.where(self._single, 0, apart * of_bucket), 0)
+        apart = np.where(self._single, 0, 1 - 1 / buckets.size)
+        self._scale = divide(self._share, apart, 0)
         products = self._gap**2 - sum_by(split.bucket, self._errors**2, len(apart))
-        self._proven = sums.total(self._scale * products)  # a bucket of one cluster counts as all noise
+        proven = self._scale * products  # a bucket of one cluster counts as all noise
+        if sampling.by_outcome.any():
+            proven = np.where(sampling.thinned & ~self._single, self._proven_if_thinned(products, apart), proven)
+        self._proven = sums.total(proven)
+
+    def _proven_if_thinned(self, products: Array, apart: Array) -> Array:
+        """The rows that were kept misjudge their own noise, so take off what is expected, as without clusters."""
+        sums = self._split.sums
+        expected, emptied = thinned_bias(sums, self._sampling, Brier())
+        own_noise, own_pairs = (sums[name] / sums["weight"] ** 2 for name in ("level_squares", "w2"))
+        return np.where(emptied, 0, self._share * (products + own_noise - expected) / (apart + own_pairs))
 
     @property
     def debiased(self) -> Array:
@@ -151,16 +160,6 @@ class _Calibration:
             squares[some] = (matrix[some] @ transposed).power(2).sum(axis=1)
         with_itself = clusters.total(clusters.by_unit(values**2) ** 2)
         return 2 * np.maximum(sum_by(owner, squares, len(with_itself)) - with_itself, 0)
-
-
-def _unthinned_weight(split: ClusterSums, sampling: Sampling) -> Array:
-    """Each cell's weight. In a sampled log its own rises and falls with its error, so both outcomes count alike."""
-    if not sampling.by_outcome.any():
-        return split["weight"]
-    kept, bucket = sampling.unthinned, split.bucket
-    others = np.maximum(split["weight"] - split["event_weight"], 0)
-    unthinned = kept.of_events[bucket] * split["event_weight"] + kept.of_others[bucket] * others
-    return np.where(sampling.thinned[bucket], unthinned, split["weight"])
 
 
 def _skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:

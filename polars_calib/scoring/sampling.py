@@ -50,8 +50,6 @@ class Unthinned(NamedTuple):
 
     rate: Array
     weight: Array
-    of_events: Array  # what an event's weight is multiplied by in that weight, so that both outcomes count alike
-    of_others: Array
     size: Array  # how many equally weighted rows would measure its rate as well
     emptied: Array  # whether the sampling may well have dropped every row of its commoner outcome
 
@@ -106,7 +104,6 @@ class Sampling:
         own = self._buckets.total / (of_event * (1 - rate) + of_other * rate)
         return np.where(self.thinned, own, self._buckets.pooled_size)
 
-    @cached_property
     def unthinned(self) -> Unthinned:
         """A thinned bucket may have lost all its heavy rows, so its own rate and weight are poor guides."""
         sums = self._sums
@@ -120,13 +117,11 @@ class Sampling:
         rarer_rows = np.minimum(events / of_event, others / of_other)
         rate = guess + (sums["observed"] - guess) * rarer_rows / (rarer_rows + ROWS_FOR_OWN_RATE)
         row_weight = of_event * (1 - rate) + of_other * rate
-        of_events, of_others = of_other / row_weight, of_event / row_weight
-        weight = of_events * events + of_others * others  # its noise is unrelated to the rate's
+        weight = (of_other * events + of_event * others) / row_weight  # its noise is unrelated to the rate's
         odds = guess / (1 - guess)
         lost_others = (others == 0) & (odds < 1) & (events / odds / of_other < FEW_EXPECTED)
         lost_events = (events == 0) & (odds > 1) & (others * odds / of_event < FEW_EXPECTED)
-        size = np.maximum(weight / row_weight, 1)
-        return Unthinned(rate, weight, of_events, of_others, size, emptied=lost_others | lost_events)
+        return Unthinned(rate, weight, np.maximum(weight / row_weight, 1), emptied=lost_others | lost_events)
 
     @cached_property
     def _row_weights(self) -> tuple[Array, Array]:

@@ -100,12 +100,9 @@ class _Noise:
 
     @cached_property
     def _thinned_bias(self) -> tuple[Array, Array]:
-        """The bias to expect in each thinned bucket, and whether to take its whole divergence instead."""
         if not self.sampling.by_outcome.any():
             return np.zeros(1), np.zeros(1, bool)
-        kept = self.sampling.unthinned
-        bias = self.loss.entropy(kept.rate) / kept.size if self.loss.bounded else _log_bias(kept.rate, kept.size)
-        return bias * kept.weight / self.sums["weight"], kept.emptied
+        return thinned_bias(self.sums, self.sampling, self.loss)
 
     def _bias(self, if_single: Array) -> Array:
         """What noise in its observed rate is expected to move from each bucket's entropy to its divergence."""
@@ -136,6 +133,13 @@ class _Noise:
         noise = np.nan_to_num(self.loss.curvature(rate) * rate * (1 - rate)) / self.rows
         noise = np.where(self.sampling.thinned, 2 * self._thinned_bias[0], noise)
         return self.sums.total((self.share * noise) ** 2 / 2)
+
+
+def thinned_bias(sums: BucketSums, sampling: Sampling, loss: Loss) -> tuple[Array, Array]:
+    """The bias to expect in each thinned bucket, and whether to take its whole divergence instead."""
+    rate, weight, size, emptied = sampling.unthinned()
+    bias = loss.entropy(rate) / size if loss.bounded else _log_bias(rate, size)
+    return bias * weight / sums["weight"], emptied
 
 
 def _log_bias(forecast: Array, size: Array) -> Array:

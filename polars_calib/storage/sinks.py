@@ -17,6 +17,7 @@ from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
 from polars_calib.storage.listing import DESKTOP_FILES
 from polars_calib.storage.object_stores import Bucket
 from polars_calib.storage.publishing import PART_NAME, publishing, publishing_folder
+from polars_calib.text import listing
 
 _MARK = "polars_calib.part"  # in the metadata of each file of a folder: the keys of the Hive folders above it
 _SHARE_THE_OUTPUT = "Every worker must reach the output under the same name: use a shared disk or an object store."
@@ -67,19 +68,30 @@ def publishing_parts(
     with publishing_folder(path, require_replaceable, access) as folder:
         yield PartWriter(folder, keys, access)
         if not overwrite and not is_remote(path):
-            _require_no_input_lost(inputs, old=Path(path).expanduser().resolve(), new=Path(folder))
+            _require_no_partition_lost(inputs, old=Path(path).expanduser().resolve(), new=Path(folder))
 
 
-def _require_no_input_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new: Path) -> None:
+def _require_no_partition_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new: Path) -> None:
     """A query that reads one Hive folder of a data set, and writes to the whole, would delete all the others."""
-    if not old.is_dir() or not any(_reads_from(old, rows) for rows in inputs):
+    before, after = _hive_folders(old), _hive_folders(new)
+    lost = sorted(before - after)
+    if not lost or not any(_reads_from(old, rows) for rows in inputs):
         return
-    before, after = _height_of(old), _height_of(new)
-    if after < before:
-        raise InputError(
-            f"Cannot replace the folder {old}: the query reads from it, and writes only {after:,} of its {before:,} "
-            "rows. The others would be lost. Read the whole folder, choose a new one, or pass `overwrite=True`."
-        )
+    has_new_keys = hive.keys_in(lost) != hive.keys_in(sorted(after))
+    if has_new_keys and _height_of(new) >= _height_of(old):
+        return
+    raise InputError(
+        f"Cannot replace the folder {old}: the query reads from it, but does not write back {listing(lost)}. "
+        "Write to a new folder, or pass `overwrite=True` to delete those rows."
+    )
+
+
+def _parts_in(folder: Path) -> list[Path]:
+    return [file for file in folder.rglob("part-*") if file.is_file()]
+
+
+def _hive_folders(folder: Path) -> set[str]:
+    return {f"{file.parent.relative_to(folder).as_posix()}/" for file in _parts_in(folder) if file.parent != folder}
 
 
 def _reads_from(folder: Path, rows: pl.LazyFrame) -> bool:
@@ -94,8 +106,7 @@ def _reads_from(folder: Path, rows: pl.LazyFrame) -> bool:
 
 def _height_of(folder: Path) -> int:
     """File by file, since Polars counts in 32 bits."""
-    files = [file for file in folder.rglob("*") if PART_NAME.fullmatch(file.name) and file.is_file()]
-    scans = [pl.scan_parquet(file, glob=False) for file in files]
+    scans = [pl.scan_parquet(file, glob=False) for file in _parts_in(folder)]
     return sum(scan.select(pl.len()).collect().item() for scan in scans)
 
 

@@ -51,3 +51,10 @@ def test_a_share_of_true_and_false_is_that_of_booleans(shell):
     found = pl.read_parquet("out.parquet")
     assert_frame_equal(found, pl.DataFrame({"voted": [True, False, False, None, False, False]}).calib.estimate("voted"))
     assert found["lower"].item() == 0
+
+
+def test_true_and_false_match_a_margin_of_ones_and_zeros(shell):
+    Path("flags.csv").write_text("voted\nTRUE\nFALSE\nFALSE\n")
+    pl.DataFrame({"voted": [0, 1], "total": [70, 30]}).write_parquet("voted.parquet")
+    shell("estimate flags.csv --value voted --margins voted.parquet -o out.parquet")
+    assert pl.read_parquet("out.parquet")["mean"].item() == pytest.approx(0.3)

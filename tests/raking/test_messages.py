@@ -30,9 +30,13 @@ def test_other_names_for_keys_need_a_margin(call):
         call(ROWS, "rake", pl.DataFrame({"NAME": ["Adams", "Jefferson"], "a": [0.5, 0.5]}), by={"county": "NAME"})
 
 
-@pytest.mark.parametrize("county, target", [(None, 0.5), ("Adams", None)])
-def test_a_blank_key_or_target_does_not_excuse_keys_that_match_nothing(call, county, target):
+def test_a_blank_key_does_not_excuse_keys_that_match_nothing(call):
     rows = {"county": ["Adams", "Jefferson", None], "a": [0.2, 0.6, 0.4]}
-    targets = pl.DataFrame({"county": ["08059", county], "a": [0.5, target]})
+    targets = pl.DataFrame({"county": ["08059", None], "a": [0.5, 0.5]})
     with pytest.raises(calib.InputError, match="No group at all"):
-        call(rows, "rake", targets, by="county", unmatched="keep", missing="keep")
+        call(rows, "rake", targets, by="county", unmatched="keep")
+
+
+def test_a_key_matches_even_if_its_target_is_not_yet_known(call):
+    targets = pl.DataFrame({"county": ["Adams"], "a": pl.Series([None], dtype=pl.Float64)})
+    assert call(ROWS, "rake", targets, by="county", unmatched="keep", missing="keep")["a"].to_list() == ROWS["a"]

@@ -137,19 +137,22 @@ def test_a_log_that_keeps_one_non_event_in_five(shift):
     assert found["alarms"] > 0.7 if shift else found["alarms"] <= 0.07
 
 
-@pytest.mark.parametrize("odds", [1, 2])
-def test_buckets_that_lost_all_their_non_events_prove_no_fault(odds):
+@pytest.mark.parametrize("odds, stuck", [(1, 0), (2, 0), (1, 0.02)])
+def test_a_log_whose_buckets_lose_all_their_non_events(odds, stuck):
+    """Some forecasts may be stuck at one half, where they tell nothing of the bucket's true rate."""
     rng = np.random.default_rng(5)
-    logs = []
+    logs, errors = [], []
     for experiment in range(200):
         p = rng.beta(1, 60, 50_000)
         rate = expit(logit(p) + np.log(odds))
         y = rng.random(len(p)) < rate
-        kept = y | (rng.random(len(p)) < 0.01)
+        p[rng.random(len(p)) < stuck] = 0.5
         rows = pl.DataFrame({"p": p, "y": y, "w": np.where(y, 1, 100), "user": rng.integers(0, 5000, len(p))})
-        logs.append(rows.filter(kept).with_columns(experiment=experiment))
-    truth = np.mean((rate - p) ** 2)
+        logs.append(rows.filter(y | (rng.random(len(p)) < 0.01)).with_columns(experiment=experiment))
+        errors.append(np.mean((rate - p) ** 2))
+    truth = np.mean(errors)
     scores = pl.concat(logs).calib.score("p", "y", by="experiment", weight="w", cluster="user", confidence=0.95)
     assert (scores["calibration_lower"] > truth).mean() <= 0.025
     assert (scores["calibration_upper"] < truth).mean() <= 0.025
-    assert scores["calibration_debiased"].mean() == pytest.approx(truth, rel=0.15, abs=2e-5)
+    noise = scores["calibration"].mean() - truth
+    assert scores["calibration_debiased"].mean() == pytest.approx(truth, rel=0.05, abs=noise / 5)

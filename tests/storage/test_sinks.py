@@ -42,7 +42,7 @@ def test_one_hive_folder_does_not_replace_the_others(tmp_path, monkeypatch, lake
     with ThreadPoolExecutor(1) as executor:
         part = pl.scan_parquet(f"{lake}/g=a", glob=False)
         raked = (calib.Partitions([part], executor=executor) if on_workers else part).calib.rake({"p": 0.5})
-        with pytest.raises(calib.InputError, match="only 2 of its 6 rows"):
+        with pytest.raises(calib.InputError, match="does not write back 'g=b/', 'g=c/'"):
             raked.calib.sink_parquet(tmp_path / lake, partition_by="g")
         assert_frame_equal(pl.read_parquet(lake, glob=False), rows)
         assert list(tmp_path.iterdir()) == [tmp_path / lake]
@@ -50,11 +50,22 @@ def test_one_hive_folder_does_not_replace_the_others(tmp_path, monkeypatch, lake
     assert pl.read_parquet(lake, glob=False).height == 2
 
 
-def test_fewer_rows_from_elsewhere_replace_an_earlier_output(forecasters, tmp_path):
-    forecasters.calib.sink_parquet(tmp_path / "out")
+def test_other_rows_replace_all_hive_folders_of_an_earlier_output(forecasters, tmp_path):
+    forecasters.calib.sink_parquet(tmp_path / "out", partition_by="season")
     forecasters.head(5).calib.sink_parquet(tmp_path / "out2")
-    pl.scan_parquet(tmp_path / "out2").calib.sink_parquet(tmp_path / "out")
+    pl.scan_parquet(tmp_path / "out2").calib.sink_parquet(tmp_path / "out", partition_by="season")
     assert_frame_equal(pl.read_parquet(tmp_path / "out"), forecasters.head(5))
+
+
+@pytest.mark.parametrize("keys", [(), "won"])
+def test_a_whole_data_set_may_be_filtered_or_given_other_keys_in_place(forecasters, tmp_path, keys):
+    lake, is_kept = tmp_path / "lake", pl.col("calibrated") > 0.5
+    forecasters.calib.sink_parquet(lake, partition_by="season")
+    pl.scan_parquet(lake).filter(is_kept).calib.sink_parquet(lake, partition_by="season")
+    with pytest.raises(calib.InputError, match="does not write back"):
+        pl.scan_parquet(lake / "season=2021").calib.sink_parquet(lake, partition_by=keys)
+    pl.scan_parquet(lake).calib.sink_parquet(lake, partition_by=keys)
+    assert_frame_equal(pl.read_parquet(lake), forecasters.filter(is_kept), check_row_order=False)
 
 
 def test_a_computed_key_makes_folders(forecasters, tmp_path):
