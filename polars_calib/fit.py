@@ -10,7 +10,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
 from polars_calib.inputs.options import require_between
 from polars_calib.keys import labels
-from polars_calib.storage.fits import FitRecord, PathOrFile, read_record, status_name, write_record
+from polars_calib.storage.fits import FitRecord, PathOrFile, read_record, write_record
 lazy from polars_calib.renaming import renamed_fit
 lazy from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart
 lazy from polars_calib.sql.query import fit_as_sql
@@ -111,20 +111,16 @@ class Fit(FitRecord):
         return self._class_shares(margin or 0, pooled=pooled)
 
     def _class_shares(self, margin: int, *, pooled: bool) -> pl.DataFrame:
-        groups = self.of_margin(self.diagnostics, margin)
-        status = groups.get_column(status_name(self.by), default=None)  # format 1 has none
-        if status is not None:
-            groups = groups.filter(status.is_in(["raked", "no weight"]))
+        groups = self.raked_groups(margin)
         classes = [name for name in self.columns if f"{name}_target" in groups.schema]
         stages = {
             stage: np.stack([floats(groups[f"{name}_{stage}"]) for name in classes])
             for stage in ("before", "after", "target")
         }
-        captions = labels(select(groups, self.margins[margin]))
+        captions = ["all groups"] if pooled else labels(select(groups, self.margins[margin]))
         if pooled:
             weight = floats(groups["weight"])
             used = weight > 0
-            captions = ["all groups"]
             stages["target"] = np.where(np.isnan(stages["target"]), stages["after"], stages["target"])
             stages = {stage: shares[:, used] @ (weight[used] / weight.sum()) for stage, shares in stages.items()}
         names = {"group": [caption for caption in captions for _ in classes], "class": classes * len(captions)}

@@ -81,11 +81,16 @@ def _table(columns: list[list[str]], label_count: int) -> Any:
 def show_rake(fit: Fit) -> None:
     """The shares before and after beside the targets: by group, or over all groups if there are many."""
     for place, by in enumerate(fit.margins):
-        shares = fit.shares(place)
-        if by and shares.height > MOST_SHARES:
-            print(f"Shares over {shares['group'].n_unique():,} groups by {printable(', '.join(by))}:")
-            shares, by = fit.shares(place, pooled=True), []
-        show(shares if by else shares.drop("group"), ["group", "class"] if by else ["class"])
+        groups = fit.raked_groups(place).height
+        classes = sum(f"{name}_target" in fit.diagnostics.schema for name in fit.columns)
+        pooled = bool(by) and groups * classes > MOST_SHARES
+        if pooled:
+            print(f"Shares over {groups:,} groups by {printable(', '.join(by))}:")
+        shares = fit.shares(place, pooled=pooled)
+        if by and not pooled:
+            show(shares, ["group", "class"])
+        else:
+            show(shares.drop("group"), ["class"])
     largest_gap = fit.diagnostics["gap"].to_numpy().max(initial=0)
     print(f"The largest gap to a target, relative to it, is {largest_gap:.1e}.")
 

@@ -134,9 +134,8 @@ def as_array(classes: Sequence[str]) -> pl.Expr:
 
 
 def _side_by_side(structs: pl.Series) -> pl.Series:
-    columns = structs.struct.unnest()
-    values = pl.Series(columns.to_numpy(order="c").ravel())
-    return values.reshape((columns.height, columns.width))
+    rows = np.stack([column.to_numpy() for column in structs.struct.unnest()], axis=1)
+    return pl.Series(rows.ravel()).reshape(rows.shape)
 
 
 def _null_unless(kept: Array, column: pl.Series) -> pl.Series:

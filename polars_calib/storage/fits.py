@@ -87,6 +87,14 @@ class FitRecord:
         """All the key columns."""
         return list(dict.fromkeys(name for keys in self.margins for name in keys))
 
+    def raked_groups(self, margin: int) -> pl.DataFrame:
+        """A rake's diagnostics for one margin, without the groups that had no target or could not meet it."""
+        groups = self.of_margin(self.diagnostics, margin)
+        status = groups.get_column(status_name(self.by), default=None)  # format 1 has none
+        if status is None:
+            return groups
+        return groups.filter(status.is_in(["raked", "no weight"]))
+
     def of_margin(self, table: pl.DataFrame, margin: int) -> pl.DataFrame:
         """One margin's rows of `table` or `diagnostics`."""
         if len(self.margins) == 1:
