@@ -14,6 +14,7 @@ from polars_calib.frames import HIDDEN, Schema, file_scans
 from polars_calib.inputs.columns import Column, IntoColumns, find_keys, schema_of, with_computed
 from polars_calib.storage import hive
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
+from polars_calib.storage.datasets import Dataset
 from polars_calib.storage.listing import DESKTOP_FILES
 from polars_calib.storage.object_stores import Bucket
 from polars_calib.storage.publishing import PART_NAME, publishing, publishing_folder
@@ -86,12 +87,9 @@ def _require_no_partition_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new
     )
 
 
-def _parts_in(folder: Path) -> list[Path]:
-    return [file for file in folder.rglob("part-*") if file.is_file()]
-
-
 def _hive_folders(folder: Path) -> set[str]:
-    return {f"{file.parent.relative_to(folder).as_posix()}/" for file in _parts_in(folder) if file.parent != folder}
+    parents = {file.parent for file in folder.rglob("part-*") if file.is_file()} - {folder}
+    return {f"{parent.relative_to(folder).as_posix()}/" for parent in parents}
 
 
 def _reads_from(folder: Path, rows: pl.LazyFrame) -> bool:
@@ -105,9 +103,7 @@ def _reads_from(folder: Path, rows: pl.LazyFrame) -> bool:
 
 
 def _height_of(folder: Path) -> int:
-    """File by file, since Polars counts in 32 bits."""
-    scans = [pl.scan_parquet(file, glob=False) for file in _parts_in(folder)]
-    return sum(scan.select(pl.len()).collect().item() for scan in scans)
+    return sum(Dataset(folder).heights().values())
 
 
 def _require_ours(folder: Path) -> None:
