@@ -174,7 +174,7 @@ class Fit(FitRecord):
             Write the results to new columns, whose names end in this.
         columns
             The table's columns to keep. Listing them saves a second scan and a join. By default all are kept, so
-            without a `suffix` the results come first, and the old values follow under the same names.
+            without a `suffix` a name occurs three times: the result, the old value, and the result again.
 
         Returns
         -------

@@ -91,7 +91,7 @@ def _renamed_options(
     if isinstance(options.get("keep_order"), str):
         renamed["keep_order"] = classes[options["keep_order"]]
     if "overall" in options:
-        renamed["overall"] = {parameters[name]: value for name, value in options["overall"].items()}
+        renamed["overall"] = {parameters.get(name, name): value for name, value in options["overall"].items()}
     if "vector" in options:
         vector = options["vector"]
         renamed["vector"] = vector | {

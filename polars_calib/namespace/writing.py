@@ -24,8 +24,8 @@ class WritingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         partition_by
             Key columns. Each of their values gets a subfolder, such as `county=01001`.
         overwrite
-            Replace a folder that this package did not write, or one that the query scans although some of its Hive
-            folders are not written back. All that is in it is lost.
+            Replace a folder that this package did not write, or one of which the job updates only some Hive folders.
+            All that is in it is lost.
 
         Raises
         ------

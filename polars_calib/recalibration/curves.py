@@ -15,6 +15,7 @@ from polars_calib.inputs.guard import guard
 from polars_calib.keys import distinct
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.joining import join_table, must_be_in_fit, stored_table
+from polars_calib.streaming.skips import logging_once
 from polars_calib.streaming.transforms import Transform, outputs_for, result_name
 
 EDGE = 1e-15  # how far inside (0, 1) a certain forecast is taken to be, so that its logarithm is finite
@@ -25,8 +26,11 @@ PARAMETERS = {
     "temperature": ["temperature"],
     "vector": ["temperature", "bias"],  # for each class
 }
+OWN_FLOOR = "smoothing_floor"  # a further parameter, which a fit has only if some group needs it
+NOTHING_TO_FIT = "There is nothing to fit: no row has a forecast, an outcome and a weight above 0."
 MULTICLASS = ["temperature", "vector"]
 _GROUP, _PIECE, _TOP, _TOTAL = hidden("group"), hidden("piece"), hidden("top"), hidden("total")
+_GIVEN_OVERALL = "Given the overall curve: rows in groups that the pooled fit never saw."
 
 type Curve = Callable[[Sequence[Column], pl.LazyFrame], pl.LazyFrame]  # adds the results for these columns
 
@@ -47,6 +51,16 @@ def parameter_names(method: str, columns: Sequence[str]) -> list[str]:
     if method == "vector":
         return [f"{name}_{parameter}" for parameter in PARAMETERS[method] for name in columns]
     return PARAMETERS[method]
+
+
+def stored_parameters(fit: FitRecord) -> list[str]:
+    """The `parameter_names`, and after them `OWN_FLOOR` if this fit has it."""
+    names = parameter_names(fit.method, fit.columns)
+    return [*names, OWN_FLOOR] if has_own_floor(fit) else names
+
+
+def has_own_floor(fit: FitRecord) -> bool:
+    return OWN_FLOOR in fit.table.columns and OWN_FLOOR not in fit.by
 
 
 def _parameters(count: int) -> list[pl.Expr]:
@@ -77,7 +91,7 @@ def _scaled(method: str, columns: Sequence[Column], rows: pl.LazyFrame) -> pl.La
     return rows.with_columns(results / pl.col(_TOTAL))
 
 
-def _floored(rows: pl.LazyFrame, classes: int, floor: float) -> pl.LazyFrame:
+def _floored(rows: pl.LazyFrame, classes: int, floor: pl.Expr) -> pl.LazyFrame:
     """Several classes pay for the lift in proportion to what they have above the floor."""
     results = each(hidden_names("result", classes))
     if classes == 1:
@@ -132,7 +146,7 @@ class _Applying:
     table: pl.DataFrame  # a row for each group
     overall: list[float] | None  # the parameters for any other group
     curve: Curve
-    floor: float
+    floor: pl.Expr | None
     unmatched: str
 
     def __call__(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -145,12 +159,21 @@ class _Applying:
             checks.append(must_be_in_fit(self.by, found))
         logs = [column.log_source for column in self.columns if column.log_source is not None]
         rows = self.curve(self.columns, guard(rows, rules.as_schema(checks), derived=logs))
-        if self.floor:
+        if self.floor is not None:
             rows = _floored(rows, len(self.columns), self.floor)
+        if self.overall is not None and self.by:
+            return logging_once(rows, unless=found, message=_GIVEN_OVERALL)
         if self.overall is not None or self.unmatched == "raise":
             return rows
         results = each(hidden_names("result", len(self.columns)))
         return rows.with_columns(pl.when(found).then(results).otherwise(rules.clipped(each_as_floats(self.columns))))
+
+
+def _floor_of(fit: FitRecord) -> pl.Expr | None:
+    if has_own_floor(fit):
+        own = _parameters(len(stored_parameters(fit)))[-1]
+        return pl.max_horizontal(own, fit.floor)
+    return pl.lit(fit.floor, pl.Float64) if fit.floor else None
 
 
 def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
@@ -158,7 +181,7 @@ def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: s
     by = fit.find_keys(schema)
     keys, group = distinct(select(fit.table, fit.by))
     values = [pl.Series(_GROUP, np.arange(keys.height))]
-    names = parameter_names(fit.method, fit.columns)
+    names = stored_parameters(fit)
     curve: Curve
     if fit.method == "isotonic":
         curve = _Lines(fit.table, group)
@@ -173,7 +196,7 @@ def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: s
         table=stored_table(keys, by, frame_of(values)),
         overall=overall and [overall[name] for name in names],
         curve=curve,
-        floor=fit.floor,
+        floor=_floor_of(fit),
         unmatched=unmatched,
     )
     may_skip = unmatched == "keep" and overall is None

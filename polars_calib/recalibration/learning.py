@@ -7,19 +7,24 @@ import polars as pl
 
 from polars_calib.arrays import Array, times
 from polars_calib.errors import InputError
-from polars_calib.frames import collect, hidden, hidden_names, indicator
+from polars_calib.frames import hidden, hidden_names, indicator
 from polars_calib.inputs.columns import Column, formulas_of, names_of, require_room
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_between, require_choice
-from polars_calib.recalibration.curves import MULTICLASS, PARAMETERS, features, parameter_names
-from polars_calib.recalibration.likelihoods import Likelihood, Logistic, Temperature
-from polars_calib.recalibration.pooling import add_weights_by_outcome, fit_pooled
+from polars_calib.recalibration.curves import (
+    MULTICLASS,
+    NOTHING_TO_FIT,
+    OWN_FLOOR,
+    PARAMETERS,
+    features,
+    parameter_names,
+)
+from polars_calib.recalibration.isotonic import fit_isotonic
+from polars_calib.recalibration.likelihoods import Curves, Likelihood, Logistic, Temperature
+from polars_calib.recalibration.outcome_weights import add_weights_by_outcome
+from polars_calib.recalibration.pooling import fit_pooled
 from polars_calib.recalibration.vector_scaling import VectorScaling
-from polars_calib.scoring.counting import Counting, check_positive
-from polars_calib.scoring.decomposition import rate
-from polars_calib.scoring.losses import Brier
-from polars_calib.scoring.schemes import Isotonic
-from polars_calib.scoring.terms import Terms
+from polars_calib.scoring.counting import check_positive
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.holding import hold
 from polars_calib.solver.reading import WEIGHT, Reading
@@ -28,7 +33,6 @@ from polars_calib.streaming.passes import GROUP, Selection, with_keys
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.totals import Totals
 
-_NOTHING_TO_FIT = "There is nothing to fit: no row has a forecast, an outcome and a weight above 0."
 _OCCURRED, _TOP, _OF_OCCURRED = hidden("occurred"), hidden("top"), hidden("log of occurred")
 _LIKELIHOODS: dict[str, type[Likelihood]] = {
     "logistic": Logistic,
@@ -47,14 +51,14 @@ def fit_recalibration(
     if pool and method == "isotonic":
         raise InputError('`pool=True` needs a curve with parameters, which "isotonic" is not. Try "beta".')
     names = parameter_names(method, forecasts.names)
-    require_room(by, [*names, *forecasts.names, "rows", "weight", "smoothed"])
+    require_room(by, [*names, *forecasts.names, "rows", "weight", "smoothed", OWN_FLOOR])
     options = vector_option(forecasts.columns)
     if method == "isotonic":
-        table, diagnostics = _isotonic(source, forecasts, by)
+        table, diagnostics = fit_isotonic(source, forecasts, by)
     else:
         table, diagnostics, overall = _parametric(source, forecasts, by, method, pool=pool)
         if overall is not None:
-            options["overall"] = dict(zip(names, overall.tolist(), strict=True))
+            options["overall"] = overall
     formulas = formulas_of([*forecasts.columns, *by])
     return FitRecord(method, forecasts.names, [names_of(by)], table, diagnostics, floor, options, formulas)
 
@@ -74,58 +78,48 @@ def _require_suitable(method: str, forecasts: Forecasts) -> None:
         )
 
 
-def _has_weight(forecasts: Forecasts) -> pl.Expr | None:
-    if forecasts.weight is None:
-        return None
-    return forecasts.weight.floats > 0
-
-
-def _isotonic(source: Source, forecasts: Forecasts, by: list[Column]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    terms = Terms(loss=Brier(), weighted=forecasts.weight is not None)
-    counting = Counting(forecasts=forecasts, by=by, scheme=Isotonic(), terms=terms, where=_has_weight(forecasts))
-    counted = source.gather(counting.as_pass(source))
-    blocks = counting.finish(source, counted).filter(pl.col("n") > 0)
-    calibrated = rate(pl.col("event_weight"), pl.col("weight"))
-    starts = blocks.select(GROUP, forecast="lower", calibrated=calibrated)
-    ends = blocks.filter(pl.col("upper") > pl.col("lower")).select(GROUP, forecast="upper", calibrated=calibrated)
-    knots = collect(pl.concat([starts, ends]).sort(GROUP, "forecast"), counted.result.height)
-    if knots.is_empty():
-        raise InputError(_NOTHING_TO_FIT)
-    sizes = blocks.group_by(GROUP).agg(rows=pl.col("n").sum().cast(pl.Int64), weight=pl.col("weight").sum())
-    diagnostics = collect(sizes.with_columns(smoothed=False), counted.result.height)
-    return with_keys(counted.keys, knots), with_keys(counted.keys, diagnostics)
-
-
 def _parametric(
     source: Source, forecasts: Forecasts, by: list[Column], method: str, *, pool: bool
-) -> tuple[pl.DataFrame, pl.DataFrame, Array | None]:
+) -> tuple[pl.DataFrame, pl.DataFrame, dict[str, float] | None]:
     """The table, the diagnostics and, if the groups are pooled, the overall curve."""
     kind = _LIKELIHOODS[method]
+    classes = max(len(forecasts.columns), 2)
     counted = forecasts.trials is not None
     reading = Reading(selection=_selection(forecasts, by, method), survey=partial(_survey, kind, counted, pool))
     with hold(source, reading) as rows:
         if not rows.sums["events" if kind is Logistic else "rows"].any():
             check_positive(source, forecasts)
         if not rows.sums["rows"].any():
-            raise InputError(_NOTHING_TO_FIT)
+            raise InputError(NOTHING_TO_FIT)
         if counted:
             rows = rows.part(slice(1, None))
         rows = rows.with_sums({"trials": rows.sums["rows"], "squared_weight": rows.sums["rows"]} | rows.sums)
         overall = None
         if pool:
-            values, smoothed, overall = fit_pooled(kind, rows)
+            curves, overall = fit_pooled(kind, rows, classes)
         else:
             likelihood = kind(rows)
-            values, smoothed = likelihood.parameters(likelihood.solve()), likelihood.smoothed
+            curves = likelihood.curves(likelihood.solve(), classes)
+    names = parameter_names(method, forecasts.names)
     groups = {GROUP: np.arange(rows.keys.height)}
-    table = pl.DataFrame(groups | dict(zip(parameter_names(method, forecasts.names), values, strict=True)))
-    sizes = {"rows": rows.sums["trials"].astype(np.int64), "weight": rows.sums["weight"], "smoothed": smoothed}
-    return with_keys(rows.keys, table), with_keys(rows.keys, pl.DataFrame(groups | sizes)), overall
+    sizes = {"rows": rows.sums["trials"].astype(np.int64), "weight": rows.sums["weight"], "smoothed": curves.smoothed}
+    table = with_keys(rows.keys, pl.DataFrame(groups | _columns(curves, names)))
+    diagnostics = with_keys(rows.keys, pl.DataFrame(groups | sizes))
+    if overall is None:
+        return table, diagnostics, None
+    return table, diagnostics, {name: values.item() for name, values in _columns(overall, names).items()}
+
+
+def _columns(curves: Curves, names: list[str]) -> dict[str, Array]:
+    columns = dict(zip(names, curves.parameters, strict=True))
+    if curves.floor.any():
+        columns[OWN_FLOOR] = curves.floor
+    return columns
 
 
 def _survey(kind: type[Likelihood], counted: bool, pool: bool, block: Block, totals: Totals, size: int) -> None:
     """Adds `trials` and the `squared_weight` of each trial, where they differ from the number of rows."""
-    trials = 1
+    trials: Array | int = 1
     if counted:
         trials, block = block.values[0], block._replace(values=block.values[1:])
         block.add(totals, "trials", trials, size)
@@ -133,8 +127,9 @@ def _survey(kind: type[Likelihood], counted: bool, pool: bool, block: Block, tot
         with np.errstate(over="ignore"):
             squared = block.weight**2 / trials
         block.add(totals, "squared_weight", squared, size)
-        if pool:
+        if pool or kind is Logistic:
             add_weights_by_outcome(kind.outcomes(block), squared, block, totals, size)
+        block.add(totals, "fractional_weights", (block.weight != np.floor(block.weight)) * 1.0, size)
     kind.survey(block, totals, size)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InputError
 from polars_calib.keys import describe
+from polars_calib.recalibration.outcome_weights import typical_weights
 from polars_calib.solver import newton
 from polars_calib.solver.blocks import Block, Kernel
 from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
@@ -16,9 +17,18 @@ from polars_calib.streaming.totals import Totals
 
 TOL = 1e-9
 NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
+CLOSE = 1  # forecasts that span less than this in log odds need a steep curve to tell them apart
 FIRST_PASSES = 100  # enough to see a slope run off below 0
 NUDGE = 1e-5  # a change of log odds that stands for an infinitely small one
 OFFSET = 1000  # makes any feature positive, for running maxima that start at 0
+
+
+class Curves(NamedTuple):
+    """All by group."""
+
+    parameters: Array
+    smoothed: Array
+    floor: Array  # how far the results must stay from 0 and 1
 
 
 class Prior(NamedTuple):
@@ -85,10 +95,30 @@ class Likelihood(newton.Problem):
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
         return self.rows.sum(self.kernel(x, curvature), active)
 
+    def curves(self, x: Array, classes: int) -> Curves:
+        """A smoothed curve through close forecasts is so steep that it needs a floor for the forecasts beyond them."""
+        needs_floor = self.smoothed & self.has_close_forecasts
+        floor = np.where(needs_floor, self._least_smoothed_outcome(classes), 0)
+        return Curves(self.parameters(x), self.smoothed, floor)
+
     @property
-    def as_counts(self) -> Array:
-        """Smoothing reads weights as counts. This lifts those that average under 1, which would smooth too much."""
-        return np.maximum(divide(self.sums["trials"], self.sums["weight"], 1), 1)
+    @abstractmethod
+    def has_close_forecasts(self) -> Array:
+        """By group, whether its slope rests on forecasts that are `CLOSE`."""
+
+    @abstractmethod
+    def _least_smoothed_outcome(self, classes: int) -> Array: ...
+
+    @property
+    def weights_are_counts(self) -> bool:
+        """Whole numbers may say how many rows each row stands for. Other weights cannot, so their unit is arbitrary."""
+        return not self.sums.get("fractional_weights", np.zeros(0)).any()
+
+    @property
+    def row_weight(self) -> Array:
+        """By group, the weight that counts as one row in smoothing."""
+        mean = divide(self.sums["weight"], self.sums["trials"], 1)
+        return np.minimum(mean, 1) if self.weights_are_counts else mean
 
     @property
     def evidence(self) -> Array:
@@ -232,9 +262,26 @@ class Logistic(Likelihood):
 
     def _own_smoothing(self) -> Array:
         """Platt's targets: what a non-event counts as, and how much more an event does."""
-        low = 1 / (self.sums["others"] * self.as_counts + 2)
-        high = 1 - 1 / (self.sums["events"] * self.as_counts + 2)
+        of_event, of_other = self._imagined_weights()
+        low = of_event / (self.sums["others"] + 2 * of_event)
+        high = 1 - of_other / (self.sums["events"] + 2 * of_other)
         return np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]])
+
+    def _imagined_weights(self) -> Array:
+        """Smoothing imagines an event among the non-events, and the reverse. Each weighs what such rows do."""
+        if self.weights_are_counts:
+            return np.stack([self.row_weight, self.row_weight])
+        typical = typical_weights(self.sums)
+        return np.where((typical > 0) & np.isfinite(typical), typical, self.row_weight)
+
+    @property
+    def has_close_forecasts(self) -> Array:
+        width = ((self.ends[1] - self.ends[0]) * self.unit).sum(axis=0)  # beta's two features add up to the log odds
+        return np.asarray((width < CLOSE) & (self.sums["events"] > 0) & (self.sums["others"] > 0))
+
+    def _least_smoothed_outcome(self, classes: int) -> Array:
+        low, span = self.smoothing
+        return np.minimum(low, 1 - low - span)
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         count = len(x)
@@ -324,7 +371,14 @@ class Temperature(Likelihood):
 
     def _own_smoothing(self) -> Array:
         """The share of each outcome that is spread over the classes."""
-        return self.smoothed / (self.sums["weight"] * self.as_counts + 2)
+        return self.smoothed / (self.sums["weight"] / self.row_weight + 2)
+
+    @property
+    def has_close_forecasts(self) -> Array:
+        return np.asarray(self.sums["max_range"] < CLOSE)
+
+    def _least_smoothed_outcome(self, classes: int) -> Array:
+        return self.smoothing / classes
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         error, variance = sums["error"] / self.unit, sums["variance"] / self.unit**2

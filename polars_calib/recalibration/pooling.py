@@ -6,11 +6,10 @@ Under a normal law, many groups that agree would force that spread to 0, and pul
 
 import numpy as np
 
-from polars_calib.arrays import Array, divide, times
-from polars_calib.recalibration.likelihoods import Likelihood, Prior
-from polars_calib.solver.blocks import Block
+from polars_calib.arrays import Array
+from polars_calib.recalibration.likelihoods import Curves, Likelihood, Prior
+from polars_calib.recalibration.outcome_weights import typical_weights
 from polars_calib.solver.rows import Rows
-from polars_calib.streaming.totals import Totals
 
 TAIL = 4  # the degrees of freedom of the t
 ROUNDS = 2  # each estimates the spread around the groups' latest curves, and then fits them again
@@ -19,8 +18,8 @@ MOST_STEPS_TIMES_LEVELS = 1_000_000
 LEAST_STEPS = 30
 
 
-def fit_pooled(kind: type[Likelihood], rows: Rows) -> tuple[Array, Array, Array]:
-    """The parameters by group, which groups were smoothed, and the parameters of the overall curve."""
+def fit_pooled(kind: type[Likelihood], rows: Rows, classes: int) -> tuple[Curves, Curves]:
+    """The groups' curves, and the overall one."""
     overall = kind(rows.as_one())
     centre = overall.solve()
     size = rows.keys.height
@@ -32,14 +31,8 @@ def fit_pooled(kind: type[Likelihood], rows: Rows) -> tuple[Array, Array, Array]
             precision = _precision(*_evidence_at(groups, x, mean, evidence))
             groups.prior = Prior(mean, np.moveaxis(precision, 0, -1) / evidence)
             x = groups.solve(x)
-    return groups.parameters(x), groups.smoothed, overall.parameters(centre)[:, 0]
-
-
-def add_weights_by_outcome(outcomes: Array, squared_weight: Array, block: Block, totals: Totals, size: int) -> None:
-    """What `_evidence` needs from the survey."""
-    block.add(totals, "outcome_weight", times(outcomes, block.weight), size)
-    with np.errstate(invalid="ignore"):
-        block.add(totals, "outcome_squared_weight", outcomes * squared_weight, size)
+    overall_curve = overall.curves(centre, classes)
+    return Curves(groups.parameters(x), groups.smoothed, np.repeat(overall_curve.floor, size)), overall_curve
 
 
 def _evidence(groups: Likelihood, overall: Likelihood, centre: Array) -> Array:
@@ -51,20 +44,10 @@ def _evidence(groups: Likelihood, overall: Likelihood, centre: Array) -> Array:
     of_any_row = groups.evidence
     if "outcome_weight" not in groups.sums or np.count_nonzero(overall.sums["outcome_weight"]) < 2:
         return of_any_row
-    weights = _weights_by_outcome(groups.sums["outcome_weight"], groups.sums["outcome_squared_weight"])
+    weights = typical_weights(groups.sums)
     parts = [chances * (1 - chances) ** 2 for chances in overall.telling_chances(centre)]
     costs = [(part * weights).sum(axis=0) / part.sum() for part in parts]
     return (1 / np.max(costs, axis=0))[groups.owner]
-
-
-def _weights_by_outcome(weights: Array, squares: Array) -> Array:
-    """The typical weight of each outcome's rows in each group.
-
-    Where a group lacks an outcome, that gets its weight in all groups, or more if this group's other rows are heavier.
-    """
-    in_all_groups = divide(squares.sum(axis=1, keepdims=True), weights.sum(axis=1, keepdims=True), 0)
-    heavier = divide(squares.sum(axis=0), (weights * in_all_groups).sum(axis=0), 1)
-    return np.where(weights > 0, divide(squares, weights, 0), in_all_groups * np.maximum(heavier, 1))
 
 
 def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:

@@ -39,10 +39,14 @@ class VectorScaling(Likelihood):
         self.smoothed = ((self.sums["events"] == 0) & (self.sums["possible"] > 0)).any(axis=0)
 
     @cached_property
+    def _temperature(self) -> Temperature:
+        rows = self.rows.view(_for_temperature, Temperature.survey)
+        counts = {name: sums for name, sums in self.sums.items() if name in ("trials", "fractional_weights")}
+        return Temperature(rows.with_sums(counts))
+
+    @cached_property
     def _unit(self) -> Array:
-        rows = self.rows.view(_for_temperature, Temperature.survey).with_sums({"trials": self.sums["trials"]})
-        temperature = Temperature(rows)
-        power = 1 / temperature.parameters(temperature.solve())[0]
+        power = 1 / self._temperature.parameters(self._temperature.solve())[0]
         return np.where(power > 0, power, 1 / np.maximum(self.sums["max_range"].max(axis=0), 1))
 
     @property
@@ -83,7 +87,14 @@ class VectorScaling(Likelihood):
         return partial(_add_sums, self._by_class(x), self._unit, self.smoothing)
 
     def _own_smoothing(self) -> Array:
-        return self.smoothed / (self.sums["weight"] * self.as_counts + 2)
+        return self.smoothed / (self.sums["weight"] / self.row_weight + 2)
+
+    @property
+    def has_close_forecasts(self) -> Array:
+        return self._temperature.has_close_forecasts
+
+    def _least_smoothed_outcome(self, classes: int) -> Array:
+        return self.smoothing / classes
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         def product(direction: Array, active: Array) -> Array:

@@ -5,14 +5,17 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 lazy from scipy.sparse import csr_array
-lazy from scipy.special import ndtr, stdtrit
+lazy from scipy.special import chdtrc, ndtr, ndtri, stdtr, stdtrit
 
-from polars_calib.arrays import Array
+from polars_calib.arrays import Array, divide
 from polars_calib.frames import floats
 
 DRAWS = 4000  # of the largest statistic, if nothing changed
 PLAUSIBLE = 7.35  # the 95% point of the likelihood ratio between the best place for a change and the true one
 FEWEST_EXPECTED = 10  # of each outcome on each side of a change, for the normal approximation
+FEWEST_PERIODS = 8  # from which their scatter can be told from a change
+FITTED = 3  # numbers that describe a change: two ratios, and a period
+SCATTER_LEVEL = 0.2  # the p-value below which the periods count as scattering more than their rows explain
 
 
 class Change(NamedTuple):
@@ -117,22 +120,38 @@ class Drift:
         covariance = self._cluster_covariance() if self._clustered else np.diag(np.maximum(own, pooled))
         if not np.isfinite(covariance).all():
             return None
+        ratios = [float(side[likeliest] @ observed / (side[likeliest] @ expected)) for side in sides]
+        ratio_by_period = np.where(is_before[likeliest], *ratios)
+        design_effect = self._design_effect(ratio_by_period)
+        scatter = self._scatter(ratio_by_period, np.maximum(own, pooled) * design_effect)
         covariance = contrasts @ covariance @ contrasts.T
         if self._clustered:
             variances = np.maximum(variances, covariance.diagonal())
             covariance = covariance + np.diag(variances - covariance.diagonal())
         largest = np.abs(gaps / np.sqrt(variances))[testable].max()
-        ratios = [float(side[likeliest] @ observed / (side[likeliest] @ expected)) for side in sides]
+        if scatter > 1:  # it is estimated from the periods, so the statistic has the tails of Student's t
+            largest = -ndtri(stdtr(len(expected) - FITTED, -largest / np.sqrt(scatter)))
         p_value = _chance_of_a_larger(largest, covariance[np.ix_(testable, testable)])
-        plausible = np.flatnonzero(fits >= fits[likeliest] - PLAUSIBLE * self._design_effect(likeliest, ratios))
+        leeway = PLAUSIBLE * scatter * design_effect
+        plausible = np.flatnonzero(fits >= fits[likeliest] - leeway)
         period, earliest, latest = self._periods["period"].gather(np.array([likeliest, *plausible[[0, -1]]]) + 1)
         return Change(period, earliest, latest, ratios[0], ratios[1], p_value)
 
-    def _design_effect(self, last_before: int, ratios: list[float]) -> float:
+    def _scatter(self, ratio: Array, variance: Array) -> float:
+        """How many times their variance the periods scatter around these ratios, or 1 if chance may explain it.
+
+        In real logs each day has an error of its own, which a large log would otherwise take for a lasting change.
+        """
+        squares = (self["observed"] - ratio * self["expected"]) ** 2
+        freedom = len(ratio) - FITTED
+        if len(ratio) < FEWEST_PERIODS or chdtrc(freedom, divide(squares, variance, 0).sum()) > SCATTER_LEVEL:
+            return 1.0
+        return max(float(squares.sum() / variance.sum()) * len(ratio) / freedom, 1.0)
+
+    def _design_effect(self, ratio: Array) -> float:
         """How much more the clusters vary than independent rows would, once the change is taken out."""
         if not self._clustered:
             return 1.0
-        ratio = np.where(np.arange(self._periods.height) <= last_before, *ratios)
         residuals = self._residuals("observed", "expected", ratio[self._place])
         return float(np.fmax((residuals**2).sum() / self._row_squares(ratio).sum(), 1))
 

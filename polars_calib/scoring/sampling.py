@@ -100,14 +100,14 @@ class Sampling:
         """The same for each bucket."""
         if not self.by_outcome.any():
             return self._buckets.pooled_size
-        of_other, of_event = self._row_weights
+        of_other, of_event = self.row_weights
         own = self._buckets.total / (of_event * (1 - rate) + of_other * rate)
         return np.where(self.thinned, own, self._buckets.pooled_size)
 
     def unthinned(self) -> Unthinned:
         """A thinned bucket may have lost all its heavy rows, so its own rate and weight are poor guides."""
         sums = self._sums
-        of_other, of_event = self._row_weights
+        of_other, of_event = self.row_weights
         events, others = sums["event_weight"], self._buckets.others
         # Start from the forecast, with the bias that all buckets share, and move toward the bucket's own rate.
         expected = sums.total("forecast_sum")
@@ -124,7 +124,7 @@ class Sampling:
         return Unthinned(rate, weight, np.maximum(weight / row_weight, 1), emptied=lost_others | lost_events)
 
     @cached_property
-    def _row_weights(self) -> tuple[Array, Array]:
+    def row_weights(self) -> tuple[Array, Array]:
         """Of each bucket's non-events and events, at least its band's. A band that lacks one takes their ratio."""
         band = _Weights(*(self._of_band(self._sums[name]) for name in _NAMES))
         ratio = (self._whole.of_event / self._whole.of_other)[self._sums.owner]

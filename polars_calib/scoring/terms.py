@@ -49,6 +49,7 @@ class Terms:
     loss: Loss
     weighted: bool
     confidence: bool = False
+    squared_weights: bool = False  # enough to tell whether the rows were sampled by outcome; `confidence` has them too
     bundled: bool = False  # whether weighted rows hold several trials, which matters to the intervals
 
     def of(self, rows: Observations) -> dict[str, Values | None]:
@@ -60,6 +61,8 @@ class Terms:
             terms["weight"] = mass
         terms["forecast_sum"] = times(rows.forecast, mass)
         terms["loss_sum"] = times(loss, mass)
+        if self.squared_weights:
+            terms["w2"] = _squared_weight(rows)
         if self.confidence:
             terms |= self._for_intervals(rows, loss)
             terms |= _for_test(rows)
@@ -111,6 +114,8 @@ class Terms:
             return _EVENT_PARTS | _SECOND_ORDER_EVENT_PARTS | {name: f"event_{name}" for name in CLAIMED + SANDWICH}
         if self.confidence:
             return _EVENT_PARTS | _SECOND_ORDER_EVENT_PARTS
+        if self.squared_weights:
+            return _EVENT_PARTS | {"w2": "event_w2"}
         return _EVENT_PARTS
 
     def _summed_as(self, name: str) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 from polars_calib.arrays import run_starts
 from polars_calib.frames import floats, select
 from polars_calib.keys import distinct
-from polars_calib.recalibration.curves import EDGE, MULTICLASS, PARAMETERS, parameter_names
+from polars_calib.recalibration.curves import EDGE, MULTICLASS, PARAMETERS, has_own_floor, stored_parameters
 from polars_calib.sql.arithmetic import LOG_OF_ZERO, clip, exp, finite, is_log_of_zero, softmax, times
 from polars_calib.sql.groups import Group, Groups
 from polars_calib.sql.reading import Results, read_probabilities
@@ -16,19 +16,24 @@ from polars_calib.storage.fits import FitRecord
 
 def recalibration(steps: Steps, groups: Groups, fit: FitRecord) -> Results:
     given, logs, valid = read_probabilities(steps, fit)
+    floor = number(fit.floor) if fit.floor else None
     if fit.method == "isotonic":
         results = _isotonic(steps, groups, fit, given[0])
-    elif fit.method in MULTICLASS:
-        results = _scaled(steps, logs, _parameters(steps, groups, fit))
     else:
-        results = _logistic(steps, fit.method, given[0], _parameters(steps, groups, fit))
-    values = _floored(steps, results.values, fit.floor) if fit.floor else results.values
+        group = _parameters(steps, groups, fit)
+        if has_own_floor(fit):
+            *parameters, own_floor = group.parameters
+            group = Group(group.found, parameters)
+            floor = steps.let("floor", clip(own_floor, fit.floor, None))
+        is_multiclass = fit.method in MULTICLASS
+        results = _scaled(steps, logs, group) if is_multiclass else _logistic(steps, fit.method, given[0], group)
+    values = results.values if floor is None else _floored(steps, results.values, floor)
     return Results(values, [valid, *results.conditions])
 
 
 def _parameters(steps: Steps, groups: Groups, fit: FitRecord) -> Group:
     """Temperatures come inverted, since they may be infinite."""
-    names = parameter_names(fit.method, fit.columns)
+    names = stored_parameters(fit)
     overall = fit.options.get("overall")
     values = np.stack([floats(fit.table.get_column(name)) for name in names])
     if overall is not None:
@@ -91,9 +96,9 @@ def _isotonic(steps: Steps, groups: Groups, fit: FitRecord, p: str) -> Results:
     return Results([steps.let("curve", clip(line, None, high))], [group.found])
 
 
-def _floored(steps: Steps, results: list[str], floor: float) -> list[str]:
+def _floored(steps: Steps, results: list[str], floor: str) -> list[str]:
     if len(results) == 1:
-        return [clip(results[0], floor, 1 - floor)]
-    above = [steps.let("above", clip(f"{q} - {number(floor)}", 0, None)) for q in results]
-    kept = steps.let("kept", f"COALESCE({number(1 - len(results) * floor)} / NULLIF({joined('+', above)}, 0), 0)")
-    return [f"{times(part, kept)} + {number(floor)}" for part in above]
+        return [clip(results[0], floor, f"1 - {floor}")]
+    above = [steps.let("above", clip(f"{q} - {floor}", 0, None)) for q in results]
+    kept = steps.let("kept", f"COALESCE((1 - {len(results)} * {floor}) / NULLIF({joined('+', above)}, 0), 0)")
+    return [f"{times(part, kept)} + {floor}" for part in above]

@@ -37,7 +37,7 @@ def fit_as_sql(fit: FitRecord, table: str | Sequence[str], *, suffix: str, colum
     outputs = _outputs(steps, fit, transform(steps, groups, fit), suffix)
     rows = "\n  ".join([steps.rows, *groups.joins])
     if kept is None:
-        return _beside_all(steps, rows, outputs, first=not suffix and set(outputs) <= set(fit.numbers))
+        return _beside_all(steps, rows, outputs, replacing=not suffix and set(outputs) <= set(fit.numbers))
 
     taken = [name for name in outputs if name in kept and (suffix or name not in fit.numbers)]
     if taken:
@@ -85,17 +85,18 @@ def _beside_listed(steps: Steps, rows: str, outputs: dict[str, _Output], columns
     return f"{clauses}\n{_select(_named(selected))}\nFROM {last} AS results"
 
 
-def _beside_all(steps: Steps, rows: str, outputs: dict[str, _Output], *, first: bool) -> str:
+def _beside_all(steps: Steps, rows: str, outputs: dict[str, _Output], *, replacing: bool) -> str:
     """Plain SQL cannot drop a step's values from a `*`. So the steps take the distinct inputs, and are joined back.
 
-    Nor can it drop a column that a result replaces. The result then comes `first`, where a look-up by name finds it.
+    Nor can it drop a column that a result replaces. That result then comes both first and last, since some drivers
+    take the first column of a name and others the last.
     """
     inputs = steps.inputs
     clauses, last = steps.written([*inputs, *_needs(outputs)], rows, distinct=True)
-    items = [*_named(outputs), f"{ROWS}.*"] if first else [f"{ROWS}.*", *_named(outputs)]
+    items = [*(_named(outputs) if replacing else []), f"{ROWS}.*", *_named(outputs)]
     same_inputs = joined("AND", [f"results.{name} = {formula}" for name, formula in inputs.items()])
     query = f"{clauses}\n{_select(items)}\nFROM {rows}\n  LEFT JOIN {last} AS results ON {same_inputs}"
-    return query if first else query + _requiring_new(steps.rows, outputs)
+    return query if replacing else query + _requiring_new(steps.rows, outputs)
 
 
 def _requiring_new(table: str, outputs: Iterable[str]) -> str:

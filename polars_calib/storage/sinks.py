@@ -1,6 +1,5 @@
 """Writes rows as a Parquet file or folder that appears whole or not at all."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,17 +9,14 @@ from typing import Any
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.frames import HIDDEN, Schema, file_scans
+from polars_calib.frames import HIDDEN, Schema
 from polars_calib.inputs.columns import Column, IntoColumns, find_keys, schema_of, with_computed
 from polars_calib.storage import hive
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, is_remote
-from polars_calib.storage.datasets import Dataset
-from polars_calib.storage.listing import DESKTOP_FILES
 from polars_calib.storage.object_stores import Bucket
-from polars_calib.storage.publishing import PART_NAME, publishing, publishing_folder
-from polars_calib.text import listing
+from polars_calib.storage.publishing import publishing, publishing_folder
+from polars_calib.storage.replacing import our_mark, require_no_partition_lost, require_ours
 
-_MARK = "polars_calib.part"  # in the metadata of each file of a folder: the keys of the Hive folders above it
 _SHARE_THE_OUTPUT = "Every worker must reach the output under the same name: use a shared disk or an object store."
 
 
@@ -63,72 +59,13 @@ def publishing_parts(
 
     def require_replaceable(folder: Path) -> None:
         if not overwrite:
-            _require_ours(folder)
+            require_ours(folder)
 
     access = access.settled(path)
     with publishing_folder(path, require_replaceable, access) as folder:
         yield PartWriter(folder, keys, access)
         if not overwrite and not is_remote(path):
-            _require_no_partition_lost(inputs, old=Path(path).expanduser().resolve(), new=Path(folder))
-
-
-def _require_no_partition_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new: Path) -> None:
-    """A query that reads one Hive folder of a data set, and writes to the whole, would delete all the others."""
-    before, after = _hive_folders(old), _hive_folders(new)
-    lost = sorted(before - after)
-    if not lost or not any(_reads_from(old, rows) for rows in inputs):
-        return
-    has_new_keys = hive.keys_in(lost) != hive.keys_in(sorted(after))
-    if has_new_keys and _height_of(new) >= _height_of(old):
-        return
-    raise InputError(
-        f"Cannot replace the folder {old}: the query reads from it, but does not write back {listing(lost)}. "
-        "Write to a new folder, or pass `overwrite=True` to delete those rows."
-    )
-
-
-def _hive_folders(folder: Path) -> set[str]:
-    parents = {file.parent for file in folder.rglob("part-*") if file.is_file()} - {folder}
-    return {f"{parent.relative_to(folder).as_posix()}/" for parent in parents}
-
-
-def _reads_from(folder: Path, rows: pl.LazyFrame) -> bool:
-    """For a folder of ours, whose files all have a `PART_NAME`."""
-    for scan in file_scans(rows):
-        files = scan.partition(" SCAN [")[2].removeprefix("file://")
-        first = PART_NAME.search(files)
-        if first and Path(files[: first.end()]).resolve().is_relative_to(folder):
-            return True
-    return False
-
-
-def _height_of(folder: Path) -> int:
-    return sum(Dataset(folder).heights().values())
-
-
-def _require_ours(folder: Path) -> None:
-    for file in folder.rglob("*"):
-        is_subfolder = file.is_dir() and not file.is_symlink()
-        if is_subfolder or file.name in DESKTOP_FILES:
-            continue
-        if not _is_ours(file, folder):
-            raise InputError(
-                f"Cannot replace the folder {folder}: polars-calib did not write {file.relative_to(folder)} in it, "
-                "which would be lost. Choose a new folder, or pass `overwrite=True`."
-            )
-
-
-def _is_ours(file: Path, folder: Path) -> bool:
-    """Whether an output to this very folder wrote it. One that was moved or renamed, the user means to keep."""
-    *subfolders, name = file.relative_to(folder).parts
-    keys = [subfolder.partition("=")[0] if "=" in subfolder else None for subfolder in subfolders]
-    if file.is_symlink() or not file.is_file() or not PART_NAME.fullmatch(name):
-        return False
-    try:
-        with file.open("rb") as stream:
-            return pl.read_parquet_metadata(stream).get(_MARK) == json.dumps(keys)
-    except OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException:
-        return False
+            require_no_partition_lost(inputs, old=Path(path).expanduser().resolve(), new=Path(folder))
 
 
 @dataclass(frozen=True)
@@ -167,7 +104,7 @@ class PartWriter:
 
     def _write_one_file(self, number: int, rows: pl.LazyFrame) -> list[str]:
         name = f"part-{number:05}.parquet"
-        rows.sink_parquet(f"{self.folder}/{name}", metadata={_MARK: json.dumps([])}, **self.access.for_polars())
+        rows.sink_parquet(f"{self.folder}/{name}", metadata=our_mark([]), **self.access.for_polars())
         return [name]
 
     def _write_by_key(self, number: int, rows: pl.LazyFrame) -> list[str]:
@@ -182,7 +119,7 @@ class PartWriter:
 
         names = [key.name for key in self.keys]
         parts = pl.PartitionBy(self.folder, key=names, file_path_provider=place)
-        rows.sink_parquet(parts, metadata={_MARK: json.dumps(names)}, **self.access.for_polars())
+        rows.sink_parquet(parts, metadata=our_mark(names), **self.access.for_polars())
         return written
 
     def _make_folders(self, names: Sequence[str]) -> None:

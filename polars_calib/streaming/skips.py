@@ -21,17 +21,22 @@ def logging_skips(transform: Transform) -> Transform:
 
 
 def _logged(transform: Transform, rows: pl.LazyFrame) -> pl.LazyFrame:
+    changed = ~pl.any_horizontal(transform.skips.values())
+    message = f"Left unchanged: rows {' or '.join(transform.skips)}. `count_skipped` counts them."
+    return logging_once(transform.compute(rows), unless=changed, message=message)
+
+
+def logging_once(computed: pl.LazyFrame, *, unless: pl.Expr, message: str) -> pl.LazyFrame:
+    """The same rows of a transform, with a warning at the first for which `unless` is false."""
     lines = itertools.count()
-    reasons = " or ".join(transform.skips)
 
     def notice(batch: pl.DataFrame) -> pl.DataFrame:
-        changed = batch.get_column(VALID, default=None)
-        if changed is not None and not changed.all() and next(lines) == 0:
-            log.warning("Left unchanged: rows %s. `count_skipped` counts them.", reasons)
+        is_usual = batch.get_column(VALID, default=None)
+        if is_usual is not None and not is_usual.all() and next(lines) == 0:
+            log.warning("%s", message)
         return batch
 
-    changed = ~pl.any_horizontal(transform.skips.values())
-    return watching(transform.compute(rows), changed, notice, pl.selectors.starts_with(hidden("result ")))
+    return watching(computed, unless, notice, pl.selectors.starts_with(hidden("result ")))
 
 
 def count_skips(source: Source, transform: Transform) -> dict[str, int]:

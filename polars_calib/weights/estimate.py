@@ -16,6 +16,8 @@ from polars_calib.inputs.columns import Column, holds_numbers, names_of, require
 from polars_calib.inputs.margins import Target, all_keys
 from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import labels, numbered_rows
+from polars_calib.scoring.bucket_sums import effective_size
+from polars_calib.scoring.uncertainty import wilson
 from polars_calib.streaming.cell_sums import Summing
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, with_keys
 from polars_calib.streaming.sources import Source
@@ -26,6 +28,7 @@ from polars_calib.weights.variance import Deviations, Numbering, SampleDesign
 
 RESULTS = {"column": pl.String(), "n": pl.Int64(), **dict.fromkeys(["mean", "se", "lower", "upper"], pl.Float64())}
 MOST_ANSWERS = 1000
+FEW_ANSWERS = 10  # on the rarer side of a share, counted as independent rows
 LEAST_SPREAD = 1e-3  # values that vary by less, relative to their mean, are summed again around that mean
 _UNWEIGHTED = {"count": "rows", "d": "rows", "dd": "rows", "ddy": "dy"}
 
@@ -125,14 +128,21 @@ class Estimation:
         parts = []
         for column in self.values:
             for name, moments in self._moments(records, column):
-                results = self._results(design, moments)
+                is_share = self._holds_shares(records, column)
+                results = self._results(design, moments, is_share=is_share)
                 for end in ("mean", "lower", "upper"):
                     results[end] += self.origins.get(column.name, 0.0)
-                    if not holds_numbers(column.dtype):
+                    if is_share:
                         results[end] = results[end].clip(0, 1)
                 columns = {GROUP: np.arange(domains.height), "column": [name] * domains.height, **results}
                 parts.append(pl.DataFrame(columns, nan_to_null=True))
         return with_keys(domains, pl.concat(parts))
+
+    def _holds_shares(self, records: _Records, column: Column) -> bool:
+        """Whole numbers do if they equal their squares, and so are all 0 or 1."""
+        if not column.dtype.is_integer() or column.name in self.origins:
+            return not holds_numbers(column.dtype)
+        return np.allclose(records.sums("ddy", column), records.sums("ddyy", column), rtol=1e-12, atol=0)
 
     def _far_origins(self, records: _Records) -> dict[str, float]:
         """Sums of squares would lose the spread of values such as timestamps to rounding."""
@@ -141,7 +151,7 @@ class Estimation:
             dd, ddy, ddyy = (records.sums(name, column).sum() for name in ("dd", "ddy", "ddyy"))
             if not np.isfinite(ddyy):
                 raise InputError(f"The squares of {column.name!r} add up to more than a float can hold. Rescale it.")
-            if column.dtype != pl.Boolean and dd > 0 and ddyy - ddy / dd * ddy < LEAST_SPREAD**2 * ddyy:
+            if dd > 0 and ddyy - ddy / dd * ddy < LEAST_SPREAD**2 * ddyy and not self._holds_shares(records, column):
                 origins[column.name] = float(ddy / dd)
         return origins
 
@@ -207,7 +217,7 @@ class Estimation:
         levels = [margin.span.start + margin.of_cell[cell_of_record] for margin in design.margins]
         return ratio_of(design.spread(shifts))[cell_of_record], levels
 
-    def _results(self, design: SampleDesign, moments: _Moments) -> dict[str, Array]:
+    def _results(self, design: SampleDesign, moments: _Moments, *, is_share: bool) -> dict[str, Array]:
         domains, (d, dy), (dd, ddy, ddyy) = design.domains, moments.first, moments.second
         weight = domains.sum(design.ratio * d)
         mean = divide(domains.sum(design.ratio * dy), weight)
@@ -218,9 +228,24 @@ class Estimation:
         u = Deviations(first=(dy - centre * d) * scale, cross=cross * scale, second=second * scale * scale)
         freedom = design.degrees_of_freedom(moments.sampled * (design.ratio > 0))
         se = np.where(freedom > 0, np.sqrt(design.variance(u)), np.nan)
-        half = stdtrit(np.maximum(freedom, 1), (1 + self.confidence) / 2) * se
+        t = stdtrit(np.maximum(freedom, 1), (1 + self.confidence) / 2)
+        lower, upper = mean - t * se, mean + t * se
+        if is_share:
+            size = np.minimum(effective_size(weight, domains.sum(design.ratio**2 * dd)), freedom + 1)
+            least, most = _with_few_answers(mean.clip(0, 1), se, t, size_if_unanimous=size)
+            lower, upper = np.minimum(lower, least), np.maximum(upper, most)
         n = domains.sum(moments.rows).astype(np.int64)
-        return {"n": n, "mean": mean, "se": se, "lower": mean - half, "upper": mean + half}
+        return {"n": n, "mean": mean, "se": se, "lower": lower, "upper": upper}
+
+
+def _with_few_answers(share: Array, se: Array, t: Array, *, size_if_unanimous: Array) -> tuple[Array, Array]:
+    """The range that the interval must include. Where one side has few answers, the standard error is a poor guide."""
+    rarer = np.minimum(share, 1 - share)
+    is_unanimous = rarer < 1e-12
+    size = np.where(is_unanimous, size_if_unanimous, divide(share * (1 - share), se**2, np.inf))
+    has_few = rarer * size < FEW_ANSWERS
+    lower, upper = wilson(share, size, t)
+    return np.where(has_few, lower, share), np.where(has_few, upper, share)
 
 
 class _Records:

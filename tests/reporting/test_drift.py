@@ -7,20 +7,19 @@ import pytest
 from polars_calib.reporting.drift import Drift
 
 PERIODS, START = 30, 18
-LOGS = ["plain", "heavy weights", "sampled", "users", "days"]
+LOGS = ["plain", "heavy weights", "sampled", "users", "days", "days, not named"]
 
 
-def experiment(rng, log, factor):
+def experiment(rng, log, factor, rows=20_000, periods=PERIODS):
     """Forecasts that are 10% too high throughout. From `START` on, the events' rate is multiplied by `factor`."""
-    rows = 20_000
-    period = rng.integers(0, PERIODS, rows)
+    period = rng.integers(0, periods, rows)
     p = rng.uniform(0.02, 0.2, rows) * (0.7 + 0.6 * period / PERIODS)
     rate = p / 1.1 * np.where(period >= START, factor, 1)
     weight, cluster = np.ones(rows), np.zeros(rows, int)
     if log == "users":  # each is active for a few days, and keener or less keen than forecast
         cluster = (period + rng.integers(0, 4, rows)) * 15 + rng.integers(0, 15, rows)
         rate *= rng.uniform(0.3, 1.7, cluster.max() + 1)[cluster]
-    if log == "days":
+    if log.startswith("days"):
         cluster = period
         rate *= rng.uniform(0.8, 1.2, PERIODS)[period]
     y = rng.random(rows) < rate
@@ -50,7 +49,10 @@ def test_false_alarms_and_coverage(log, runs=300):
     coverage = tables.select(pl.lit(1 / 1.1).is_between("ratio_lower", "ratio_upper").mean()).item()
     print(log, alarms, coverage)
     assert alarms <= 0.075
-    assert coverage is None if log == "days" else 0.93 <= coverage <= 0.99
+    if log == "days":
+        assert coverage is None
+    elif log != "days, not named":  # each day's interval is then for that day's own ratio
+        assert 0.93 <= coverage <= 0.99
 
 
 @pytest.mark.parametrize("log", LOGS)

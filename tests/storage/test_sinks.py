@@ -50,6 +50,19 @@ def test_one_hive_folder_does_not_replace_the_others(tmp_path, monkeypatch, lake
     assert pl.read_parquet(lake, glob=False).height == 2
 
 
+@pytest.mark.parametrize("read", [pl.read_parquet, lambda path: pl.read_parquet(path).lazy()])
+def test_nor_does_one_that_was_read_into_memory(tmp_path, read):
+    lake = tmp_path / "my [lake]"
+    rows = pl.DataFrame({"g": list("aabbcc"), "p": [0.2, 0.4] * 3})
+    rows.calib.sink_parquet(lake, partition_by="g")
+    raked = read(next(lake.glob("g=a/*")).read_bytes()).calib.rake({"p": 0.5})
+    with pytest.raises(calib.InputError, match="does not write back 'g=b/', 'g=c/'"):
+        raked.calib.sink_parquet(lake, partition_by="g")
+    assert_frame_equal(pl.read_parquet(lake, glob=False), rows)
+    rows.filter(g="a").reverse().calib.sink_parquet(lake, partition_by="g")  # can only mean to drop the others
+    assert pl.read_parquet(lake, glob=False).height == 2
+
+
 def test_other_rows_replace_all_hive_folders_of_an_earlier_output(forecasters, tmp_path):
     forecasters.calib.sink_parquet(tmp_path / "out", partition_by="season")
     forecasters.head(5).calib.sink_parquet(tmp_path / "out2")
