@@ -5,6 +5,7 @@ lazy from scipy.sparse import csr_array
 lazy from scipy.special import chdtri
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
+from polars_calib.scoring.bias import SampledBias
 from polars_calib.scoring.clustered_test import clustered_test
 from polars_calib.scoring.clusters import ClusterSums
 from polars_calib.scoring.decomposition import Decomposition
@@ -18,7 +19,6 @@ from polars_calib.scoring.uncertainty import (
     near_zero,
     normal_quantile,
     skill_floor,
-    thinned_bias,
     unseen,
     wald,
     wilson,
@@ -102,20 +102,23 @@ class _Calibration:
         self._scale = divide(self._share, apart, 0)
         products = self._gap**2 - sum_by(split.bucket, self._errors**2, len(apart))
         proven = self._scale * products  # a bucket of one cluster counts as all noise
-        if sampling.by_outcome.any():
-            proven = np.where(sampling.thinned & ~self._single, self._proven_if_thinned(products, apart), proven)
-        self._proven = sums.total(proven)
+        self._proven = self._estimate = sums.total(proven)
+        if not sampling.by_outcome.any():
+            return
 
-    def _proven_if_thinned(self, products: Array, apart: Array) -> Array:
-        """The rows that were kept misjudge their own noise, so take off what is expected, as without clusters."""
-        sums = self._split.sums
-        expected, emptied = thinned_bias(sums, self._sampling, Brier())
+        # The rows that were kept misjudge their own noise, so take off what is expected, as without clusters.
+        sampled = SampledBias(sums, sampling, Brier())
         own_noise, own_pairs = (sums[name] / sums["weight"] ** 2 for name in ("level_squares", "w2"))
-        return np.where(emptied, 0, self._share * (products + own_noise - expected) / (apart + own_pairs))
+
+        def without(bias: Array) -> Array:
+            if_sampled = np.where(sampled.emptied, 0, self._share * (products + own_noise - bias) / (apart + own_pairs))
+            return sums.total(np.where(sampling.thinned & ~self._single, if_sampled, proven))
+
+        self._proven, self._estimate = without(sampled.cautious), without(sampled.expected)
 
     @property
     def debiased(self) -> Array:
-        return np.where(self._too_sparse, np.nan, self._proven)
+        return np.where(self._too_sparse, np.nan, self._estimate)
 
     def interval(self, estimate: Array, confidence: float) -> Interval:
         split, sums = self._split, self._split.sums

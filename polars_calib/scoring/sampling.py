@@ -8,7 +8,6 @@ Sampling may depend on the forecast too. So weights are compared within *bands* 
 """
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -20,8 +19,6 @@ from polars_calib.scoring.terms import SECOND_ORDER
 EVIDENT = 3  # standard errors between the events' weights and the others'
 EVIDENT_IN_ONE_BAND = 4
 OUTERMOST_BAND = 16
-ROWS_FOR_OWN_RATE = 10
-FEW_EXPECTED = 10  # rows, of which none may turn up by chance
 _NAMES = ("kept", "event_kept", "weight", "event_weight", "w2", "event_w2")
 
 
@@ -43,15 +40,6 @@ class _Weights:
         varies = (self.pairs > 0) & (spread > 1e-10 * w2)  # otherwise the excess is only rounding
         self.excess = np.where(varies, event_weight - weight * events / n, 0)
         self.excess_variance = np.where(varies, spread * self.pairs / (n - 1), 0)
-
-
-class Unthinned(NamedTuple):
-    """What each bucket would be like, but for the sampling."""
-
-    rate: Array
-    weight: Array
-    size: Array  # how many equally weighted rows would measure its rate as well
-    emptied: Array  # whether the sampling may well have dropped every row of its commoner outcome
 
 
 class Sampling:
@@ -104,24 +92,10 @@ class Sampling:
         own = self._buckets.total / (of_event * (1 - rate) + of_other * rate)
         return np.where(self.thinned, own, self._buckets.pooled_size)
 
-    def unthinned(self) -> Unthinned:
-        """A thinned bucket may have lost all its heavy rows, so its own rate and weight are poor guides."""
-        sums = self._sums
-        of_other, of_event = self.row_weights
-        events, others = sums["event_weight"], self._buckets.others
-        # Start from the forecast, with the bias that all buckets share, and move toward the bucket's own rate.
-        expected = sums.total("forecast_sum")
-        surplus_odds = sums.total(events) / expected * (sums.weight - expected) / sums.total(others)
-        lifted = sums["mean_forecast"] * surplus_odds[sums.owner]
-        guess = np.nan_to_num(lifted / (lifted + 1 - sums["mean_forecast"]), nan=0.5)
-        rarer_rows = np.minimum(events / of_event, others / of_other)
-        rate = guess + (sums["observed"] - guess) * rarer_rows / (rarer_rows + ROWS_FOR_OWN_RATE)
-        row_weight = of_event * (1 - rate) + of_other * rate
-        weight = (of_other * events + of_event * others) / row_weight  # its noise is unrelated to the rate's
-        odds = guess / (1 - guess)
-        lost_others = (others == 0) & (odds < 1) & (events / odds / of_other < FEW_EXPECTED)
-        lost_events = (events == 0) & (odds > 1) & (others * odds / of_event < FEW_EXPECTED)
-        return Unthinned(rate, weight, np.maximum(weight / row_weight, 1), emptied=lost_others | lost_events)
+    @property
+    def other_weight(self) -> Array:
+        """Of all the non-events in each bucket."""
+        return self._buckets.others
 
     @cached_property
     def row_weights(self) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide
+from polars_calib.scoring.bias import SampledBias, log_bias
 from polars_calib.scoring.bucket_sums import BucketSums, effective_size
 from polars_calib.scoring.calibration_test import calibration_test
 from polars_calib.scoring.decomposition import PARTS, Decomposition
@@ -99,55 +100,42 @@ class _Noise:
         return _Influence(constant=constant, forecast=by_forecast, outcome=by_outcome)
 
     @cached_property
-    def _thinned_bias(self) -> tuple[Array, Array]:
-        if not self.sampling.by_outcome.any():
-            return np.zeros(1), np.zeros(1, bool)
-        return thinned_bias(self.sums, self.sampling, self.loss)
+    def _sampled(self) -> SampledBias | None:
+        return SampledBias(self.sums, self.sampling, self.loss) if self.sampling.by_outcome.any() else None
 
-    def _bias(self, if_single: Array) -> Array:
+    def _bias(self, *, if_single: Array, cautious: bool) -> Array:
         """What noise in its observed rate is expected to move from each bucket's entropy to its divergence."""
         if self.loss.bounded:
             bias = self.loss.entropy(self.observed) / (self.rows - 1)  # Ferro and Fricker
         else:
-            bias = _log_bias(self.forecast, self.rows)
-        expected, emptied = self._thinned_bias
-        thinned_bias = np.where(emptied, self._divergence, expected)
-        return np.where(self.sampling.thinned, thinned_bias, np.where(self.single, if_single, bias))
+            bias = log_bias(self.forecast, self.rows)
+        bias = np.where(self.single, if_single, bias)
+        sampled = self._sampled
+        if sampled is None:
+            return bias
+        if_sampled = np.where(sampled.emptied, self._divergence, sampled.cautious if cautious else sampled.expected)
+        return np.where(self.sampling.thinned, if_sampled, bias)
 
     @cached_property
     def _divergence(self) -> Array:
         return _finite(self.loss.divergence(self.forecast, self.observed))
 
-    def divergence_bias(self) -> Array:
+    def divergence_bias(self, *, cautious: bool) -> Array:
         """For all that a bucket of one row can show, its divergence is noise."""
-        return self._bias(if_single=self._divergence)
+        return self._bias(if_single=self._divergence, cautious=cautious)
 
     def entropy_bias(self) -> Array:
         """A bucket of one row is given the noise that its forecast claims."""
-        return self._bias(if_single=self.loss.entropy(self.forecast))
+        return self._bias(if_single=self.loss.entropy(self.forecast), cautious=True)
 
     def second_order(self) -> Array:
         """The variance that remains in a sum of divergences when their true value is 0."""
         nearer_half = np.abs(self.forecast - 0.5) < np.abs(self.observed - 0.5)
         rate = np.where(nearer_half, self.forecast, self.observed)
         noise = np.nan_to_num(self.loss.curvature(rate) * rate * (1 - rate)) / self.rows
-        noise = np.where(self.sampling.thinned, 2 * self._thinned_bias[0], noise)
+        if self._sampled is not None:
+            noise = np.where(self.sampling.thinned, 2 * self._sampled.cautious, noise)
         return self.sums.total((self.share * noise) ** 2 / 2)
-
-
-def thinned_bias(sums: BucketSums, sampling: Sampling, loss: Loss) -> tuple[Array, Array]:
-    """The bias to expect in each thinned bucket, and whether to take its whole divergence instead."""
-    rate, weight, size, emptied = sampling.unthinned()
-    bias = loss.entropy(rate) / size if loss.bounded else _log_bias(rate, size)
-    return bias * weight / sums["weight"], emptied
-
-
-def _log_bias(forecast: Array, size: Array) -> Array:
-    """1 / 2n, a little more in small buckets, and by the Poisson series where under a third of an event is due."""
-    small_sample = np.minimum((1 / (forecast * (1 - forecast)) - 1) / (6 * size), 0.15)
-    expected = size * np.minimum(forecast, 1 - forecast)
-    poisson = np.nan_to_num(-expected * np.log(expected) + np.log(2) * expected**2)
-    return np.minimum((1 + small_sample) / 2, np.where(expected < 0.35, poisson, np.inf)) / size
 
 
 @np.errstate(all="ignore")
@@ -157,7 +145,7 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
     loss = decomposition.loss
     noise = _Noise(sums, loss)
     nothing = np.full(len(scores["n"]), np.nan)
-    bias = noise.mean(noise.divergence_bias())
+    bias = noise.mean(noise.divergence_bias(cautious=False))
     p_value = calibration_test(sums, noise.sampling).p_value
     size = sums.size
     if decomposition.joint:
@@ -262,7 +250,7 @@ def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
 
 def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, z: float) -> Interval:
     """Buckets of one row prove no fault, and rule none out. So there is a lower end however many there are."""
-    bias = noise.divergence_bias()
+    bias = noise.divergence_bias(cautious=True)
     lower, _ = near_zero(estimate, noise.sums.total(noise.share * bias), variance, floor, z)
     least_bias = np.minimum(bias, noise.entropy_bias())
     _, upper = near_zero(estimate, noise.mean(least_bias), variance, floor, z)

@@ -114,6 +114,14 @@ def test_a_new_group_gets_the_overall_curve(call, method, tmp_path):
     assert losses[0] < 1.01 * losses[1]
 
 
+@pytest.mark.parametrize("key, warned", [(1, False), (999, True)])
+def test_a_pooled_fit_says_when_it_meets_a_new_group(call, caplog, key, warned):
+    rows = segments(5, [30] * 5, [0] * 5)
+    fit = rows.calib.fit_recalibration("p", "y", method="logistic", by="g", pool=True)
+    call({"g": [0, key], "p": [0.2, 0.4]}, "apply", fit)
+    assert ("Given the overall curve" in caplog.text) == warned
+
+
 def test_the_unit_of_the_weights_does_not_change_the_pooling():
     rows = segments(5, [30] * 50, np.linspace(-1, 1, 50))
     tables = [

@@ -43,3 +43,43 @@ def test_exactly_the_separable_groups_are_smoothed(pairs, grid, method):
     assert smoothed == (separable or len(set(outcomes)) == 1)
     assert rows["p"].is_between(1e-4, 1 - 1e-4).all()
     assert smoothed or rows["p"].mean() == approx(outcomes.mean(), abs=1e-6)
+
+
+@pytest.mark.parametrize("method", ["logistic", "beta"])
+@pytest.mark.parametrize("pool", [False, True])
+def test_a_steep_smoothed_curve_is_no_surer_beyond_its_forecasts(call, method, pool):
+    rows = pl.DataFrame({"g": "close", "p": [0.1, 0.101], "y": [0, 1]})
+    fit = rows.calib.fit_recalibration("p", "y", method=method, by="g", pool=pool).rename({"p": "q"})
+    found = call({"g": ["close", "close", "new"], "q": [0.05, 0.2, 0.9]}, "apply", fit, unmatched="keep")
+    assert found["q"].to_list() == approx([1 / 3, 2 / 3, 2 / 3 if pool else 0.9])
+
+
+def test_only_the_group_with_close_forecasts_gets_that_floor(call):
+    rows = pl.DataFrame({"g": ["close"] * 2 + ["apart"] * 2, "p": [0.1, 0.101, 0.2, 0.8], "y": [0, 1] * 2})
+    fit = rows.calib.fit_recalibration("p", "y", method="logistic", by="g", floor=0.01)
+    found = call({"g": ["close", "apart", "apart"], "p": [1e-9, 1 / 17, 1e-9]}, "apply", fit)
+    assert found["p"].to_list() == approx([1 / 3, 1 / 5, 0.01])
+
+
+@pytest.mark.parametrize("method", ["temperature", "vector"])
+def test_nor_is_a_classifier_that_was_barely_sure(call, method):
+    rows = pl.DataFrame({"a": [0.5001, 0.4999], "b": [0.4999, 0.5001], "y": ["a", "b"]})
+    fit = rows.calib.fit_recalibration({"a": "a", "b": "b"}, "y", method=method)
+    assert call({"a": [0.6], "b": [0.4]}, "apply", fit).row(0) == approx((7 / 8, 1 / 8))
+
+
+@pytest.mark.parametrize("method", ["logistic", "beta", "temperature"])
+@pytest.mark.parametrize("weight, copies", [(2e6 + 0.5, 1), (1e-3, 1), (3, 3)])
+def test_only_whole_weights_are_counts_of_rows(method, weight, copies):
+    rows = pl.DataFrame({"p": [0.2, 0.3, 0.7, 0.8], "y": [0, 0, 1, 1], "w": weight}).with_columns(q=1 - pl.col("p"))
+    forecast = "p" if method in ("logistic", "beta") else {1: "p", 0: "q"}
+    weighted = rows.calib.fit_recalibration(forecast, "y", method=method, weight="w")
+    repeated = pl.concat([rows] * copies).calib.fit_recalibration(forecast, "y", method=method)
+    assert rows.calib.apply(weighted)["p"].to_list() == approx(rows.calib.apply(repeated)["p"].to_list(), abs=1e-6)
+    assert weighted.diagnostics["smoothed"].item()
+
+
+def test_a_sampled_group_without_events_is_smoothed_by_one_event_of_the_usual_weight():
+    rows = pl.DataFrame({"g": [0, 0, 0, 1, 1], "p": 0.01, "y": [1, 0, 0, 0, 0], "w": [1.0, *[1 / 0.03] * 4]})
+    fit = rows.calib.fit_recalibration("p", "y", method="logistic", by="g", weight="w")
+    assert rows.calib.apply(fit)["p"].last() == approx(1 / (2 / 0.03 + 2))

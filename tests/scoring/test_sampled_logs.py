@@ -110,6 +110,14 @@ def test_intervals_cover_and_the_correction_removes_the_noise(log, shift, rule):
     assert abs(found["calibration_debiased"].mean() - true["calibration"]) < 0.3 * noise
 
 
+@pytest.mark.parametrize("log", [Log(-1, 200, events_kept=1 / 3), Log(-1, 1000, events_kept=0.1)])
+@pytest.mark.parametrize("shift", [0, 0.6])
+@pytest.mark.parametrize("rule", ["brier", "log"])
+def test_the_correction_fits_buckets_of_a_few_rows(log, shift, rule):
+    found, true = scores(log, shift, rule=rule), truth(log, shift, rule)["calibration"]
+    assert abs(found["calibration_debiased"].mean() - true) < 0.08 * (found["calibration"].mean() - true)
+
+
 @each_log
 def test_bucket_intervals_cover(log):
     forecast, chance = population(log, 0)

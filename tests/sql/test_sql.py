@@ -1,6 +1,7 @@
 """`apply` is the specification: row by row, a database gives what it gives, or null where it raises."""
 
 import sqlite3
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
@@ -230,6 +231,27 @@ def test_many_classes(run):
     names = [f"c{place}" for place in range(150)]
     rows = pl.DataFrame(np.random.default_rng(0).dirichlet(np.ones(150), 20), names)
     check(run, rows.calib.fit_rake({"c3": 0.2}, classes=names), rows)
+
+
+@pytest.mark.parametrize("method", ["logistic", "beta", "temperature", "vector"])
+@pytest.mark.parametrize("pool, floor", [(False, 0), (False, 0.2), (True, 0)])
+def test_the_floor_of_a_steep_smoothed_curve(run, method, pool, floor):
+    past = pl.DataFrame({"g": list("xxyy"), "a": [0.49, 0.51, 0.45 if pool else 0.1, 0.55], "y": [0, 1, 0, 1]})
+    today = pl.DataFrame({"g": list("xxxyyz"), "a": [0.0, 0.501, 0.9, 0.01, 0.5, 0.7]})
+    past, today = (rows.with_columns(b=1 - pl.col("a")) for rows in (past, today))
+    forecast = "a" if method in ("logistic", "beta") else {1: "a", 0: "b"}
+    fit = past.calib.fit_recalibration(forecast, "y", method=method, by="g", pool=pool, floor=floor)
+    assert "smoothing_floor" in fit.table.columns
+    check(run, fit, today)
+
+
+def test_a_driver_that_keeps_the_last_column_of_a_name_gets_the_result():
+    fit = pl.DataFrame({"p": [0.2, 0.5]}).calib.fit_rake({"p": 0.65})
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("CREATE TABLE voters AS SELECT 0.2 AS p")
+        cursor = database.execute(fit.to_sql("voters"))
+        row = dict(zip([column[0] for column in cursor.description], cursor.fetchone(), strict=True))
+    assert row == pytest.approx({"p": 0.5})
 
 
 def test_the_columns_of_the_result(run, past):

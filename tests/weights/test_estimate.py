@@ -136,3 +136,21 @@ def test_intervals_cover_the_truth(clustered, raked):
 def test_a_question_that_nobody_answered_keeps_its_row(call):
     found = call({"vote": pl.Series([None] * 4, dtype=pl.String)}, "estimate", "vote")
     assert found["column", "n", "mean", "se"].rows() == [("vote", 0, None, None)]
+
+
+@pytest.mark.parametrize("dtype", [pl.Boolean, pl.Int8])
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.98])
+def test_intervals_cover_a_share_of_few_answers(call, dtype, share):
+    rng = np.random.default_rng(0)
+    rows = pl.DataFrame({"poll": np.arange(40_000) // 40, "yes": rng.random(40_000) < share})
+    rows = rows.with_columns(pl.col("yes").cast(dtype), w=rng.uniform(1, 3, rows.height))
+    found = call(rows, "estimate", "yes", by="poll", weight="w")
+    assert found.select(pl.lit(share).is_between("lower", "upper").mean()).item() > 0.95
+    assert found["lower"].min() >= 0 and found["upper"].max() <= 1
+
+
+@pytest.mark.parametrize("answer", [True, 1])
+def test_a_unanimous_sample_gets_wilsons_interval(call, answer):
+    found = call({"yes": [answer] * 5000}, "estimate", "yes")
+    expected = stats.binomtest(5000, 5000).proportion_ci(method="wilson")
+    assert found["se", "lower", "upper"].row(0) == approx((0, expected.low, 1), abs=1e-6)
