@@ -12,7 +12,7 @@ from polars_calib.inputs.columns import IntoColumn, holds_numbers, row_by_row
 from polars_calib.inputs.options import require_between
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.schemes import FixedScheme, Graded, Nearest, nudge_for
-lazy from polars_calib.raking.shifting import FAR_SHIFT, factor_of, shifted_probability
+lazy from polars_calib.raking.shifting import LARGEST_PLAIN_SHIFT, factor_of, shifted_probability
 
 
 class CalibExpr:
@@ -245,8 +245,8 @@ class CalibExpr:
             shift = pl.lit(float(shift))
         shift = shift.cast(pl.Float64)
         forecast = rules.clipped(_floats(self._given))
-        far = shift.abs() > FAR_SHIFT
-        return self._of_each_forecast(shifted_probability(forecast, factor_of(shift, far=far), far=far))
+        in_logs = shift.abs() > LARGEST_PLAIN_SHIFT
+        return self._of_each_forecast(shifted_probability(forecast, factor_of(shift, in_logs=in_logs), in_logs=in_logs))
 
     def _of_each_forecast(self, result: pl.Expr) -> pl.Expr:
         """The result under the forecast's name: null for a null forecast, and NaN for an invalid one."""

@@ -10,7 +10,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
 from polars_calib.inputs.options import require_between
 from polars_calib.keys import labels
-from polars_calib.storage.fits import FitRecord, PathOrFile, read_record, write_record
+from polars_calib.storage.fits import FitRecord, PathOrFile, raked_groups, read_record, targeted_classes, write_record
 lazy from polars_calib.renaming import renamed_fit
 lazy from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart
 lazy from polars_calib.sql.query import fit_as_sql
@@ -61,10 +61,6 @@ class Fit(FitRecord):
     └────────┴───────┘
     """
 
-    @classmethod
-    def of(cls, record: FitRecord) -> Fit:
-        return cls(**vars(record))
-
     def shares(self, margin: int | None = None, *, pooled: bool = False) -> pl.DataFrame:
         """List the shares before and after a rake or a weighting, beside their targets.
 
@@ -111,8 +107,8 @@ class Fit(FitRecord):
         return self._class_shares(margin or 0, pooled=pooled)
 
     def _class_shares(self, margin: int, *, pooled: bool) -> pl.DataFrame:
-        groups = self.raked_groups(margin)
-        classes = [name for name in self.columns if f"{name}_target" in groups.schema]
+        groups = raked_groups(self, margin)
+        classes = targeted_classes(self)
         stages = {
             stage: np.stack([floats(groups[f"{name}_{stage}"]) for name in classes])
             for stage in ("before", "after", "target")
@@ -159,7 +155,7 @@ class Fit(FitRecord):
         │ 0.8     │
         └─────────┘
         """
-        return Fit.of(renamed_fit(self, mapping))
+        return as_fit(renamed_fit(self, mapping))
 
     def to_sql(self, table: str | Sequence[str], *, suffix: str = "", columns: Iterable[str] | None = None) -> str:
         """Write a query that applies the fit in DuckDB, PostgreSQL or SQLite.
@@ -258,6 +254,10 @@ class Fit(FitRecord):
         return curve_chart(self)
 
 
+def as_fit(record: FitRecord) -> Fit:
+    return Fit(**vars(record))
+
+
 def read_fit(path: PathOrFile) -> Fit:
     """Read a fit that `Fit.write_parquet` stored.
 
@@ -293,4 +293,4 @@ def read_fit(path: PathOrFile) -> Fit:
     │ 0.97 │
     └──────┘
     """
-    return Fit.of(read_record(path))
+    return as_fit(read_record(path))

@@ -95,8 +95,12 @@ def file_scans(frame: Frame) -> set[str]:
     return {step.strip() for step in steps if " SCAN [" in step and "PYTHON" not in step}
 
 
-def collect(plan: pl.LazyFrame, rows: float) -> pl.DataFrame:
-    """Run a plan over about this many rows in memory."""
-    if rows < FEW_ROWS:
+def has_rows(rows: pl.LazyFrame) -> bool:
+    return not rows.head(1).collect(engine="streaming").is_empty()
+
+
+def collect(plan: pl.LazyFrame, height: float) -> pl.DataFrame:
+    """Run a plan with the engine that suits an input of about this height."""
+    if height < FEW_ROWS:
         return plan.collect(engine="in-memory")
     return plan.collect(engine="streaming")

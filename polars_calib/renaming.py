@@ -10,9 +10,9 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.frames import frame_of
 from polars_calib.inputs.columns import Formula
-from polars_calib.raking.raked import share_columns
+from polars_calib.raking.solved import share_columns
 from polars_calib.recalibration.curves import parameter_names
-from polars_calib.storage.fits import FitRecord, status_name
+from polars_calib.storage.fits import FitRecord, changed_names, status_name
 from polars_calib.text import listing, no_such_column
 from polars_calib.weights.balance import LEVEL_COLUMNS
 
@@ -48,7 +48,7 @@ def _new_names(fit: FitRecord, mapping: Mapping[str, str]) -> dict[str, str]:
     """For each column that the fit reads or writes."""
     if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in [*mapping, *mapping.values()]):
         raise InputError(f"`rename` takes a mapping from old column names to new ones, not {mapping!r}.")
-    known = [*fit.numbers, *fit.by]
+    known = [*changed_names(fit), *fit.by]
     if fit.method == "weights":
         known.append(fit.options["alias"])
     for name in mapping:

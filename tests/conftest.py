@@ -14,7 +14,7 @@ import polars_calib  # noqa: F401
 from polars_calib import frames
 from polars_calib.scoring import ordering
 from polars_calib.solver import blocks
-from polars_calib.streaming import cell_sums, joining, passes, slot_sums, sorting, spool
+from polars_calib.streaming import bin_sums, joining, passes, sorting, spool, summing
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -49,14 +49,14 @@ def tiny_memory(monkeypatch):
     monkeypatch.setattr(blocks, "FEWEST_SORTED", 0)
     monkeypatch.setattr(blocks, "SHORTEST_SORTED_RUN", 5)
     monkeypatch.setattr(blocks, "MOST_CACHED_CELLS", 100)
-    monkeypatch.setattr(cell_sums, "BATCH_ROWS", 257)
-    monkeypatch.setattr(cell_sums, "SLOTS_PER_SLICE", 1)
+    monkeypatch.setattr(summing, "BATCH_ROWS", 257)
+    monkeypatch.setattr(summing, "BINS_PER_SLICE", 1)
     monkeypatch.setattr(joining, "MOST_JOINED_ROWS", 2)
     monkeypatch.setattr(frames, "FEW_ROWS", 0)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
     monkeypatch.setattr(sorting, "PAGE_ROWS", 64)
-    monkeypatch.setattr(slot_sums, "MOST_DENSE_VALUES", 2000)
-    monkeypatch.setattr(slot_sums, "MOST_WAITING_VALUES", 2000)
+    monkeypatch.setattr(bin_sums, "MOST_DENSE_VALUES", 2000)
+    monkeypatch.setattr(bin_sums, "MOST_WAITING_VALUES", 2000)
     with pl.Config(streaming_chunk_size=500):
         yield
 

@@ -9,20 +9,16 @@ import pytest
 
 import polars_calib as calib
 from polars_calib.scoring.schemes import FixedScheme, OrderedScheme
-from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.sources import Source
 
-# What these classes declare is for the package's own use, also where a public class inherits or overrides it.
-INTERNAL_BASES = [Source, FixedScheme, OrderedScheme, FitRecord, ValueError]
-INTERNAL_METHODS = {"Fit.of"}
+# A scheme's methods are what a new scheme implements. Users only construct one.
+INTERNAL_BASES = [FixedScheme, OrderedScheme, ValueError]
 
 
 def public_methods(owner):
     internal = {name for base in INTERNAL_BASES if issubclass(owner, base) for name in dir(base)}
     for name, method in inspect.getmembers(owner, inspect.isroutine):
-        full_name = f"{owner.__name__}.{name}"
-        if not name.startswith("_") and name not in internal and full_name not in INTERNAL_METHODS:
-            yield full_name, method
+        if not name.startswith("_") and name not in internal:
+            yield f"{owner.__name__}.{name}", method
 
 
 def public_callables(module):

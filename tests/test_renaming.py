@@ -5,6 +5,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_calib as calib
+from polars_calib.storage.fits import changed_names
 
 CLASSES = ["white", "black", "other"]
 NAMES = {"white": "black", "black": "white", "county": "status", "age": "^a.*$", "voted": "w", "v": "proba"}
@@ -46,7 +47,7 @@ def test_renaming_a_fit_is_fitting_renamed_rows(voters, kind):
     rows = rows.rename(NAMES)
     expected = FITS[kind](rows, lambda name: NAMES.get(name, name))
     stored = io.BytesIO()
-    fit.rename({name: NAMES[name] for name in [*fit.numbers, *fit.by] if name in NAMES}).write_parquet(stored)
+    fit.rename({name: NAMES[name] for name in [*changed_names(fit), *fit.by] if name in NAMES}).write_parquet(stored)
     found = calib.read_fit(io.BytesIO(stored.getvalue()))
     assert (found.columns, found.margins, found.options) == (expected.columns, expected.margins, expected.options)
     assert_frame_equal(found.table, expected.table)

@@ -13,7 +13,7 @@ from polars_calib.cli import csv_cells
 from polars_calib.cli.columns import require_column
 from polars_calib.cli.spreadsheets import UNCHANGED, Reading, Sheet, as_read
 from polars_calib.cli.total_rows import TotalRow
-from polars_calib.frames import Schema
+from polars_calib.frames import Schema, has_rows
 from polars_calib.text import listing
 
 EXACT_INTEGERS = 2.0**53  # from here on, neighbouring whole numbers share a float
@@ -41,14 +41,13 @@ class Condition:
     def filter_frame(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         self._require_fit(rows.collect_schema())
         kept = rows.filter(self.expression)
-        self._require_rows(found=_has_rows(kept))
+        self._require_rows(found=has_rows(kept))
         return kept
 
     def filter_partitions(self, rows: Partitions) -> Partitions:
         self._require_fit(rows.schema)
         kept = rows.filter(self.expression)
-        answers = list(kept.each(_has_rows, []))
-        self._require_rows(found=any(answers))
+        self._require_rows(found=not kept.is_empty())
         return kept
 
     def filter_sheet(self, sheet: Sheet) -> Sheet:
@@ -154,10 +153,6 @@ def _used_as_text(expression: pl.Expr, schema: Schema) -> set[str]:
             if pl.LazyFrame(schema=dict(schema)).select(part).collect_schema().dtypes() == [pl.String]:
                 names.update(_columns_given_to(part))
     return names
-
-
-def _has_rows(rows: pl.LazyFrame) -> bool:
-    return not rows.head(1).collect(engine="streaming").is_empty()
 
 
 def _largest_first(names: list[str]) -> Iterator[list[str]]:

@@ -5,6 +5,7 @@ import click
 from polars_calib import Fit, read_fit
 from polars_calib.cli import options, paths
 from polars_calib.cli.usage import Command
+from polars_calib.storage.fits import changed_names
 
 rename = click.option(
     "--rename", multiple=True, metavar="OLD=NEW", help="What the data calls one of the fit's columns. Repeat for more."
@@ -13,7 +14,7 @@ rename = click.option(
 
 def load_fit(path: str, renames: tuple[str, ...]) -> Fit:
     fit = read_fit(path)
-    known = [*fit.numbers, *fit.by, fit.options.get("alias")]
+    known = [*changed_names(fit), *fit.by, fit.options.get("alias")]
     mapping: dict[str, str] = {}
     for pair in renames:
         splits = [(pair[:place], pair[place + 1 :]) for place, character in enumerate(pair) if character == "="]

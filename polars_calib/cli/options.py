@@ -145,7 +145,7 @@ def _gap(name: str, what: str) -> Callable[[Any], Any]:
 
 
 missing = _gap("--missing", "rows without a prediction, and empty targets")
-gaps = together(
+skipping = together(
     _gap("--unmatched", "groups that have no target or fit"),
     missing,
     _gap("--unreachable", "targets that cannot be met"),

@@ -13,6 +13,7 @@ lazy from rich.table import Table
 lazy from rich.text import Text
 
 from polars_calib import Fit
+from polars_calib.storage.fits import raked_groups, targeted_classes
 from polars_calib.text import counted, printable
 
 CLEAR_LINE = "\r\x1b[K"
@@ -81,8 +82,8 @@ def _table(columns: list[list[str]], label_count: int) -> Any:
 def show_rake(fit: Fit) -> None:
     """The shares before and after beside the targets: by group, or over all groups if there are many."""
     for place, by in enumerate(fit.margins):
-        groups = fit.raked_groups(place).height
-        classes = sum(f"{name}_target" in fit.diagnostics.schema for name in fit.columns)
+        groups = raked_groups(fit, place).height
+        classes = len(targeted_classes(fit))
         pooled = bool(by) and groups * classes > MOST_SHARES
         if pooled:
             print(f"Shares over {groups:,} groups by {printable(', '.join(by))}:")

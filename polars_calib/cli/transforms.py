@@ -17,6 +17,7 @@ from polars_calib.cli.reading import Data, Input, schema_of
 from polars_calib.cli.targets import Layout, key_types, take_weight_margins
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import RowsOutput, saving_fit
+from polars_calib.storage.fits import changed_names
 
 ALL_CLASSES = "*"
 MOST_LISTED = 20_000
@@ -138,7 +139,7 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
     metavar="[CLASS]",
     help="Keep the rows' order on this class within each group or, without a name, on every class.",
 )
-@options.gaps
+@options.skipping
 @click.option("--floor", type=click.FloatRange(0, 0.5), default=0.0, help="Lift probabilities to this value first.")
 @click.option("--steps", type=click.IntRange(1), help="Run exactly this many plain IPF steps.")
 @options.tol
@@ -164,7 +165,7 @@ def rake(save_fit: str | None, keep_order: str | None, **given: Any) -> None:
 @rows_to_rows
 @options.class_targets
 @options.suffix
-@options.gaps
+@options.skipping
 def exact_posterior(**given: Any) -> None:
     """Condition each row's probability on its group's exact number of events.
 
@@ -276,7 +277,7 @@ def recalibrate(save_fit: str | None, suffix: str, **given: Any) -> None:
 @click.option("--fit", "fit_path", required=True, metavar="FILE", type=paths.READ, help="A fit stored with --save-fit.")
 @options.suffix
 @fits.rename
-@options.gaps
+@options.skipping
 def apply(fit_path: str, suffix: str, rename: tuple[str, ...], **given: Any) -> None:
     """Apply a stored rake, weighting or recalibration.
 
@@ -287,7 +288,7 @@ def apply(fit_path: str, suffix: str, rename: tuple[str, ...], **given: Any) -> 
     output = _take_output(given)
     fit = fits.load_fit(fit_path, rename)
     data = _take_input(given).scan_to_rewrite(
-        numbers=fit.numbers,
+        numbers=changed_names(fit),
         keys={name: fit.table[name].dtype for name in fit.by},
         changed=[] if suffix or fit.method == "weights" else fit.columns,
         output=output.path,

@@ -97,7 +97,7 @@ class Margin:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class TargetTable:
     """A margin whose names and types fit the data."""
 
     frame: Frame
@@ -158,7 +158,7 @@ class Target:
         return np.stack([floats(rows.get_column(name)) for name in self.columns])
 
 
-def most_cells(targets: Sequence[Target]) -> float:
+def most_cells(targets: Sequence[TargetTable]) -> float:
     """How many combinations of groups these margins can list, or infinity if only the rows can tell."""
     cells = 1.0
     for target in targets:
@@ -170,7 +170,7 @@ def most_cells(targets: Sequence[Target]) -> float:
     return cells
 
 
-def all_keys(targets: Iterable[Target]) -> list[Column]:
+def all_keys(targets: Iterable[TargetTable]) -> list[Column]:
     return each_once([key for target in targets for key in target.by])
 
 
@@ -183,8 +183,8 @@ def each_once(keys: Sequence[Column]) -> list[Column]:
 
 
 def class_targets(
-    schema: Schema, targets: Targets | Margin | Sequence[Margin], by: IntoColumns | None, kind: str, *, gaps: bool
-) -> list[Target]:
+    schema: Schema, targets: Targets | Margin | Sequence[Margin], by: IntoColumns | None, kind: str, *, nullable: bool
+) -> list[TargetTable]:
     require_choice(kind, "kind", KINDS)
     margins: Any = targets
     if not isinstance(margins, list | tuple):
@@ -196,14 +196,14 @@ def class_targets(
     if isinstance(by, Mapping):
         raise InputError("If the targets have other names for the keys, pass `calib.Margin(targets, by={...})`.")
     shared = find_keys(schema, by)
-    return [_class_target(schema, margin, shared, margin.kind or kind, gaps=gaps) for margin in margins]
+    return [_class_target(schema, margin, shared, margin.kind or kind, nullable=nullable) for margin in margins]
 
 
-def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: str, *, gaps: bool) -> Target:
+def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: str, *, nullable: bool) -> TargetTable:
     require_choice(kind, "kind", KINDS)
     table = margin.targets
     if isinstance(table, Mapping):
-        table = _class_frame(table, gaps=gaps)
+        table = _class_frame(table, nullable=nullable)
     if not isinstance(table, Frame):
         raise InputError(
             f"`targets` must be a mapping from class column to number, or a Polars frame, not {type(table).__name__}."
@@ -217,14 +217,14 @@ def _class_target(schema: Schema, margin: Margin, shared: list[Column], kind: st
     columns = {name: dtype for name, dtype in theirs.items() if name not in keys}
     _require_class_columns(columns, schema)
     require_matching_types({name: theirs[name] for name in keys}, schema_of(by), "the targets")
-    return Target(
+    return TargetTable(
         frame=frame,
         by=by,
         keys=list(keys),
         columns=list(columns),
         kind=kind,
         checked=isinstance(margin.targets, Mapping),
-        nullable=gaps,
+        nullable=nullable,
         advice_for_repeats="" if margin.long else _IF_LONG,
         advice_for_nulls=_KEEP_NULLS + (_ABSENT_ROWS if margin.long else ""),
     )
@@ -297,13 +297,13 @@ def _vector_classes(vectors: list[Packed], classes: list[Any], targeted: list[st
     return [by_label[label] for label in dict.fromkeys([*targeted, *labels])]
 
 
-def _class_frame(targets: Mapping[str, float], *, gaps: bool) -> pl.DataFrame:
+def _class_frame(targets: Mapping[str, float], *, nullable: bool) -> pl.DataFrame:
     named = {str(name): value for name, value in targets.items() if isinstance(name, str | Real | np.bool_)}
     if len(named) < len(targets):
         raise InputError(f"`targets` takes column names or a Vector's labels, not {listing(targets)}.")
     targets = named
     unknown = [name for name, value in targets.items() if value is None]
-    if unknown and not gaps:
+    if unknown and not nullable:
         raise InputError(f"The targets must be numbers, but there is None for {listing(unknown)}.{_KEEP_NULLS}")
     known = {name: value for name, value in targets.items() if value is not None}
     numbers = dict(zip(known, checked_numbers(known, "targets").tolist(), strict=True))

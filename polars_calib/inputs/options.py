@@ -30,8 +30,8 @@ def require_tolerance(tol: Any) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gaps:
-    """Whether to "raise" at each kind of gap, or to "keep" its rows as they are."""
+class SkipOptions:
+    """Whether to "raise" at each kind of row that cannot be transformed, or to "keep" it as it is."""
 
     unmatched: str  # a group without a target
     missing: str  # a null probability or target

@@ -10,7 +10,7 @@ import polars as pl
 from polars_calib.errors import InputError
 from polars_calib.frames import Frame, Schema, frame_of
 from polars_calib.inputs.columns import Column, as_list, find_keys, names_of, require_numbers, schema_of
-from polars_calib.inputs.margins import KINDS, Margin, Target, checked_numbers, each_once, keys_in
+from polars_calib.inputs.margins import KINDS, Margin, TargetTable, checked_numbers, each_once, keys_in
 from polars_calib.inputs.options import require_choice
 from polars_calib.inputs.published import tidied
 from polars_calib.keys import require_matching_types
@@ -23,7 +23,7 @@ _FORMS = "A margin is a frame of keys and a `total` column, {column: {level: tot
 
 def weight_targets(
     schema: Schema, margins: WeightTargets | Sequence[WeightTargets], groups: list[Column], kind: str
-) -> list[Target]:
+) -> list[TargetTable]:
     """Each target's keys are the `groups`, and then its own."""
     require_choice(kind, "kind", KINDS)
     targets = []
@@ -56,7 +56,7 @@ def _levels_by_key(schema: Schema, margin: Margin) -> list[tuple[Column, Mapping
     return [(keys[0], nested)]
 
 
-def _of_levels(key: Column, totals: Mapping[Any, float], groups: list[Column], kind: str) -> Target:
+def _of_levels(key: Column, totals: Mapping[Any, float], groups: list[Column], kind: str) -> TargetTable:
     _require_not_total([key])
     try:
         levels = pl.Series(key.name, [level.item() if isinstance(level, np.generic) else level for level in totals])
@@ -65,10 +65,10 @@ def _of_levels(key: Column, totals: Mapping[Any, float], groups: list[Column], k
     require_matching_types({key.name: levels.dtype}, schema_of([key]), "the margin")
     frame = frame_of([levels, pl.Series(TOTAL, checked_numbers(totals, f"totals of {key.name!r}"))])
     by = each_once([*groups, key])
-    return Target(frame=frame, by=by, keys=[key.name], columns=[TOTAL], kind=kind, checked=True)
+    return TargetTable(frame=frame, by=by, keys=[key.name], columns=[TOTAL], kind=kind, checked=True)
 
 
-def _of_table(schema: Schema, margin: Margin, groups: list[Column]) -> Target:
+def _of_table(schema: Schema, margin: Margin, groups: list[Column]) -> TargetTable:
     table: Any = margin.targets
     theirs = table.collect_schema()
     total = _total_column(theirs, margin)
@@ -81,7 +81,7 @@ def _of_table(schema: Schema, margin: Margin, groups: list[Column]) -> Target:
             raise InputError(no_such_column(theirs, key.name, "key", "the margin"))
     frame = tidied(table, keys=keys, columns={TOTAL: total}, long=None)
     require_matching_types({name: theirs[source] for name, source in keys.items()}, schema_of(by), "the margin")
-    return Target(frame=frame, by=by, keys=list(keys), columns=[TOTAL], kind=str(margin.kind))
+    return TargetTable(frame=frame, by=by, keys=list(keys), columns=[TOTAL], kind=str(margin.kind))
 
 
 def _total_column(table: Schema, margin: Margin) -> str:

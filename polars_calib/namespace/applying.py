@@ -4,7 +4,7 @@ import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.fit import Fit
-from polars_calib.inputs.options import Gaps
+from polars_calib.inputs.options import SkipOptions
 from polars_calib.namespace.base import Namespace
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.transforms import Transform
@@ -72,8 +72,8 @@ class ApplyingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         └─────┴─────────┘
         """
         source = self._source
-        gaps = Gaps(unmatched=unmatched, missing=missing, unreachable=unreachable)
-        return source.transform(logging_skips(_applying(fit, source, suffix, gaps)))
+        skipping = SkipOptions(unmatched=unmatched, missing=missing, unreachable=unreachable)
+        return source.transform(logging_skips(_applying(fit, source, suffix, skipping)))
 
     def count_skipped(
         self, fit: Fit, *, unmatched: str = "raise", missing: str = "raise", unreachable: str = "raise"
@@ -102,15 +102,15 @@ class ApplyingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         {'without a prediction': 2}
         """
         source = self._source
-        gaps = Gaps(unmatched=unmatched, missing=missing, unreachable=unreachable)
-        return count_skips(source, _applying(fit, source, "", gaps))
+        skipping = SkipOptions(unmatched=unmatched, missing=missing, unreachable=unreachable)
+        return count_skips(source, _applying(fit, source, "", skipping))
 
 
-def _applying(fit: Fit, source: Source, suffix: str, gaps: Gaps) -> Transform:
+def _applying(fit: Fit, source: Source, suffix: str, skipping: SkipOptions) -> Transform:
     if not isinstance(fit, Fit):
         raise InputError(f"`apply` takes a Fit, not {type(fit).__name__}. Load a stored one with `calib.read_fit`.")
     if fit.method == "rake":
-        return applying_rake(fit, source.schema, suffix=suffix, gaps=gaps)
+        return applying_rake(fit, source.schema, suffix=suffix, skipping=skipping)
     if fit.method == "weights":
-        return applying_weights(fit, source.schema, suffix=suffix, unmatched=gaps.unmatched)
-    return applying_curves(fit, source.schema, suffix=suffix, unmatched=gaps.unmatched)
+        return applying_weights(fit, source.schema, suffix=suffix, unmatched=skipping.unmatched)
+    return applying_curves(fit, source.schema, suffix=suffix, unmatched=skipping.unmatched)

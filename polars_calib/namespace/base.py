@@ -6,14 +6,14 @@ from typing import Any
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.fit import Fit
+from polars_calib.fit import Fit, as_fit
 from polars_calib.inputs.columns import IntoColumn
 from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.lengths import with_lengths
 from polars_calib.streaming.sources import Eager, Lazy, Source
-lazy from polars_calib.partitions.partitions import Partitions
+lazy from polars_calib.partitions.partitions import Partitions, source_of
 
 
 class Namespace[FrameT: (pl.DataFrame, pl.LazyFrame)]:
@@ -28,7 +28,7 @@ class Namespace[FrameT: (pl.DataFrame, pl.LazyFrame)]:
     @property
     def _source(self) -> Source:
         if isinstance(self._frame, Partitions):
-            return self._frame
+            return source_of(self._frame)
         if isinstance(self._frame, pl.DataFrame):
             return Eager(self._frame)
         return Lazy(self._frame)
@@ -55,4 +55,4 @@ def with_fit(on_fit: Callable[[Fit], object] | None) -> Callable[[FitRecord], ob
     """The jobs call back with a `FitRecord`, and the user's function expects a `Fit`."""
     if on_fit is None:
         return None
-    return lambda record: on_fit(Fit.of(record))
+    return lambda record: on_fit(as_fit(record))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from polars_calib.fit import Fit
+from polars_calib.fit import Fit, as_fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys, find_numbers
 from polars_calib.inputs.vectors import Vector
 from polars_calib.namespace.base import Namespace, with_fit
@@ -202,7 +202,7 @@ class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             tol=tol,
             reconcile=reconcile,
         )
-        return Fit.of(Rake(self._source, targets, options).fit())
+        return as_fit(Rake(self._source, targets, options).fit())
 
     def exact_posterior(
         self,
@@ -258,7 +258,7 @@ class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         options = RakeOptions(
             by=by, kind="totals", suffix=suffix, unmatched=unmatched, missing=missing, unreachable=unreachable
         )
-        return Rake(self._source, targets, options, form=Posterior).transform()
+        return Rake(self._source, targets, options, method=Posterior).transform()
 
     def fit_shares(
         self,
@@ -323,7 +323,7 @@ class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             unreachable="raise",
         )
         targets = prior_as_targets(source.schema, classes, prior)
-        return Fit.of(Rake(source, targets, options, form=UnknownShares).fit())
+        return as_fit(Rake(source, targets, options, method=UnknownShares).fit())
 
     def rank_flips(
         self, before: IntoColumns, after: IntoColumns, *, by: IntoColumns | None = None, top: int | None = None

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.fit import Fit
+from polars_calib.fit import Fit, as_fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast
 from polars_calib.namespace.base import Namespace, find_forecasts
@@ -84,4 +84,4 @@ class RecalibrationMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[Frame
         source = self._source
         forecasts = find_forecasts(source, forecast, outcome, weight=weight, trials=trials, positive=positive)
         keys = find_keys(source.schema, by)
-        return Fit.of(fit_recalibration(source, forecasts, keys, method=method, floor=floor, pool=pool))
+        return as_fit(fit_recalibration(source, forecasts, keys, method=method, floor=floor, pool=pool))

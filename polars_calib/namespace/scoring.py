@@ -281,7 +281,7 @@ class ScoringMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             ),
             by=find_keys(source.schema, by),
             cluster=find_keys(source.schema, cluster, role="cluster"),
-            loss=loss_named(rule, joint=labels is not None),
+            loss=loss_named(rule, sums_classes=labels is not None),
             confidence=confidence,
         )
         return comparison.run(source)

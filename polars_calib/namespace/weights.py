@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import polars as pl
 
 from polars_calib.errors import InputError
-from polars_calib.fit import Fit
+from polars_calib.fit import Fit, as_fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_columns, find_keys, find_optional_number
 from polars_calib.inputs.options import require_choice
 from polars_calib.namespace.base import Namespace, with_fit
@@ -223,7 +223,7 @@ class WeightMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             alias=alias,
             tol=tol,
         )
-        return Fit.of(Weighting(self._source, margins, options).fit())
+        return as_fit(Weighting(self._source, margins, options).fit())
 
     def estimate(
         self,

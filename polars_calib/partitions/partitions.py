@@ -1,9 +1,7 @@
 """The public `Partitions`: a table in parts, and the executor that reads them."""
 
 import copy
-import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cache, partial
@@ -12,27 +10,20 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.errors import CalibError, InputError
-from polars_calib.frames import Frame, Schema
-from polars_calib.inputs.columns import Column, IntoColumns, find_column, formulas_of, row_by_row
+from polars_calib.errors import InputError
+from polars_calib.frames import Frame, Schema, has_rows
+from polars_calib.inputs.columns import IntoColumns, find_column
 from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.inputs.options import require_between
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_remote
 from polars_calib.storage.datasets import Dataset, require_same_schema
 from polars_calib.storage.sinks import partition_keys, publishing_parts
-from polars_calib.streaming.passes import Grouped, Pass, gather, merge
-from polars_calib.streaming.sources import FinishPass, Kept, Source, Step
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform
-lazy from polars_calib.partitions import splitting, whole_groups
-lazy from polars_calib.partitions.dask_cluster import DaskCluster
-lazy from polars_calib.partitions.parts import FittedStep, Part, Reply
-lazy from polars_calib.partitions.plan_paths import working_directory
-lazy from polars_calib.partitions.tasks import InPlace, run_tasks
-
-type Job[Result] = Callable[[pl.LazyFrame], Result]
+lazy from polars_calib.partitions import splitting
+lazy from polars_calib.partitions.parts import Part
+lazy from polars_calib.partitions.source import Partitioned, expressions_of
 
 
-class Partitions(Source):
+class Partitions:
     """A table that is cut into parts, so that several threads or machines can work on it.
 
     `.calib` has the same methods as on a frame. A summary, such as `score`, runs at once and gives a DataFrame. A
@@ -80,12 +71,16 @@ class Partitions(Source):
             raise InputError("`Partitions` needs a list of one or more LazyFrames.")
         if not callable(getattr(executor, "submit", None)):
             raise InputError("`executor` must be a concurrent.futures.Executor, such as `Client().get_executor()`.")
-        self.executor = executor
-        self._source: str | Path = ""
+        self._path: str | Path = ""
         self._access = DEFAULT_ACCESS
-        self._client_directory: str | None = None  # set in the copy that a worker gets
-        self._parts = [Part(plan.lazy()) for plan in plans]
-        self.schema = require_same_schema({f"partition {number}": part.plan for number, part in enumerate(self._parts)})
+        parts = [Part(plan.lazy()) for plan in plans]
+        schema = require_same_schema({f"partition {number}": part.plan for number, part in enumerate(parts)})
+        self._source = Partitioned(parts=parts, schema=schema, executor=executor)
+
+    @property
+    def schema(self) -> Schema:
+        """The names and types of the columns."""
+        return self._source.schema
 
     @classmethod
     def scan_parquet(
@@ -141,17 +136,17 @@ class Partitions(Source):
             require_between(partition_rows, "partition_rows", 1, 2**32 - 1, whole=True)
         dataset = Dataset(source, **options)
         partitions = cls([dataset.scan()], executor=executor)
-        partitions._source = source
+        partitions._path = source
         partitions._access = dataset.access
-        if dataset.is_divisible:
-            partitions._parts = partitions._parts_of(dataset, partition_rows)
-        return partitions
+        if not dataset.is_divisible:
+            return partitions
+        return partitions._with(replace(partitions._source, parts=partitions._parts_of(dataset, partition_rows)))
 
     def _parts_of(self, dataset: Dataset, wanted: int | None) -> list[Part]:
         heights = dataset.heights()
         if wanted is None:
-            rows = sum(heights.values())
-            wanted = splitting.rows_per_partition(rows=rows, columns=len(self.schema), threads=self._threads)
+            rows, columns = sum(heights.values()), len(self._source.schema)
+            wanted = splitting.rows_per_partition(rows=rows, columns=columns, threads=self._source.threads)
         parts = []
         version_of = cache(dataset.version_of)
         for files, offset, length in splitting.pieces_of(heights, int(wanted)):
@@ -197,13 +192,38 @@ class Partitions(Source):
         │ 2   ┆ 0.225 │
         └─────┴───────┘
         """
-        if self._parts[0].steps:
+        source = self._source
+        if source.parts[0].steps:
             raise InputError("`Partitions` can be filtered only before a transform.")
-        find_column(self.schema, condition, "condition")
-        self._require_row_by_row([condition])
-        result = copy.copy(self)
-        result._parts = [replace(part, plan=part.plan.filter(condition)) for part in self._parts]
-        return result
+        find_column(source.schema, condition, "condition")
+        source.require_row_by_row([condition])
+        parts = [replace(part, plan=part.plan.filter(condition)) for part in source.parts]
+        return self._with(replace(source, parts=parts))
+
+    def is_empty(self) -> bool:
+        """Find out whether the table has no rows. Each partition is read as far as its first row.
+
+        Returns
+        -------
+        bool
+            True if no partition has a row.
+
+        Raises
+        ------
+        InputError
+            If a file is damaged, or a worker cannot reach it.
+
+        Examples
+        --------
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> with ThreadPoolExecutor(2) as executor:
+        ...     games = calib.Partitions([pl.LazyFrame({"season": [1, 2]})], executor=executor)
+        ...     games.filter(pl.col("season") == 3).is_empty()
+        True
+        """
+        unchanged = [replace(part, steps=()) for part in self._source.parts]  # a transform keeps the rows
+        answers = list(replace(self._source, parts=unchanged).each(has_rows, []))
+        return not any(answers)
 
     def sink_parquet(self, directory: str | Path, *, partition_by: IntoColumns = (), overwrite: bool = False) -> None:
         """Write the rows now, as a folder of Parquet files. If the job fails, an old folder stays as it was.
@@ -242,111 +262,28 @@ class Partitions(Source):
         │ 0.8 │
         └─────┘
         """
-        keys = partition_keys(self.schema, partition_by)
-        self._require_row_by_row(_expressions_of(keys))
-        inputs, access = [part.plan for part in self._parts], self._access_to(directory)
+        source = self._source
+        keys = partition_keys(source.schema, partition_by)
+        source.require_row_by_row(expressions_of(keys))
+        inputs, access = [part.plan for part in source.parts], self._access_to(directory)
         with publishing_parts(directory, keys, inputs=inputs, overwrite=overwrite, access=access) as writer:
-            jobs = [partial(writer.write, number) for number in range(len(self._parts))]
-            written = [file for files in self._map(jobs, writing=True) for file in files]
-            writer.finish(written, self.schema)
+            jobs = [partial(writer.write, number) for number in range(len(source.parts))]
+            written = [file for files in source.map(jobs, writing=True) for file in files]
+            writer.finish(written, source.schema)
 
     def _access_to(self, directory: str | Path) -> Access:
         """The options for one cloud mean nothing to another."""
-        both_remote = is_remote(self._source) and is_remote(directory)
-        if both_remote and cloud_of(str(self._source)) != cloud_of(str(directory)):
+        both_remote = is_remote(self._path) and is_remote(directory)
+        if both_remote and cloud_of(str(self._path)) != cloud_of(str(directory)):
             return DEFAULT_ACCESS
         return self._access
 
-    # What a job asks of its `Source`:
-
-    def each[Result](self, job: Job[Result], columns: Sequence[Column]) -> Iterator[Result]:
-        self._require_row_by_row(_expressions_of(columns))
-        return self._map(itertools.repeat(job))
-
-    def keep(self, job: Job[Any], columns: Sequence[Column]) -> Kept | None:
-        cluster = DaskCluster.behind(self.executor)
-        if cluster is None:
-            return None
-        self._require_row_by_row(_expressions_of(columns))
-        return cluster.keep(self._tasks(itertools.repeat(job)), self._parts[0])
-
-    def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
-        selection = summing.selection
-        if summing.merger is None:
-            [gathered] = self._on_whole_groups(summing, [partial(whole_groups.gather_whole, summing)])
-            return gathered
-        tables = self.each(partial(gather, selection, summing.collector), selection.read)
-        return merge(selection.keys, summing.merger(), tables)
-
-    def summary(
-        self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None
-    ) -> pl.DataFrame:
-        if summing.merger is not None:
-            return finish(self, self.gather(summing))
-        keys = summing.selection.keys_shown_in(schema)
-        shares = whole_groups.shares_of(summing, keys, self._threads)
-        jobs = [partial(whole_groups.summarise_whole, share, finish) for share in shares]
-        return whole_groups.in_order(self._on_whole_groups(summing, jobs), keys)
-
-    def transform(self, transform: Transform) -> Partitions:
-        self._require_row_by_row(_expressions_of(transform.inputs))
-        return self._with_step(transform, transform.schema(self.schema))
-
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> Partitions:
-        return self._with_step(FittedStep(transform, fit()), transform.joined.schema(self.schema))
-
-    def _require_row_by_row(self, expressions: Iterable[pl.Expr]) -> None:
-        complaint = "each partition would see only its own. Work out that part first, and pass it as a literal."
-        for expression in expressions:
-            checked = row_by_row(expression, complaint, self.schema)
-            pl.LazyFrame(schema=dict(self.schema)).select(checked).collect_schema()
-
-    def _with_step(self, step: Transform | FittedStep, schema: Schema) -> Partitions:
+    def _with(self, source: Partitioned) -> Partitions:
         result = copy.copy(self)
-        result._parts = [replace(part, steps=(*part.steps, step)) for part in self._parts]
-        result.schema = schema
+        result._source = source
         return result
 
-    # Tasks:
 
-    @property
-    def _threads(self) -> int:
-        """How many tasks may run at once. Only Dask can say, and its workers may still be starting."""
-        cluster = DaskCluster.behind(self.executor)
-        return (cluster and cluster.threads) or os.cpu_count() or 1
-
-    @property
-    def _directory(self) -> str | None:
-        return self._client_directory or working_directory()
-
-    def _tasks[Result](self, jobs: Iterable[Job[Result]]) -> Iterator[Callable[[], Reply[Result]]]:
-        directory = self._directory
-        return (partial(part.run, job, directory) for part, job in zip(self._parts, jobs, strict=False))
-
-    def _map[Result](self, jobs: Iterable[Job[Result]], *, writing: bool = False) -> Iterator[Result]:
-        """Run one job on each partition."""
-        return self._parts[0].verified(run_tasks(self._impure_executor, self._tasks(jobs), writing=writing))
-
-    @property
-    def _impure_executor(self) -> Executor:
-        cluster = DaskCluster.behind(self.executor)
-        return self.executor if cluster is None else cluster.executor
-
-    def _on_whole_groups[Result](self, summing: Pass, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
-        """Run jobs that each read all the partitions."""
-        columns = summing.selection.read
-        self._require_row_by_row(_expressions_of(columns))
-        in_place = copy.copy(self)
-        in_place.executor = InPlace()
-        in_place._access = DEFAULT_ACCESS
-        in_place._client_directory = self._directory
-        try:
-            return list(run_tasks(self._impure_executor, [partial(job, in_place) for job in jobs]))
-        except CalibError as error:
-            if error.fault is not None:  # the jobs overlap, so their counts of bad rows do not add up
-                list(self.each(partial(whole_groups.check_rows, summing.selection), columns))
-            raise
-
-
-def _expressions_of(columns: Sequence[Column]) -> list[pl.Expr]:
-    return [formula.argument for formula in formulas_of(columns).values()]
+def source_of(partitions: Partitions) -> Partitioned:
+    """The `Source` for a job. Its transforms give `Partitions` again."""
+    return replace(partitions._source, for_user=partitions._with)

@@ -14,12 +14,12 @@ from polars_calib.partitions.allocator import reusing_memory
 from polars_calib.partitions.plan_paths import require_same_files
 from polars_calib.storage.datasets import naming_damage
 from polars_calib.storage.versions import Version
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, Written
+from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, Written
 
 
 class FittedStep(NamedTuple):
     transform: FittedTransform
-    fitted: Fitted
+    fitted: ValuesByCell
 
 
 class Reply[Result](NamedTuple):

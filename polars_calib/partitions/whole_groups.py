@@ -12,27 +12,27 @@ import polars as pl
 from polars_calib.frames import TEXT, select
 from polars_calib.inputs.columns import Column
 from polars_calib.keys import sort_order
-from polars_calib.streaming.passes import Gathering, Grouped, Pass, Selection, for_each_batch
+from polars_calib.streaming.passes import Grouped, Pass, RunningPass, Selection, for_each_batch
 from polars_calib.streaming.sources import FinishPass, Source
 
 MOST_SHARES = 8  # each reads all the rows, so more would only add to the reading
 
 
-def gather_whole(summing: Pass, source: Source) -> Grouped[pl.DataFrame]:
+def run_on_whole(summing: Pass, source: Source) -> Grouped[pl.DataFrame]:
     """On a worker, where the source runs its jobs in place."""
     selection = summing.selection
-    gathering = Gathering(selection.keys, summing.collector())
-    for _ in source.each(partial(_feed, summing, gathering), selection.read):
+    running = RunningPass(selection.keys, summing.collector())
+    for _ in source.each(partial(_feed, summing, running), selection.read):
         pass
-    return gathering.finish()
+    return running.finish()
 
 
-def _feed(summing: Pass, gathering: Gathering[pl.DataFrame], rows: pl.LazyFrame) -> None:
-    for_each_batch(gathering.coded(summing.selection.plan(rows, coded=False)), gathering.add)
+def _feed(summing: Pass, running: RunningPass[pl.DataFrame], rows: pl.LazyFrame) -> None:
+    for_each_batch(running.coded(summing.selection.plan(rows, coded=False)), running.add)
 
 
 def summarise_whole(summing: Pass, finish: FinishPass, source: Source) -> pl.DataFrame:
-    return finish(source, gather_whole(summing, source))
+    return finish(source, run_on_whole(summing, source))
 
 
 def check_rows(selection: Selection, rows: pl.LazyFrame) -> None:

@@ -8,9 +8,9 @@ import polars as pl
 from polars_calib.arrays import Array, divide
 from polars_calib.frames import Schema, each, hidden, renamed
 from polars_calib.raking.class_totals import with_rest_shared
-from polars_calib.raking.forms import Form, Solved, Task, series_of
+from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem, series_of
 from polars_calib.solver.blocks import Block
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 SLOPE = "slope"
 ROUNDING = 1e-13  # a row this near to the mean, or this far outside [0, 1], is so by rounding alone
@@ -18,29 +18,29 @@ _SLOPE, _OUTSIDE, _RESCALE = hidden(SLOPE), hidden("outside"), hidden("rescale")
 
 
 @dataclass(frozen=True)
-class AllOrders(Form):
+class AllOrders(RakeMethod):
     """The parameters are each class's intercept, and the slope that they share."""
 
     one_pass = True
 
-    def survey(self, block: Block, totals: Totals, size: int) -> None:
-        super().survey(block, totals, size)
-        totals.widen("values", block.cells, block.values, size)
+    def add_first_sums(self, block: Block, running: RunningSums, size: int) -> None:
+        super().add_first_sums(block, running, size)
+        running.widen("values", block.cells, block.values, size)
 
     @property
     def parameters(self) -> list[str]:
         return [*super().parameters, SLOPE]
 
-    def solve(self, task: Task) -> Solved:
+    def solve(self, task: RakeProblem) -> FittedParameters:
         sums, weight = task.rows.sums, task.weight
         totals = with_rest_shared(task.totals, sums["sums"], weight)
         target, mean = divide(totals, weight), divide(sums["sums"], weight)
-        least, most = Totals.ends(sums, "values")
+        least, most = RunningSums.ends(sums, "values")
         reach = np.concatenate([mean - least, most - mean])
         room = np.concatenate([target, 1 - target])
         slope = np.where(reach > ROUNDING, divide(room, reach), 1).min(axis=0).clip(0, 1)
         intercepts = (target - slope * mean)[: len(self.classes.columns)]
-        return Solved(np.vstack([intercepts, slope]), after=np.where(np.isnan(totals), sums["sums"], totals))
+        return FittedParameters(np.vstack([intercepts, slope]), after=np.where(np.isnan(totals), sums["sums"], totals))
 
     @property
     def _names(self) -> list[str]:
@@ -69,4 +69,4 @@ class AllOrders(Form):
             rows = rows.with_columns(rescale.alias(_RESCALE))
             inside = (q * pl.col(_RESCALE)).clip(0, 1)
         moved = pl.when(pl.all_horizontal(q.is_not_null())).then(True)
-        return self._where_moved(rows, moved, pl.when(_OUTSIDE).then(inside).otherwise(q))
+        return self._result_or_given(rows, moved, pl.when(_OUTSIDE).then(inside).otherwise(q))

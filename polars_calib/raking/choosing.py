@@ -1,17 +1,17 @@
-"""Which form of the rake serves a request or a stored fit."""
+"""Which method of raking serves a request or a stored fit."""
 
 from polars_calib.errors import InputError
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import names_of
 from polars_calib.raking import wide
 from polars_calib.raking.all_orders import AllOrders
-from polars_calib.raking.forms import Form
+from polars_calib.raking.methods import RakeMethod
 from polars_calib.raking.one_order import OneOrder
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.text import listing
 
 
-def form_of(classes: Classes, keep_order: bool | str, *, untargeted: int = 0) -> Form:
+def method_for(classes: Classes, keep_order: bool | str, *, untargeted: int = 0) -> RakeMethod:
     names = names_of(classes.columns)
     if keep_order is True:
         return AllOrders(classes)

@@ -8,9 +8,9 @@ from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.errors import InfeasibleError
 from polars_calib.keys import describe, of_the_first
 from polars_calib.solver import kernels, newton
-from polars_calib.solver.balancing import Balanced, Balancing, Curvature, OutOfReach
-from polars_calib.solver.design import Design, Levels
+from polars_calib.solver.balancing import Balancing, Curvature, OutOfReach, ShiftsAndSums
 from polars_calib.solver.kernels import Factors
+from polars_calib.solver.layout import Levels, MarginLayout
 from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
 
 MOST_DENSE_CLASSES = 24  # past this, products with the Hessian cost less than forming it
@@ -22,17 +22,17 @@ LIFT_ZEROS = "A probability of 0 stays 0: lift such values with `floor=`, or cha
 class ClassShifts(Balancing):
     """Minimises sum_i w_i log sum_k m_ik exp(s_k) - sum_j T_j s_j, whose gradient is the sums minus the totals."""
 
-    def __init__(self, rows: Rows, design: Design, totals: Array, labels: list[str], tol: float) -> None:
-        super().__init__(design, totals)
+    def __init__(self, rows: Rows, layout: MarginLayout, totals: Array, labels: list[str], tol: float) -> None:
+        super().__init__(layout, totals)
         self._rows = rows
         self._labels = labels
         self._tol = tol
-        self._hessians_fit = len(totals) ** 2 * design.cells.height <= MOST_DENSE_ENTRIES
+        self._hessians_fit = len(totals) ** 2 * layout.cells.height <= MOST_DENSE_ENTRIES
         self.exact_curvature = len(totals) <= FEW_CLASSES or (len(totals) <= MOST_DENSE_CLASSES and self._hessians_fit)
 
-    def run(self, steps: int | None) -> Balanced:
+    def run(self, steps: int | None) -> ShiftsAndSums:
         columns = self._rows.sums["sums"]
-        absent = self.free & (self.design.gather(columns) == 0)
+        absent = self.free & (self.layout.sum_by_level(columns) == 0)
         if absent.any():
             self._check_sets(absent * 1.0, np.ones(self.size, bool))
         if steps is not None:
@@ -44,13 +44,13 @@ class ClassShifts(Balancing):
 
     def _sampled_start(self) -> Array | None:
         """The shifts that a sample needs, which are about three digits of the answer."""
-        if not self.design.single:
+        if not self.layout.single:
             return None
         sample = self._rows.sample(kernels.add_columns)
         if sample is None or not sample.sums["sums"][self.free].all():
             return None
         totals = self.totals * divide(sample.sums["weight"], self._rows.sums["weight"])
-        problem = ClassShifts(sample, self.design, totals, self._labels, SAMPLE_TOLERANCE)
+        problem = ClassShifts(sample, self.layout, totals, self._labels, SAMPLE_TOLERANCE)
         try:
             solution = newton.solve(problem, problem.start(sample.sums["sums"]), SAMPLE_TOLERANCE, SAMPLE_PASSES)
         except InfeasibleError:  # the rows that make it possible may not be in the sample
@@ -61,32 +61,32 @@ class ClassShifts(Balancing):
 
     def centred(self, shifts: Array, weight: Array) -> Array:
         """Make later margins average 0. Where all levels have targets, an amount can move between margins freely."""
-        first, *later = self.design.margins
+        first, *later = self.layout.margins
         for margin in later:
-            owner, own = self.owner[margin.span], shifts[:, margin.span]
+            problem_of_level, own = self.problem_of_level[margin.span], shifts[:, margin.span]
             mass = self.free[:, margin.span] * weight[margin.span]
-            moment = sum_by(owner, np.where(mass > 0, own, 0) * mass, self.size)
-            pinned = sum_by(self.owner, np.isnan(self.totals) & (weight > 0), self.size) > 0
-            mean = np.where(pinned, 0, divide(moment, sum_by(owner, mass, self.size), 0))
-            own -= mean[:, owner]
-            shifts[:, first.span] += mean[:, self.owner[first.span]]
+            moment = sum_by(problem_of_level, np.where(mass > 0, own, 0) * mass, self.size)
+            pinned = sum_by(self.problem_of_level, np.isnan(self.totals) & (weight > 0), self.size) > 0
+            mean = np.where(pinned, 0, divide(moment, sum_by(problem_of_level, mass, self.size), 0))
+            own -= mean[:, problem_of_level]
+            shifts[:, first.span] += mean[:, self.problem_of_level[first.span]]
         return shifts
 
-    def _iterate(self, steps: int, sums: Array) -> Balanced:
+    def _iterate(self, steps: int, sums: Array) -> ShiftsAndSums:
         x = np.zeros_like(self.totals)
         everything = np.ones(self.size, bool)
-        for margin in self.design.margins * steps:
-            step = np.where(self.totals == 0, -np.inf, self.scaling(self.design.gather(sums)))
+        for margin in self.layout.margins * steps:
+            step = np.where(self.totals == 0, -np.inf, self.scaling(self.layout.sum_by_level(sums)))
             x[:, margin.span] += step[:, margin.span]
             sums = self.measure(x, everything, curvature=False)["sums"]
-        return Balanced(x, sums)
+        return ShiftsAndSums(x, sums)
 
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
         kind = None
         if curvature:
             kind = "pairs" if self.exact_curvature else "squares"
-        kernel = partial(kernels.add_shifted, Factors.of(self.design.spread(x)), kind)
-        sums = self._rows.sum(kernel, active[self.cell_owner])
+        kernel = partial(kernels.add_shifted, Factors.of(self.layout.sum_by_cell(x)), kind)
+        sums = self._rows.sum(kernel, active[self.problem_of_cell])
         stranded = sums.pop("stranded", np.zeros(0))
         if stranded.any():
             raise self._stranded(x, stranded)
@@ -96,30 +96,30 @@ class ClassShifts(Balancing):
 
     def _stranded(self, x: Array, weight: Array) -> OutOfReach:
         cells = np.flatnonzero(weight)
-        zero = np.flatnonzero(self.design.spread(x)[:, cells[0]] == -np.inf)
-        to_blame = (self.design.gather(weight) > 0) & (self.totals == 0).any(axis=0)
+        zero = np.flatnonzero(self.layout.sum_by_cell(x)[:, cells[0]] == -np.inf)
+        to_blame = (self.layout.sum_by_level(weight) > 0) & (self.totals == 0).any(axis=0)
         return OutOfReach(
-            f"In {describe(self.design.cells, cells)}, the target of {self._name(zero)} is 0, but rows of weight "
+            f"In {describe(self.layout.cells, cells)}, the target of {self._name(zero)} is 0, but rows of weight "
             f"{weight[cells[0]]:.6g}{of_the_first(cells)} allow no other class. {LIFT_ZEROS}",
             np.flatnonzero(to_blame),
         )
 
     def curvature(self, x: Array, sums: Sums) -> Curvature:
         if not self.exact_curvature:
-            factors = Factors.of(self.design.spread(x))
+            factors = Factors.of(self.layout.sum_by_cell(x))
 
             def product(direction: Array, active: Array) -> Array:
                 kernel = partial(kernels.add_product, factors, direction)
                 return sums["sums"] * direction - self._rows.sum(kernel, active)["product"]
 
-            return Curvature(self.design.gather(sums["sums"] - sums["squares"]), product)
+            return Curvature(self.layout.sum_by_level(sums["sums"] - sums["squares"]), product)
         # The diagonal is the sum of the other entries. As sum(w q) - sum(w q^2) it would cancel where q is near 1.
         count = len(x)
         first, second = np.triu_indices(count, 1)
-        blocks = np.zeros((count, count, self.design.size))
-        blocks[first, second] = blocks[second, first] = -self.design.gather(sums["pairs"])
+        blocks = np.zeros((count, count, self.layout.size))
+        blocks[first, second] = blocks[second, first] = -self.layout.sum_by_level(sums["pairs"])
         blocks[range(count), range(count)] = -blocks.sum(axis=0)
-        if self.design.single:
+        if self.layout.single:
             return Curvature(blocks)
         return Curvature.of_contrasts(blocks, np.eye(count)[first] - np.eye(count)[second], sums["pairs"])
 
@@ -127,7 +127,7 @@ class ClassShifts(Balancing):
         """Along a step of reach r, no probability's second derivative exceeds r^2 times that probability."""
         if not self.exact_curvature:
             return None
-        by_cell = self.design.spread(step)
+        by_cell = self.layout.sum_by_cell(step)
         moved = sums["sums"].copy()
         for first, second, pair in zip(*np.triu_indices(len(step), 1), sums["pairs"], strict=True):
             flow = pair * (by_cell[first] - by_cell[second])
@@ -135,22 +135,22 @@ class ClassShifts(Balancing):
             moved[second] -= flow
         return {"sums": moved}
 
-    def persevere(self) -> None:
-        super().persevere()
+    def use_exact_steps(self) -> None:
+        super().use_exact_steps()
         self.exact_curvature |= self._hessians_fit
 
     def reach(self, step: Array) -> Array:
-        return self.by_problem(np.ptp(self.design.spread(step), axis=0))
+        return self.by_problem(np.ptp(self.layout.sum_by_cell(step), axis=0))
 
-    def most(self, direction: Array, active: Array) -> Array:
-        return self._rows.sum(partial(kernels.add_best, direction), active[self.cell_owner])["best"]
+    def most_possible(self, direction: Array, active: Array) -> Array:
+        return self._rows.sum(partial(kernels.add_best, direction), active[self.problem_of_cell])["best"]
 
     def advice(self, direction: Array, involved: Array) -> str:
         """Zeros are to blame if they hold the rows back, and the totals ask for no more than rows without any give."""
-        by_cell = self.design.spread(np.where(self.totals == 0, -np.inf, direction))
+        by_cell = self.layout.sum_by_cell(np.where(self.totals == 0, -np.inf, direction))
         weight = self._rows.sums["weight"]
-        without_zeros = sum_by(self.cell_owner, np.where(weight > 0, by_cell.max(axis=0), 0) * weight, self.size)
-        with_zeros = sum_by(self.cell_owner, self.most(by_cell, involved), self.size)
+        without_zeros = sum_by(self.problem_of_cell, np.where(weight > 0, by_cell.max(axis=0), 0) * weight, self.size)
+        with_zeros = sum_by(self.problem_of_cell, self.most_possible(by_cell, involved), self.size)
         noise = 1e-11 * self.total(np.abs(self.scale * direction))
         to_blame = (with_zeros < without_zeros - noise) & (self.total(self.scale * direction) < without_zeros + noise)
         if to_blame[involved].all():
@@ -159,7 +159,7 @@ class ClassShifts(Balancing):
 
     def check(self, x: Array, step: Array, active: Array) -> None:
         self._check_sets(x, active)
-        if not self.design.single:
+        if not self.layout.single:
             super().check(x, step, active)
 
     def _check_sets(self, x: Array, active: Array) -> None:
@@ -167,10 +167,10 @@ class ClassShifts(Balancing):
 
         If one does, its shifts outgrow the others, so only the sets of the largest shifts need a look.
         """
-        for margin in self.design.margins:
+        for margin in self.layout.margins:
             order = np.argsort(-x[:, margin.span], axis=0)
             rank = np.argsort(order, axis=0).take(margin.of_cell, axis=1)
-            first = self._rows.sum(partial(kernels.add_first_allowed, rank), active[self.cell_owner])["first"]
+            first = self._rows.sum(partial(kernels.add_first_allowed, rank), active[self.problem_of_cell])["first"]
             asked = np.take_along_axis(self.totals[:, margin.span], order, axis=0)
             given = sum_by(margin.of_cell, first, margin.keys.height)
             short = np.cumsum(asked, axis=0) > np.cumsum(given, axis=0) * (1 + self._tol)
@@ -178,7 +178,7 @@ class ClassShifts(Balancing):
             rest_given, rest_asked = (np.cumsum(each[::-1], axis=0)[::-1] for each in (given, asked))
             short[:-1] |= rest_given[1:] > rest_asked[1:] * (1 + self._tol)
             short[-1] = False
-            short &= active[self.owner[margin.span]]
+            short &= active[self.problem_of_level[margin.span]]
             if short.any():
                 raise self._shortfall(margin, short, order, asked, given)
 

@@ -8,14 +8,14 @@ import polars as pl
 
 from polars_calib.arrays import Array, divide
 from polars_calib.errors import CalibError, InfeasibleError, InputError
-from polars_calib.inputs.margins import Target
+from polars_calib.inputs.margins import TargetTable
 from polars_calib.inputs.rules import CLIP, rounding
 from polars_calib.keys import describe, of_the_first
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import agree
 from polars_calib.solver.blocks import Block
-from polars_calib.solver.design import Design, Overlap
+from polars_calib.solver.layout import MarginLayout, Overlap
 from polars_calib.solver.rows import Rows
 from polars_calib.text import listing
 
@@ -26,7 +26,7 @@ SAME = 1e-6  # margins this close differ only by the precision in which their ta
 class TargetSums:
     """The sum of each level's targets, and whether it is what their kind demands."""
 
-    target: Target
+    target: TargetTable
     values: Array  # the target's columns by levels, with NaN where there is none
     weight: Array
     _: KW_ONLY
@@ -123,7 +123,7 @@ def fill_implied(shares: Array) -> None:
 class Agreement:
     """Brings later margins' totals into line with earlier ones, in place."""
 
-    targets: list[Target]
+    targets: list[TargetTable]
     totals: Array
     weight: Array
     labels: list[str]
@@ -161,7 +161,7 @@ class Agreement:
         rows = Rows.of(block, pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_columns)
         goal = np.where(np.isnan(second) | (rows.sums["weight"] == 0), np.nan, first)
         try:
-            shifts = ClassShifts(rows, Design(rows.keys, [["cell"]]), goal, self.labels, 1e-12).run(None).shifts
+            shifts = ClassShifts(rows, MarginLayout(rows.keys, [["cell"]]), goal, self.labels, 1e-12).run(None).shifts
         except CalibError as error:
             advice = "Zeros in the targets keep any shift from reconciling them."
             raise InfeasibleError(f"{self._disagreement(overlap)} {advice}") from error

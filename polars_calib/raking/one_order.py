@@ -11,20 +11,21 @@ from polars_calib.frames import Schema, each, hidden, renamed
 from polars_calib.inputs.columns import Column
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.raking.class_totals import with_rest_shared
-from polars_calib.raking.forms import Form, Solved, Task, series_of
-from polars_calib.raking.shifting import FAR, TOTAL, centred, factors_of, scaled, shifted_probability
+from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem, series_of
+from polars_calib.raking.shifting import centred, factors_of, scaled, shifted_probability
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import OutOfReach
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.kernels import Factors, below_zero
+from polars_calib.streaming.softmax import IN_LOGS, TOTAL
 from polars_calib.streaming.transforms import result_name
 
 _OTHERS, _KEPT = slice(-2), slice(-2, None)  # among the solver's variables
-_KEPT_FAR, _NO_OTHER, _SHARE_LEFT = hidden("kept far"), hidden("no other"), hidden("share left")
+_KEPT_IN_LOGS, _NO_OTHER, _SHARE_LEFT = hidden("kept in logs"), hidden("no other"), hidden("share left")
 
 
 @dataclass(frozen=True)
-class OneOrder(Form):
+class OneOrder(RakeMethod):
     """The solver keeps the other classes, p of that class, and 1 - p.
 
     p is taken as it stands. Dividing a rounded row by its sum would already flip ranks. Rounding can also leave p
@@ -38,7 +39,7 @@ class OneOrder(Form):
         return [place for place in range(len(self.classes.columns)) if place != self.kept]
 
     @property
-    def read(self) -> list[Column]:
+    def columns_read(self) -> list[Column]:
         return [self.classes.columns[place] for place in [*self._others, self.kept, self.kept]]
 
     def variables(self, values: Array) -> Array:
@@ -54,30 +55,32 @@ class OneOrder(Form):
     def before(self, sums: Sums) -> Array:
         return np.insert(sums["sums"][_OTHERS], self.kept, sums["sums"][_KEPT][0], axis=0)
 
-    def solve(self, task: Task) -> Solved:
+    def solve(self, task: RakeProblem) -> FittedParameters:
         kept_total = with_rest_shared(task.totals, self.before(task.rows.sums), task.weight)[self.kept]
         totals = np.stack([kept_total, self._total_left(task, kept_total)])
         labels = [self.labels[self.kept], f"1 - {self.labels[self.kept]}"]
         rows = task.rows.part(_KEPT)
-        first = ClassShifts(rows, task.design, totals, labels, task.tol / 2).run(None)
+        first = ClassShifts(rows, task.layout, totals, labels, task.tol / 2).run(None)
         shifts, after = self._rake_others(task, first.shifts, planned=totals[1], left=first.sums[1])
-        return Solved(
+        return FittedParameters(
             parameters=np.insert(centred(shifts), self.kept, first.shifts[0] - first.shifts[1], axis=0),
             after=np.insert(after, self.kept, first.sums[0], axis=0),
         )
 
-    def _total_left(self, task: Task, kept_total: Array) -> Array:
+    def _total_left(self, task: RakeProblem, kept_total: Array) -> Array:
         of_others = task.totals[self._others].sum(axis=0)  # more exact than a difference, where all are known
         return np.where(np.isnan(of_others), np.maximum(task.weight - kept_total, 0), of_others)
 
-    def _rake_others(self, task: Task, kept_shifts: Array, *, planned: Array, left: Array) -> tuple[Array, Array]:
+    def _rake_others(
+        self, task: RakeProblem, kept_shifts: Array, *, planned: Array, left: Array
+    ) -> tuple[Array, Array]:
         if len(self._others) == 1:
-            return np.zeros((1, task.design.size)), left[None]
+            return np.zeros((1, task.layout.size)), left[None]
         rows = task.rows.view(partial(_within_what_is_left, Factors.of(kept_shifts)), kernels.add_columns)
         totals = task.totals[self._others] * divide(rows.sums["weight"], planned)
         labels = [self.labels[place] for place in self._others]
         try:
-            return ClassShifts(rows, task.design, totals, labels, task.tol / 2).run(None)
+            return ClassShifts(rows, task.layout, totals, labels, task.tol / 2).run(None)
         except OutOfReach as error:
             kept = self.labels[self.kept]
             raise OutOfReach(
@@ -88,20 +91,24 @@ class OneOrder(Form):
 
     @property
     def schema(self) -> Schema:
-        return {**dict.fromkeys(self.classes.names("shift"), pl.Float64()), FAR: pl.Boolean(), _KEPT_FAR: pl.Boolean()}
+        return {
+            **dict.fromkeys(self.classes.names("factor"), pl.Float64()),
+            IN_LOGS: pl.Boolean(),
+            _KEPT_IN_LOGS: pl.Boolean(),
+        }
 
     def table(self, parameters: Array) -> list[pl.Series]:
-        kept_factor, kept_far = factors_of(parameters[[self.kept]])
-        factors, far = factors_of(below_zero(parameters[self._others]))
-        columns = series_of(self.classes.names("shift"), np.insert(factors, self.kept, kept_factor[0], axis=0))
-        return [*columns, pl.Series(FAR, far), pl.Series(_KEPT_FAR, kept_far)]
+        kept_factor, kept_in_logs = factors_of(parameters[[self.kept]])
+        factors, in_logs = factors_of(below_zero(parameters[self._others]))
+        columns = series_of(self.classes.names("factor"), np.insert(factors, self.kept, kept_factor[0], axis=0))
+        return [*columns, pl.Series(IN_LOGS, in_logs), pl.Series(_KEPT_IN_LOGS, kept_in_logs)]
 
     def results(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         classes = self.classes
         p = pl.col(classes.names("given")[self.kept])
         if classes.floor:
             p = p.clip(classes.floor, 1 - classes.floor)
-        q = shifted_probability(p, pl.col(classes.names("shift")[self.kept]), far=pl.col(_KEPT_FAR))
+        q = shifted_probability(p, pl.col(classes.names("factor")[self.kept]), in_logs=pl.col(_KEPT_IN_LOGS))
         rows = self._with_others_scaled(rows.with_columns(classes.given))
         rows = rows.with_columns(q.alias(result_name(self.kept)))
 
@@ -109,7 +116,7 @@ class OneOrder(Form):
         share_left = pl.when(left == 0).then(0 * total).otherwise(left / total)
         rows = rows.with_columns(share_left.alias(_SHARE_LEFT))
         rows = rows.with_columns(each(self._of_others("result")) * pl.col(_SHARE_LEFT))
-        return self._where_moved(rows, pl.col(_SHARE_LEFT).is_finite(), each(classes.names("result")))
+        return self._result_or_given(rows, pl.col(_SHARE_LEFT).is_finite(), each(classes.names("result")))
 
     def _with_others_scaled(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         given, starts = self._of_others("given"), self._of_others("start")
@@ -118,7 +125,7 @@ class OneOrder(Form):
             others = others.clip(self.classes.floor, 1)
         rows = rows.with_columns((pl.sum_horizontal(others, ignore_nulls=False) == 0).alias(_NO_OTHER))
         rows = rows.with_columns(renamed(pl.when(_NO_OTHER).then(others + 1).otherwise(others), given, starts))
-        factors = each(self._of_others("shift"))
+        factors = each(self._of_others("factor"))
         return scaled(rows, each(starts), factors, names=starts, results=self._of_others("result"))
 
     def _of_others(self, role: str) -> list[str]:

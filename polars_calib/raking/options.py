@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from polars_calib.errors import InputError
 from polars_calib.inputs.columns import IntoColumn, IntoColumns
-from polars_calib.inputs.options import Gaps, require_between, require_tolerance
+from polars_calib.inputs.options import SkipOptions, require_between, require_tolerance
 from polars_calib.inputs.vectors import Vector
 
 MOST_STEPS = 100_000
@@ -12,7 +12,7 @@ KEEP_UNREACHABLE = 'Or pass `unreachable="keep"` to leave such groups unchanged.
 
 
 @dataclass(frozen=True, kw_only=True)
-class RakeOptions(Gaps):
+class RakeOptions(SkipOptions):
     """The keyword arguments of `Calib.rake`."""
 
     by: IntoColumns | None

@@ -20,15 +20,15 @@ import polars as pl
 from polars_calib.arrays import Array, divide
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, hidden
-from polars_calib.inputs.margins import Target
+from polars_calib.inputs.margins import TargetTable
 from polars_calib.keys import describe, of_the_first
-from polars_calib.raking.forms import Solved, Task
+from polars_calib.raking.methods import FittedParameters, RakeProblem
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import OutOfReach
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.kernels import Factors
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.streaming.transforms import result_name
 from polars_calib.text import listing
 
@@ -46,17 +46,17 @@ class Posterior(LogitShift):
 
     counts_events = True
 
-    def check(self, targets: Sequence[Target]) -> None:
+    def check(self, targets: Sequence[TargetTable]) -> None:
         if len(targets) > 1 or targets[0].kind != "totals":
             raise InputError('The exact posterior takes one margin, whose kind is "totals".')
         if not self.classes.binary:
             raise InputError(f"The exact posterior takes one probability column, not {listing(targets[0].columns)}.")
 
-    def survey(self, block: Block, totals: Totals, size: int) -> None:
-        super().survey(block, totals, size)
-        block.add(totals, "certain", (block.values == 0)[::-1] * 1.0, size)
+    def add_first_sums(self, block: Block, running: RunningSums, size: int) -> None:
+        super().add_first_sums(block, running, size)
+        block.add(running, "certain", (block.values == 0)[::-1] * 1.0, size)
 
-    def solve(self, task: Task) -> Solved:
+    def solve(self, task: RakeProblem) -> FittedParameters:
         counts = np.round(task.totals)  # of events and of non-events
         open_counts = counts - task.rows.sums["certain"]
         self._require_possible(task, counts, open_counts)
@@ -72,15 +72,17 @@ class Posterior(LogitShift):
         sums = task.rows.sum(partial(_add_logarithms, factors, angle, roots))
         logarithms = [sums[f"root {root}"] for root in range(1, roots.max(initial=0) + 1)]
         terms = _terms(logarithms, angle, roots, events=counts[0])
-        return Solved(np.vstack([shifts, *terms]), after=np.where(np.isnan(counts), task.rows.sums["sums"], counts))
+        return FittedParameters(
+            np.vstack([shifts, *terms]), after=np.where(np.isnan(counts), task.rows.sums["sums"], counts)
+        )
 
-    def _require_possible(self, task: Task, counts: Array, open_counts: Array) -> None:
+    def _require_possible(self, task: RakeProblem, counts: Array, open_counts: Array) -> None:
         levels = np.flatnonzero((open_counts < 0).any(axis=0))
         if len(levels):
             first = levels[0]
             ones, zeros = task.rows.sums["certain"][:, first]
             raise OutOfReach(
-                f"In {describe(task.design.cells, levels)}, the number of events is impossible. It is "
+                f"In {describe(task.layout.cells, levels)}, the number of events is impossible. It is "
                 f"{counts[0, first]:,.0f}, but the probabilities of 0 and 1 allow only {ones:,.0f} to "
                 f"{task.weight[first] - zeros:,.0f}{of_the_first(levels)}. "
                 "Fix the targets, or clip those probabilities.",
@@ -129,7 +131,9 @@ def _choose_roots(variance: Array, farthest: Array) -> tuple[Array, Array]:
     return angle, np.minimum(half, np.floor(widest / angle))
 
 
-def _add_logarithms(factors: Factors, angle: Array, roots: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_logarithms(
+    factors: Factors, angle: Array, roots: Array, block: Block, running: RunningSums, size: int
+) -> None:
     """The logarithm of G at each root: that of its squared length, and its angle."""
     both, total = kernels.unnormalised(block, factors)
     shifted = block._replace(values=both / total, weight=None)
@@ -140,7 +144,7 @@ def _add_logarithms(factors: Factors, angle: Array, roots: Array, block: Block, 
         real = against + q * shifted.per_row(np.cos(root * angle))
         imaginary = q * shifted.per_row(np.sin(root * angle))
         parts = np.stack([np.log(real * real + imaginary * imaginary), np.arctan2(imaginary, real)])
-        totals.add(f"root {root}", shifted.cells, parts, size)
+        running.add(f"root {root}", shifted.cells, parts, size)
 
 
 def _terms(logarithms: list[Array], angle: Array, roots: Array, *, events: Array) -> list[Array]:

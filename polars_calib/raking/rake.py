@@ -11,29 +11,29 @@ from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import floats, hidden
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, find_optional_number, names_of, require_room
-from polars_calib.inputs.margins import Margin, Target, Targets, all_keys, class_columns, class_targets
+from polars_calib.inputs.margins import Margin, Targets, TargetTable, all_keys, class_columns, class_targets
 from polars_calib.raking.all_orders import SLOPE
-from polars_calib.raking.choosing import form_of
+from polars_calib.raking.choosing import method_for
 from polars_calib.raking.class_totals import Agreement, TargetSums
-from polars_calib.raking.forms import Form, Solved, Task
-from polars_calib.raking.goals import Goals, Matching, Status
+from polars_calib.raking.matching import MatchedTargets, Matching, Status
+from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
-from polars_calib.raking.raked import Raked, row_checksum, share_columns
+from polars_calib.raking.solved import SolvedRake, row_checksum, share_columns
 from polars_calib.solver.balancing import OutOfReach
-from polars_calib.solver.design import Design, align
 from polars_calib.solver.holding import hold
+from polars_calib.solver.layout import MarginLayout, align
 from polars_calib.solver.reading import MISSING, WEIGHT, Reading
 from polars_calib.solver.rows import Rows
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.lengths import with_lengths
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, outputs_for
+from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, outputs_for
 from polars_calib.text import listing
 
 
 class Rake:
-    """A checked request. The options choose its `Form`, unless `form` names another."""
+    """A checked request. The options choose its `RakeMethod`, unless `method` names another."""
 
     def __init__(
         self,
@@ -41,33 +41,35 @@ class Rake:
         targets: Targets | Margin | Sequence[Margin],
         options: RakeOptions,
         *,
-        form: type[Form] | None = None,
+        method: type[RakeMethod] | None = None,
     ) -> None:
         self._source = source
         self._options = options
         weight = find_optional_number(source.schema, options.weight, "weight")
-        self._targets = class_targets(source.schema, targets, options.by, options.kind, gaps=options.missing == "keep")
+        self._targets = class_targets(
+            source.schema, targets, options.by, options.kind, nullable=options.missing == "keep"
+        )
         self._targeted = list(dict.fromkeys(name for target in self._targets for name in target.columns))
         self._by = all_keys(self._targets)
         columns = class_columns(source.schema, with_lengths(source, options.classes, "class"), self._targeted)
         _require_apart(columns, self._by if weight is None else [*self._by, weight])
         self._classes = Classes(columns, weight, options.floor, nullable=options.missing == "keep")
         self._outputs = outputs_for(source.schema, columns, options.suffix)
-        self._form = self._chosen_form() if form is None else form(self._classes)
-        self._form.check(self._targets)
+        self._method = self._chosen_method() if method is None else method(self._classes)
+        self._method.check(self._targets)
         for target in self._targets:
             self._check_target(target)
 
-    def _chosen_form(self) -> Form:
+    def _chosen_method(self) -> RakeMethod:
         if self._options.keeps_order and len(self._targets) > 1:
             raise InputError(
                 "`keep_order` cannot be combined with several margins. Each would move the rows of the other's groups "
                 "by different amounts."
             )
         untargeted = len(self._classes.columns) - len(self._targeted)
-        return form_of(self._classes, self._options.keep_order, untargeted=untargeted)
+        return method_for(self._classes, self._options.keep_order, untargeted=untargeted)
 
-    def _check_target(self, target: Target) -> None:
+    def _check_target(self, target: TargetTable) -> None:
         """As far as that is possible without the rows."""
         complete = len(target.columns) == len(self._classes.columns) > 1
         if target.kind == "ratios" and not complete:
@@ -91,7 +93,7 @@ class Rake:
         if on_fit is not None:
             self._require_room_in_fit()
 
-        def fit() -> Fitted:
+        def fit() -> ValuesByCell:
             raked = self._solve()
             if on_fit is not None:
                 on_fit(raked.record())
@@ -99,8 +101,8 @@ class Rake:
 
         transform = FittedTransform(
             by=self._by,
-            values=self._form.schema,
-            joined=Transform(inputs=self._classes.inputs, outputs=self._outputs, compute=self._form.results),
+            values=self._method.schema,
+            joined=Transform(inputs=self._classes.inputs, outputs=self._outputs, compute=self._method.results),
             checksum=row_checksum(self._classes, len(self._targeted)),
             targets=self._targets,
         )
@@ -108,7 +110,7 @@ class Rake:
 
     def _require_room_in_fit(self) -> None:
         classes = names_of(self._classes.columns)
-        results = ["rows", "weight", "gap", *share_columns(self._targeted), *self._form.parameters]
+        results = ["rows", "weight", "gap", *share_columns(self._targeted), *self._method.parameters]
         if self._classes.nullable:
             results.append("n_missing")
         if self._options.keep_order is True and SLOPE in classes:
@@ -121,52 +123,54 @@ class Rake:
 
     def _reading(self) -> Reading:
         classes = self._classes
-        columns = {hidden(f"class {place}"): column.floats for place, column in enumerate(self._form.read)}
+        columns = {hidden(f"class {place}"): column.floats for place, column in enumerate(self._method.columns_read)}
         if classes.weight is not None:
             columns[WEIGHT] = classes.weight.floats
         if classes.nullable:
             columns[MISSING] = classes.is_missing
         selection = Selection(by=self._by, inputs=classes.inputs, rules=classes.rules, columns=columns)
-        return Reading(selection=selection, survey=self._form.survey, prepare=self._form.variables)
+        return Reading(selection=selection, add_first_sums=self._method.add_first_sums, prepare=self._method.variables)
 
-    def _solve(self) -> Raked:
+    def _solve(self) -> SolvedRake:
         frames = [target.collect() for target in self._targets]
-        with hold(self._source, self._reading(), again=not self._form.one_pass) as rows:
-            design = Design(rows.keys, [names_of(target.by) for target in self._targets])
-            matching = Matching(form=self._form, options=self._options, design=design, sums=rows.sums)
-            goals = matching.goals(self._targets, frames)
-            solved = self._solve_within_reach(rows, design, goals)
+        with hold(self._source, self._reading(), again=not self._method.one_pass) as rows:
+            layout = MarginLayout(rows.keys, [names_of(target.by) for target in self._targets])
+            matching = Matching(method=self._method, options=self._options, layout=layout, sums=rows.sums)
+            matched = matching.match(self._targets, frames)
+            solved = self._solve_within_reach(rows, layout, matched)
         if solved.totals is not None:
-            goals = replace(goals, totals=solved.totals)
-        raked = Raked(
-            form=self._form,
+            matched = replace(matched, totals=solved.totals)
+        raked = SolvedRake(
+            method=self._method,
             keep_order=self._options.keep_order if self._options.keeps_order else False,
             by=self._by,
             targeted=len(self._targeted),
-            design=design,
+            layout=layout,
             sums=rows.sums,
-            goals=goals,
+            matched=matched,
             solved=solved,
         )
         raked.log_skipped()
         return raked
 
-    def _solve_within_reach(self, rows: Rows, design: Design, goals: Goals) -> Solved:
+    def _solve_within_reach(self, rows: Rows, layout: MarginLayout, matched: MatchedTargets) -> FittedParameters:
         """Each attempt names all the groups that it has proved to be out of reach, so few attempts are needed."""
         options = self._options
         steps = None if options.steps is None else int(options.steps)
-        task = Task(rows=rows, design=design, totals=goals.totals, tol=options.tol, steps=steps)
-        if (goals.status == Status.RAKED).any():
-            agreement = Agreement(self._targets, goals.totals, task.weight, self._form.labels, options.reconcile)
-            align(design, agreement.check, agreement.adjust)
-        while (goals.status == Status.RAKED).any():
+        task = RakeProblem(rows=rows, layout=layout, totals=matched.totals, tol=options.tol, steps=steps)
+        if (matched.status == Status.RAKED).any():
+            agreement = Agreement(self._targets, matched.totals, task.weight, self._method.labels, options.reconcile)
+            align(layout, agreement.check, agreement.adjust)
+        while (matched.status == Status.RAKED).any():
             try:
-                return self._form.solve(task)
+                return self._method.solve(task)
             except OutOfReach as error:
                 if options.unreachable == "raise":
                     raise InfeasibleError(f"{error} {KEEP_UNREACHABLE}") from None
-                goals.give_up(error.levels)
-        return Solved(np.zeros((len(self._form.parameters), design.size)), after=self._form.before(rows.sums))
+                matched.give_up(error.levels)
+        return FittedParameters(
+            np.zeros((len(self._method.parameters), layout.size)), after=self._method.before(rows.sums)
+        )
 
 
 def _require_apart(classes: Sequence[Column], others: Sequence[Column]) -> None:

@@ -7,39 +7,38 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, divide
-from polars_calib.frames import Schema, each, hidden, renamed
+from polars_calib.frames import Schema, each
 from polars_calib.inputs.columns import names_of
 from polars_calib.raking.class_shifts import ClassShifts
-from polars_calib.raking.forms import Form, Solved, Task, series_of
+from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem, series_of
 from polars_calib.solver.kernels import below_zero
+from polars_calib.streaming.softmax import IN_LOGS, TOTAL, with_exponentials
 from polars_calib.streaming.transforms import result_name
 from polars_calib.text import listing
 
-FAR_SHIFT = 200  # past this, the exponential of a shift could overflow or hide a small probability
-FAR, TOTAL = hidden("far"), hidden("total")
-_TOP = hidden("top")
+LARGEST_PLAIN_SHIFT = 200  # past this, the exponential of a shift could overflow or hide a small probability
 
 
-def factor_of(shift: pl.Expr, *, far: pl.Expr) -> pl.Expr:
-    """What multiplies the odds. A `far` shift stands for itself, and is added to their logarithm."""
-    return pl.when(far).then(shift).otherwise(shift.exp())
+def factor_of(shift: pl.Expr, *, in_logs: pl.Expr) -> pl.Expr:
+    """What multiplies the odds. Where that would be too large, it stays `in_logs`: the shift itself."""
+    return pl.when(in_logs).then(shift).otherwise(shift.exp())
 
 
 def factors_of(shifts: Array) -> tuple[Array, Array]:
-    """The same for classes by levels, which spares each row an exponential, and which levels are far."""
-    far = is_far(shifts)
-    return np.exp(shifts, out=shifts.copy(), where=~far), far
+    """The same for classes by levels, which spares each row an exponential, and which stay in logs."""
+    in_logs = needs_logs(shifts)
+    return np.exp(shifts, out=shifts.copy(), where=~in_logs), in_logs
 
 
-def is_far(shifts: Array, margins: int = 1) -> Array:
-    return np.asarray(np.abs(shifts).max(axis=0) > FAR_SHIFT / margins)
+def needs_logs(shifts: Array, margins: int = 1) -> Array:
+    return np.asarray(np.abs(shifts).max(axis=0) > LARGEST_PLAIN_SHIFT / margins)
 
 
-def shifted_probability(p: pl.Expr, factor: pl.Expr, *, far: pl.Expr) -> pl.Expr:
+def shifted_probability(p: pl.Expr, factor: pl.Expr, *, in_logs: pl.Expr) -> pl.Expr:
     """Shift the log odds, or give NaN where that rules the row out. Each step is monotonic, so no ranks flip."""
     odds_against = (1 - p) / p / factor
     in_logarithms = ((1 - p).log() - p.log() - factor).exp()
-    return 1 / (1 + pl.when(far).then(in_logarithms).otherwise(odds_against))
+    return 1 / (1 + pl.when(in_logs).then(in_logarithms).otherwise(odds_against))
 
 
 def scaled(
@@ -47,10 +46,7 @@ def scaled(
 ) -> pl.LazyFrame:
     """Add each probability times its factor, and their `TOTAL`, which is 0 where the shifts rule a row out."""
     logs = probabilities.log() + factors
-    top = pl.when(FAR).then(pl.max_horizontal(logs, -1e300))
-    products = pl.when(FAR).then((logs - pl.col(_TOP)).exp()).otherwise(probabilities * factors)
-    rows = rows.with_columns(top.alias(_TOP)).with_columns(renamed(products, names, results))
-    return rows.with_columns(pl.sum_horizontal(each(results), ignore_nulls=False).alias(TOTAL))
+    return with_exponentials(rows, logs, names=names, results=results, plain=probabilities * factors)
 
 
 def centred(shifts: Array) -> Array:
@@ -60,7 +56,7 @@ def centred(shifts: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class LogitShift(Form):
+class LogitShift(RakeMethod):
     """The solver sees the classes that have targets, and all the others pooled as one more."""
 
     untargeted: int = 0  # how many of the last columns have no target
@@ -77,10 +73,10 @@ class LogitShift(Form):
             return values
         return np.vstack([values[: -self.untargeted], values[-self.untargeted :].sum(axis=0)])
 
-    def solve(self, task: Task) -> Solved:
-        problem = ClassShifts(task.rows, task.design, task.totals, self.labels, task.tol)
+    def solve(self, task: RakeProblem) -> FittedParameters:
+        problem = ClassShifts(task.rows, task.layout, task.totals, self.labels, task.tol)
         shifts, after = problem.run(task.steps)
-        return Solved(self._of_columns(problem.centred(shifts, task.weight)), after)
+        return FittedParameters(self._of_columns(problem.centred(shifts, task.weight)), after)
 
     def _of_columns(self, shifts: Array) -> Array:
         """The shift of each class column: against the pooled rest where there is one, else around 0."""
@@ -93,11 +89,11 @@ class LogitShift(Form):
 
     @property
     def schema(self) -> Schema:
-        return {**dict.fromkeys(self.classes.names("shift"), pl.Float64()), FAR: pl.Boolean()}
+        return {**dict.fromkeys(self.classes.names("factor"), pl.Float64()), IN_LOGS: pl.Boolean()}
 
     def table(self, parameters: Array) -> list[pl.Series]:
-        factors, far = factors_of(self.relative(parameters))
-        return [*series_of(self.classes.names("shift"), factors), pl.Series(FAR, far)]
+        factors, in_logs = factors_of(self.relative(parameters))
+        return [*series_of(self.classes.names("factor"), factors), pl.Series(IN_LOGS, in_logs)]
 
     def relative(self, shifts: Array) -> Array:
         """Only the differences between classes matter, so the largest shift becomes 0."""
@@ -106,11 +102,13 @@ class LogitShift(Form):
     def results(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         classes = self.classes
         rows = rows.with_columns(classes.given)
-        factors = each(classes.names("shift"))
+        factors = each(classes.names("factor"))
         results = classes.names("result")
         if classes.binary:
             result = pl.col(result_name(0))
-            rows = rows.with_columns(shifted_probability(classes.floored, factors, far=pl.col(FAR)).alias(results[0]))
-            return self._where_moved(rows, result.is_not_nan(), result)
+            rows = rows.with_columns(
+                shifted_probability(classes.floored, factors, in_logs=pl.col(IN_LOGS)).alias(results[0])
+            )
+            return self._result_or_given(rows, result.is_not_nan(), result)
         rows = scaled(rows, classes.floored, factors, names=classes.names("given"), results=results)
-        return self._where_moved(rows, pl.col(TOTAL) > 0, each(results) / pl.col(TOTAL))
+        return self._result_or_given(rows, pl.col(TOTAL) > 0, each(results) / pl.col(TOTAL))

@@ -18,14 +18,14 @@ from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InputError
 from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import names_of
-from polars_calib.inputs.margins import Margin, Target, class_columns
+from polars_calib.inputs.margins import Margin, TargetTable, class_columns
 from polars_calib.keys import describe
-from polars_calib.raking.forms import Solved, Task
+from polars_calib.raking.methods import FittedParameters, RakeProblem
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.rows import Rows
 from polars_calib.streaming.passes import log
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.text import listing
 
 MOST_PASSES = 200
@@ -39,32 +39,32 @@ ROUNDING = 1e-13  # of the mean log likelihood
 class UnknownShares(LogitShift):
     """The task's totals come from the prior."""
 
-    def check(self, targets: Sequence[Target]) -> None:
+    def check(self, targets: Sequence[TargetTable]) -> None:
         lacking = [name for name in names_of(self.classes.columns) if name not in targets[0].columns]
         if lacking or len(targets) > 1:
             raise InputError(
                 f"`prior` must be one table with a share for every class, but it lacks {listing(lacking)}."
             )
 
-    def solve(self, task: Task) -> Solved:
+    def solve(self, task: RakeProblem) -> FittedParameters:
         weight = task.weight
         prior = np.where(weight > 0, divide(task.totals, weight), 1)
         self._require_usable(task, prior)
         shares = _most_likely(task, prior)
         with np.errstate(divide="ignore"):
             shifts = self._of_columns(np.log(np.where(weight > 0, shares, 1) / prior))
-        return Solved(shifts, after=shares * weight, totals=np.where(weight > 0, shares * weight, np.nan))
+        return FittedParameters(shifts, after=shares * weight, totals=np.where(weight > 0, shares * weight, np.nan))
 
-    def _require_usable(self, task: Task, prior: Array) -> None:
+    def _require_usable(self, task: RakeProblem, prior: Array) -> None:
         absent = np.flatnonzero(~(prior > 0).all(axis=1))
         if len(absent):
             raise InputError(
                 f"The `prior` of {self.labels[absent[0]]} must be above 0. Drop a class that never occurred."
             )
-        if len(prior) ** 2 * task.design.size > MOST_HESSIAN_ENTRIES:
+        if len(prior) ** 2 * task.layout.size > MOST_HESSIAN_ENTRIES:
             raise InputError(
                 f"Groups times classes squared may be up to {MOST_HESSIAN_ENTRIES:,}, but there are "
-                f"{task.design.size:,} groups and {len(prior):,} classes. Fit fewer groups at a time."
+                f"{task.layout.size:,} groups and {len(prior):,} classes. Fit fewer groups at a time."
             )
 
 
@@ -84,7 +84,7 @@ def prior_as_targets(schema: Schema, classes: Any, prior: Any) -> Margin:
     return Margin(prior, kind="ratios" if len(names) > 1 else "shares")
 
 
-def _most_likely(task: Task, prior: Array) -> Array:
+def _most_likely(task: RakeProblem, prior: Array) -> Array:
     rows, used = task.rows, task.weight > 0
     shares = divide(rows.sums["sums"], task.weight, 1 / len(prior))  # EM's first step
     means = _means_at(rows, shares, prior, used)
@@ -119,7 +119,7 @@ def _means_at(rows: Rows, shares: Array, prior: Array, active: Array) -> Sums:
 
 
 @np.errstate(all="ignore")  # a step that rules a row out has no likelihood, and is refused
-def _add_sums(factors: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_sums(factors: Array, block: Block, running: RunningSums, size: int) -> None:
     if block.cells is None:
         total = np.dot(factors[:, 0], block.values)
     else:
@@ -128,13 +128,13 @@ def _add_sums(factors: Array, block: Block, totals: Totals, size: int) -> None:
         total[block.weight == 0] = 1
     ratios = block.values * (1 / total)
     weighted = times(ratios, block.weight)
-    block.add(totals, "logs", times(np.log(total), block.weight), size)
-    block.add(totals, "ratios", weighted, size)
+    block.add(running, "logs", times(np.log(total), block.weight), size)
+    block.add(running, "ratios", weighted, size)
     if block.cells is None:
-        totals.merge("products", np.dot(weighted, ratios.T).reshape(-1, 1))
+        running.merge("products", np.dot(weighted, ratios.T).reshape(-1, 1))
     else:
         products = [np.bincount(block.cells, first * second, size) for first in weighted for second in ratios]
-        totals.merge("products", np.array(products))
+        running.merge("products", np.array(products))
 
 
 def _newton_goal(shares: Array, gradient: Array, hessian: Array) -> Array:

@@ -8,7 +8,7 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.frames import Schema, frame_of, hidden
 from polars_calib.inputs.columns import each_as_floats
-from polars_calib.raking.forms import MOVED
+from polars_calib.raking.methods import HAS_RESULT
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver import kernels
 from polars_calib.solver.blocks import Block
@@ -32,7 +32,7 @@ class WideShift(LogitShift):
         return [pl.Series(_LEVEL, np.arange(len(shifts))), pl.Series(_SHIFTS, shifts, pl.Binary)]
 
     def results(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        results = pl.Struct({**dict.fromkeys(self.classes.names("result"), pl.Float64), MOVED: pl.Boolean})
+        results = pl.Struct({**dict.fromkeys(self.classes.names("result"), pl.Float64), HAS_RESULT: pl.Boolean})
         packed = pl.struct(each_as_floats(self.classes.columns), _LEVEL, _SHIFTS)
         shifted = packed.map_batches(self._shifted, return_dtype=results, is_elementwise=True)
         return rows.with_columns(shifted.alias(_PACKED)).unnest(_PACKED)
@@ -50,7 +50,7 @@ class WideShift(LogitShift):
             results[:, stays] = given[stays].to_numpy().T.clip(0, 1)
         names = self.classes.names("result")
         columns = [pl.Series(name, row, nan_to_null=len(stays) > 0) for name, row in zip(names, results, strict=True)]
-        moved = pl.Series(MOVED, total, nan_to_null=True) > 0
+        moved = pl.Series(HAS_RESULT, total, nan_to_null=True) > 0
         return frame_of([*columns, moved]).to_struct()
 
     def _distinct_shifts(self, batch: pl.DataFrame) -> tuple[Array, Array | None]:

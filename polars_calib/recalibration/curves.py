@@ -13,9 +13,10 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, each_as_floats
 from polars_calib.inputs.guard import guard
 from polars_calib.keys import distinct
-from polars_calib.storage.fits import FitRecord
+from polars_calib.storage.fits import FitRecord, changed_columns, key_columns
 from polars_calib.streaming.joining import join_table, must_be_in_fit, stored_table
 from polars_calib.streaming.skips import logging_once
+from polars_calib.streaming.softmax import TOTAL, with_exponentials
 from polars_calib.streaming.transforms import Transform, outputs_for, result_name
 
 EDGE = 1e-15  # how far inside (0, 1) a certain forecast is taken to be, so that its logarithm is finite
@@ -29,7 +30,7 @@ PARAMETERS = {
 OWN_FLOOR = "smoothing_floor"  # a further parameter, which a fit has only if some group needs it
 NOTHING_TO_FIT = "There is nothing to fit: no row has a forecast, an outcome and a weight above 0."
 MULTICLASS = ["temperature", "vector"]
-_GROUP, _PIECE, _TOP, _TOTAL = hidden("group"), hidden("piece"), hidden("top"), hidden("total")
+_GROUP, _PIECE, _KEPT = hidden("group"), hidden("piece"), hidden("kept")
 _GIVEN_OVERALL = "Given the overall curve: rows in groups that the pooled fit never saw."
 
 type Curve = Callable[[Sequence[Column], pl.LazyFrame], pl.LazyFrame]  # adds the results for these columns
@@ -86,9 +87,7 @@ def _scaled(method: str, columns: Sequence[Column], rows: pl.LazyFrame) -> pl.La
         line = results / _parameters(1)[0]
     rows = rows.with_columns(column.log.alias(name) for column, name in zip(columns, names, strict=True))
     rows = rows.with_columns(pl.when(results == -np.inf).then(results).otherwise(line))
-    rows = rows.with_columns(pl.max_horizontal(results).alias(_TOP)).with_columns((results - pl.col(_TOP)).exp())
-    rows = rows.with_columns(pl.sum_horizontal(results, ignore_nulls=False).alias(_TOTAL))
-    return rows.with_columns(results / pl.col(_TOTAL))
+    return with_exponentials(rows, results, names=names, results=names).with_columns(results / pl.col(TOTAL))
 
 
 def _floored(rows: pl.LazyFrame, classes: int, floor: pl.Expr) -> pl.LazyFrame:
@@ -98,7 +97,7 @@ def _floored(rows: pl.LazyFrame, classes: int, floor: pl.Expr) -> pl.LazyFrame:
         return rows.with_columns(results.clip(floor, 1 - floor))
     above = (results - floor).clip(lower_bound=0)
     kept = ((1 - classes * floor) / pl.sum_horizontal(above)).fill_nan(0)
-    return rows.with_columns(kept.alias(_TOTAL)).with_columns(above * pl.col(_TOTAL) + floor)
+    return rows.with_columns(kept.alias(_KEPT)).with_columns(above * pl.col(_KEPT) + floor)
 
 
 class _Lines:
@@ -177,8 +176,8 @@ def _floor_of(fit: FitRecord) -> pl.Expr | None:
 
 
 def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
-    columns = fit.find_numbers(schema, "forecast")
-    by = fit.find_keys(schema)
+    columns = changed_columns(fit, schema, "forecast")
+    by = key_columns(fit, schema)
     keys, group = distinct(select(fit.table, fit.by))
     values = [pl.Series(_GROUP, np.arange(keys.height))]
     names = stored_parameters(fit)

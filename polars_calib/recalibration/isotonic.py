@@ -32,7 +32,7 @@ def fit_isotonic(source: Source, forecasts: Forecasts, by: list[Column]) -> tupl
         terms=Terms(loss=Brier(), weighted=weighted, squared_weights=weighted),
         where=None if forecasts.weight is None else forecasts.weight.floats > 0,
     )
-    counted = source.gather(counting.as_pass(source))
+    counted = source.run_pass(counting.as_pass(source))
     steps = collect(counting.finish(source, counted).filter(pl.col("n") > 0), counted.result.height)
     if steps.is_empty():
         raise InputError(NOTHING_TO_FIT)

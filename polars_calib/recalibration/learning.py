@@ -30,8 +30,8 @@ from polars_calib.solver.holding import hold
 from polars_calib.solver.reading import WEIGHT, Reading
 from polars_calib.storage.fits import FitRecord, vector_option
 from polars_calib.streaming.passes import GROUP, Selection, with_keys
+from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.totals import Totals
 
 _OCCURRED, _TOP, _OF_OCCURRED = hidden("occurred"), hidden("top"), hidden("log of occurred")
 _LIKELIHOODS: dict[str, type[Likelihood]] = {
@@ -85,7 +85,9 @@ def _parametric(
     kind = _LIKELIHOODS[method]
     classes = max(len(forecasts.columns), 2)
     counted = forecasts.trials is not None
-    reading = Reading(selection=_selection(forecasts, by, method), survey=partial(_survey, kind, counted, pool))
+    reading = Reading(
+        selection=_selection(forecasts, by, method), add_first_sums=partial(_add_first_sums, kind, counted, pool)
+    )
     with hold(source, reading) as rows:
         if not rows.sums["events" if kind is Logistic else "rows"].any():
             check_positive(source, forecasts)
@@ -117,20 +119,22 @@ def _columns(curves: Curves, names: list[str]) -> dict[str, Array]:
     return columns
 
 
-def _survey(kind: type[Likelihood], counted: bool, pool: bool, block: Block, totals: Totals, size: int) -> None:
+def _add_first_sums(
+    kind: type[Likelihood], counted: bool, pool: bool, block: Block, running: RunningSums, size: int
+) -> None:
     """Adds `trials` and the `squared_weight` of each trial, where they differ from the number of rows."""
     trials: Array | int = 1
     if counted:
         trials, block = block.values[0], block._replace(values=block.values[1:])
-        block.add(totals, "trials", trials, size)
+        block.add(running, "trials", trials, size)
     if block.weight is not None:
         with np.errstate(over="ignore"):
             squared = block.weight**2 / trials
-        block.add(totals, "squared_weight", squared, size)
+        block.add(running, "squared_weight", squared, size)
         if pool or kind is Logistic:
-            add_weights_by_outcome(kind.outcomes(block), squared, block, totals, size)
-        block.add(totals, "fractional_weights", (block.weight != np.floor(block.weight)) * 1.0, size)
-    kind.survey(block, totals, size)
+            add_weights_by_outcome(kind.outcomes(block), squared, block, running, size)
+        block.add(running, "fractional_weights", (block.weight != np.floor(block.weight)) * 1.0, size)
+    kind.add_first_sums(block, running, size)
 
 
 def _selection(forecasts: Forecasts, by: list[Column], method: str) -> Selection:

@@ -13,7 +13,7 @@ from polars_calib.recalibration.outcome_weights import typical_weights
 from polars_calib.solver import newton
 from polars_calib.solver.blocks import Block, Kernel
 from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 TOL = 1e-9
 NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
@@ -52,12 +52,12 @@ class Likelihood(newton.Problem):
         self.rows = rows
         self.sums = rows.sums
         self.size = rows.keys.height
-        self.owner = self.cell_owner = np.arange(self.size)
+        self.problem_of_level = self.problem_of_cell = np.arange(self.size)
         self.smoothed = np.zeros(self.size, bool)
 
     @staticmethod
     @abstractmethod
-    def survey(block: Block, totals: Totals, size: int) -> None: ...
+    def add_first_sums(block: Block, running: RunningSums, size: int) -> None: ...
 
     @staticmethod
     @abstractmethod
@@ -126,7 +126,7 @@ class Likelihood(newton.Problem):
         squares = self.sums["squared_weight"]
         if not (np.isfinite(squares) & (squares > 0)).all():
             raise InputError("The weights are too large or too small to be squared. Rescale them.")
-        return (self.sums["weight"] / squares)[self.owner]
+        return (self.sums["weight"] / squares)[self.problem_of_level]
 
     @property
     def smoothing(self) -> Array:
@@ -206,12 +206,12 @@ class Logistic(Likelihood):
         self.smoothed = one_outcome | (separable & varied)
 
     @staticmethod
-    def survey(block: Block, totals: Totals, size: int) -> None:
+    def add_first_sums(block: Block, running: RunningSums, size: int) -> None:
         x, y = block.values[:-1], block.values[-1]
         extents = np.concatenate([OFFSET - x, OFFSET + x])
         for name, happened in (("events", y), ("others", 1 - y)):
-            block.add(totals, name, times(happened, block.weight), size)
-            totals.raise_to(f"max_{name}", block.cells, extents * (happened > 0), size)
+            block.add(running, name, times(happened, block.weight), size)
+            running.raise_to(f"max_{name}", block.cells, extents * (happened > 0), size)
 
     @staticmethod
     def outcomes(block: Block) -> Array:
@@ -310,7 +310,7 @@ def _logistic(coefficients: Array, features: Array) -> Array:
 
 
 def _logistic_sums(
-    x: Array, frame: Array | None, targets: Array | None, curvature: bool, block: Block, totals: Totals, size: int
+    x: Array, frame: Array | None, targets: Array | None, curvature: bool, block: Block, running: RunningSums, size: int
 ) -> None:
     features, y = block.values[:-1], block.values[-1]
     if frame is not None:
@@ -324,11 +324,11 @@ def _logistic_sums(
     error = times(y - q, block.weight)
     variance = times(q * (1 - q), block.weight) if curvature else q
     for i, column in enumerate(columns):
-        block.add(totals, str(i), times(error, column), size)
+        block.add(running, str(i), times(error, column), size)
         if curvature:
             weighted = times(variance, column)
             for j in range(i, len(columns)):
-                block.add(totals, f"{i},{j}", times(weighted, columns[j]), size)
+                block.add(running, f"{i},{j}", times(weighted, columns[j]), size)
 
 
 class Temperature(Likelihood):
@@ -351,14 +351,14 @@ class Temperature(Likelihood):
         return same / same.sum(axis=0)
 
     @staticmethod
-    def survey(block: Block, totals: Totals, size: int) -> None:
+    def add_first_sums(block: Block, running: RunningSums, size: int) -> None:
         lowest = block.values.min(axis=0, where=block.values > -np.inf, initial=0)
-        totals.raise_to("max_range", block.cells, -lowest, size)
-        block.add(totals, "surprises", (block.values[-1] < 0) * 1.0, size)  # another class was more likely
+        running.raise_to("max_range", block.cells, -lowest, size)
+        block.add(running, "surprises", (block.values[-1] < 0) * 1.0, size)  # another class was more likely
 
     def _first_guess(self) -> Array:
         """A sample's answer saves half of the passes over many rows."""
-        sample = self.rows.sample(self.survey)
+        sample = self.rows.sample(self.add_first_sums)
         if sample is None:
             return super()._first_guess()
         rough = Temperature(sample.with_sums({"trials": sample.sums["rows"]}))
@@ -402,7 +402,7 @@ def _softmax(power: Array, logs: Array) -> Array:
     return np.divide(q, q.sum(axis=0), out=q)
 
 
-def _temperature_sums(x: Array, smoothing: Array, block: Block, totals: Totals, size: int) -> None:
+def _temperature_sums(x: Array, smoothing: Array, block: Block, running: RunningSums, size: int) -> None:
     logs, occurred = block.values[:-1], block.values[-1]
     weighted = _softmax(block.per_row(x), logs)
     possible = logs > -np.inf
@@ -412,5 +412,5 @@ def _temperature_sums(x: Array, smoothing: Array, block: Block, totals: Totals, 
         occurred = occurred + block.per_row(smoothing) * (logs.sum(axis=0) / possible.sum(axis=0) - occurred)
     weighted *= logs
     expected = weighted.sum(axis=0)
-    block.add(totals, "error", times(occurred - expected, block.weight), size)
-    block.add(totals, "variance", times(np.einsum("jn,jn->n", weighted, logs) - expected**2, block.weight), size)
+    block.add(running, "error", times(occurred - expected, block.weight), size)
+    block.add(running, "variance", times(np.einsum("jn,jn->n", weighted, logs) - expected**2, block.weight), size)

@@ -4,14 +4,16 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.solver.blocks import Block
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 
-def add_weights_by_outcome(outcomes: Array, squared_weight: Array, block: Block, totals: Totals, size: int) -> None:
+def add_weights_by_outcome(
+    outcomes: Array, squared_weight: Array, block: Block, running: RunningSums, size: int
+) -> None:
     """The sums for `typical_weights`."""
-    block.add(totals, "outcome_weight", times(outcomes, block.weight), size)
+    block.add(running, "outcome_weight", times(outcomes, block.weight), size)
     with np.errstate(invalid="ignore"):
-        block.add(totals, "outcome_squared_weight", outcomes * squared_weight, size)
+        block.add(running, "outcome_squared_weight", outcomes * squared_weight, size)
 
 
 def typical_weights(sums: Sums) -> Array:

@@ -47,7 +47,7 @@ def _evidence(groups: Likelihood, overall: Likelihood, centre: Array) -> Array:
     weights = typical_weights(groups.sums)
     parts = [chances * (1 - chances) ** 2 for chances in overall.telling_chances(centre)]
     costs = [(part * weights).sum(axis=0) / part.sum() for part in parts]
-    return (1 / np.max(costs, axis=0))[groups.owner]
+    return (1 / np.max(costs, axis=0))[groups.problem_of_level]
 
 
 def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:
@@ -56,7 +56,7 @@ def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> 
     free = groups.free
     information = np.moveaxis(model.curvature * (free[:, None] & free) * evidence, -1, 0)
     score = (model.residual * free * evidence).T + np.einsum("lij,jl->li", information, x - mean)
-    rows = (groups.sums["weight"][groups.owner] * evidence).mean()
+    rows = (groups.sums["weight"][groups.problem_of_level] * evidence).mean()
     return information, score, float(rows)
 
 

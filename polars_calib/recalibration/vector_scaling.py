@@ -14,7 +14,7 @@ from polars_calib.recalibration.likelihoods import NO_RANGE, TOL, Likelihood, Pr
 from polars_calib.solver import newton
 from polars_calib.solver.blocks import Block, Kernel
 from polars_calib.solver.rows import Rows
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 ROUGH_TOL = 1e-5
 SMOOTHED_SPREAD = 0.2  # of a bias, and of a power relative to the shared one
@@ -32,15 +32,15 @@ class VectorScaling(Likelihood):
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows)
         self._classes = len(self.sums["events"])
-        self.owner = np.tile(np.arange(self.size), self._classes)
-        self.start = np.stack([np.zeros(len(self.owner)), np.ones(len(self.owner))])
+        self.problem_of_level = np.tile(np.arange(self.size), self._classes)
+        self.start = np.stack([np.zeros(len(self.problem_of_level)), np.ones(len(self.problem_of_level))])
         possible = self.sums["possible"].ravel() > 0
         self.free = np.stack([possible, possible & (self.sums["max_range"].ravel() > NO_RANGE)])
         self.smoothed = ((self.sums["events"] == 0) & (self.sums["possible"] > 0)).any(axis=0)
 
     @cached_property
     def _temperature(self) -> Temperature:
-        rows = self.rows.view(_for_temperature, Temperature.survey)
+        rows = self.rows.view(_for_temperature, Temperature.add_first_sums)
         counts = {name: sums for name, sums in self.sums.items() if name in ("trials", "fractional_weights")}
         return Temperature(rows.with_sums(counts))
 
@@ -59,11 +59,11 @@ class VectorScaling(Likelihood):
         return groups
 
     @staticmethod
-    def survey(block: Block, totals: Totals, size: int) -> None:
+    def add_first_sums(block: Block, running: RunningSums, size: int) -> None:
         logs, happened, possible = _parts_of(block)
-        block.add(totals, "events", times(happened, block.weight), size)
-        block.add(totals, "possible", possible * 1.0, size)
-        totals.raise_to("max_range", block.cells, -logs, size)
+        block.add(running, "events", times(happened, block.weight), size)
+        block.add(running, "possible", possible * 1.0, size)
+        running.raise_to("max_range", block.cells, -logs, size)
 
     @staticmethod
     def outcomes(block: Block) -> Array:
@@ -76,9 +76,9 @@ class VectorScaling(Likelihood):
         running_off = self.reach(fine.x - rough.x) > 1
         self.smoothed = self.smoothed | running_off
         if self.smoothed.any():  # too few rows for so many unknowns, so they stay near one shared temperature
-            strength = self.smoothed[self.owner] / self.evidence / SMOOTHED_SPREAD**2
+            strength = self.smoothed[self.problem_of_level] / self.evidence / SMOOTHED_SPREAD**2
             self.prior = Prior(self.start, np.eye(2)[:, :, None] * strength)
-        return np.where(self.smoothed[self.owner], self.start, fine.x)
+        return np.where(self.smoothed[self.problem_of_level], self.start, fine.x)
 
     def _by_class(self, x: Array) -> Array:
         return x.reshape(2, self._classes, self.size)
@@ -140,18 +140,18 @@ def _scaled(x: Array, block: Block, logs: Array, possible: Array) -> Array:
     return np.divide(q, q.sum(axis=0), out=q)
 
 
-def _add_sums(x: Array, unit: Array, smoothing: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_sums(x: Array, unit: Array, smoothing: Array, block: Block, running: RunningSums, size: int) -> None:
     logs, happened, possible = _parts_of(block)
     logs *= block.per_row(unit)
     q = _scaled(x, block, logs, possible)
     if smoothing.any():
         happened += block.per_row(smoothing) * (possible / possible.sum(axis=0) - happened)
     error, variance = times(happened - q, block.weight), times(q * (1 - q), block.weight)
-    block.add(totals, "error", np.concatenate([error, error * logs]), size)
-    block.add(totals, "curvature", np.concatenate([variance, variance * logs, variance * logs * logs]), size)
+    block.add(running, "error", np.concatenate([error, error * logs]), size)
+    block.add(running, "curvature", np.concatenate([variance, variance * logs, variance * logs * logs]), size)
 
 
-def _add_product(x: Array, unit: Array, direction: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_product(x: Array, unit: Array, direction: Array, block: Block, running: RunningSums, size: int) -> None:
     logs = block.values[:-1]
     possible = logs > -np.inf
     logs = np.where(possible, logs, 0) * block.per_row(unit)
@@ -160,4 +160,4 @@ def _add_product(x: Array, unit: Array, direction: Array, block: Block, totals: 
     change = bias + power * logs
     change -= np.einsum("jn,jn->n", q, change)
     change *= times(q, block.weight)
-    block.add(totals, "product", np.concatenate([change, change * logs]), size)
+    block.add(running, "product", np.concatenate([change, change * logs]), size)

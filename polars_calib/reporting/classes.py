@@ -3,7 +3,7 @@
 import polars as pl
 
 from polars_calib.inputs.forecasts import Forecasts
-from polars_calib.reporting.evidence import Cells
+from polars_calib.reporting.evidence import GroupedSums
 from polars_calib.scoring.scores import Scoring
 from polars_calib.streaming.passes import GROUP
 from polars_calib.text import printable
@@ -36,13 +36,13 @@ def class_caption(forecasts: Forecasts, label: int) -> str:
     return printable(f"Class {forecasts.labels[label]}")
 
 
-def most_biased(forecasts: Forecasts, cells: Cells, group: int, model: int) -> tuple[int, str]:
+def most_biased(forecasts: Forecasts, bucket_sums: GroupedSums, group: int, model: int) -> tuple[int, str]:
     """The number and name of the part of a summed score, a class or the top label, that is most surely off."""
     assert forecasts.labels is not None
     first, top = class_of(forecasts, model, 0), top_label_of(forecasts, model)
     is_own = pl.col("forecaster").is_in([*range(first, first + len(forecasts.labels)), top])
     surplus = pl.col("event_weight").sum() - pl.col("forecast_sum").sum()
-    parts = cells.result.filter(pl.col(GROUP) == group, is_own).group_by("forecaster")
+    parts = bucket_sums.result.filter(pl.col(GROUP) == group, is_own).group_by("forecaster")
     scores = parts.agg(z=(surplus.abs() / pl.col("level_variance").sum().sqrt()).fill_nan(0))
     forecaster = scores.sort("z", "forecaster")["forecaster"][-1]
     if forecaster == top:
@@ -50,11 +50,11 @@ def most_biased(forecasts: Forecasts, cells: Cells, group: int, model: int) -> t
     return forecaster, printable(f"forecasts of class {forecasts.labels[forecaster - first]}")
 
 
-def worst_classes(forecasts: Forecasts, cells: pl.DataFrame, most: int, model: int | None = None) -> list[int]:
+def worst_classes(forecasts: Forecasts, bucket_sums: pl.DataFrame, most: int, model: int | None = None) -> list[int]:
     """The places of the labels with the largest squared error beyond noise, in one model or in any."""
     classes = len(forecasts.models[0])
     forecaster, weight, expected = pl.col("forecaster"), pl.col("weight"), pl.col("forecast_sum")
-    buckets = cells.filter(forecaster < len(forecasts.columns), weight > 0)
+    buckets = bucket_sums.filter(forecaster < len(forecasts.columns), weight > 0)
     if model is not None:
         buckets = buckets.filter(forecaster // classes == model)
     bands = buckets.group_by(forecaster, band=(expected / weight * BANDS).floor()).agg(

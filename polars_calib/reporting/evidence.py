@@ -22,33 +22,33 @@ EXTREME = 0.035  # forecasts this near 0 or 1 crowd together on a plain axis
 MOSTLY = 0.75
 _PARTS = "parts"  # a bucket's sums by cluster, as a list
 
-type Cells = Grouped[pl.DataFrame]
+type GroupedSums = Grouped[pl.DataFrame]
 
 
 class Evidence:
-    """`groups` and `overall` are cells, split by cluster if there are any. The methods allow for that."""
+    """`groups` and `overall` are bucket sums, split by cluster if there are any. The methods allow for that."""
 
     def __init__(self, source: Source, scoring: Scoring, *, merge_buckets: bool, with_overall: bool = True) -> None:
         self.merge_buckets = merge_buckets  # until each point of a diagram can be read
         _ = scoring.schema  # refuses keys that are named like results, before any row is read
         self.scoring = scoring
-        self._cut_overall: Cells | None = None
-        counting = replace(scoring.counting, also_top_label=scoring.joint)
+        self._cut_overall: GroupedSums | None = None
+        counting = replace(scoring.counting, also_top_label=scoring.sums_classes)
         summing = counting.as_pass(source)
         # Buckets that are cut from each group's own rows do not add up, so all the rows are cut once more.
         if with_overall and scoring.by and not self._buckets_add_up:
-            counted, total = apart_from_total(source.gather(with_total(summing)))
-            self._cut_overall = _cells(source, counting, total)
+            counted, total = apart_from_total(source.run_pass(with_total(summing)))
+            self._cut_overall = _bucket_sums(source, counting, total)
         else:
-            counted = source.gather(summing)
-        self.groups = _cells(source, counting, counted)
+            counted = source.run_pass(summing)
+        self.groups = _bucket_sums(source, counting, counted)
 
     @property
     def _buckets_add_up(self) -> bool:
         return self.scoring.clustered or isinstance(self.scoring.scheme, FixedScheme)
 
     @cached_property
-    def overall(self) -> Cells:
+    def overall(self) -> GroupedSums:
         if not self.scoring.by:
             return self.groups
         if not self._buckets_add_up:
@@ -65,16 +65,18 @@ class Evidence:
         # Most classes are unlikely in every row, but it is the likely ones that matter.
         return self.scoring.forecasts.labels is None and _mostly_extreme(unsplit(self.groups))
 
-    def scores(self, cells: Cells, confidence: float | None = None) -> pl.DataFrame:
+    def scores(self, bucket_sums: GroupedSums, confidence: float | None = None) -> pl.DataFrame:
         """The `score` table with group numbers for keys, at another level if one is given."""
         scoring = self.scoring if confidence is None else replace(self.scoring, confidence=confidence)
-        return scoring.scores(cells.result.lazy(), groups=cells.keys.height, rows=cells.result.height)
+        return scoring.scores(
+            bucket_sums.result.lazy(), groups=bucket_sums.keys.height, height=bucket_sums.result.height
+        )
 
-    def test(self, cells: Cells) -> CalibrationTest:
+    def test(self, bucket_sums: GroupedSums) -> CalibrationTest:
         """The level, slope and p-value of each forecast column in each group, in that order."""
-        sums = sampled_sums(unsplit(cells), cells.keys.height, len(self.scoring.forecasts.names))
+        sums = sampled_sums(unsplit(bucket_sums), bucket_sums.keys.height, len(self.scoring.forecasts.names))
         if self.scoring.clustered:
-            return clustered_test(ClusterSums(cells.result.lazy(), sums), Sampling(sums))
+            return clustered_test(ClusterSums(bucket_sums.result.lazy(), sums), Sampling(sums))
         return calibration_test(sums, Sampling(sums))
 
     def points(self, buckets: pl.DataFrame, point: pl.Expr | None = None) -> pl.DataFrame:
@@ -94,26 +96,26 @@ class Evidence:
         points = with_intervals(points, self.scoring.confidence, groups=1, forecasters=1, split=split)
         return points.select("forecast", "observed", "n", low="observed_lower", high="observed_upper")
 
-    def clusters(self, cells: Cells, group: int = 0) -> int | None:
+    def clusters(self, bucket_sums: GroupedSums, group: int = 0) -> int | None:
         """How many clusters of this group have weight, or None if rows count as independent."""
         if not self.scoring.clustered:
             return None
-        return cells.result.filter(pl.col(GROUP) == group, pl.col("weight") > 0)[CLUSTER].n_unique()
+        return bucket_sums.result.filter(pl.col(GROUP) == group, pl.col("weight") > 0)[CLUSTER].n_unique()
 
 
-def _cells(source: Source, counting: Counting, counted: Grouped[pl.DataFrame]) -> Cells:
-    cells = counting.finish(source, counted).sort("lower", "upper")
-    return Grouped(counting.keys(counted), collect(cells, counted.result.height))
+def _bucket_sums(source: Source, counting: Counting, counted: Grouped[pl.DataFrame]) -> GroupedSums:
+    bucket_sums = counting.finish(source, counted).sort("lower", "upper")
+    return Grouped(counting.keys(counted), collect(bucket_sums, counted.result.height))
 
 
-def unsplit(cells: Cells) -> pl.DataFrame:
-    """The cells with a row for each bucket, with or without clusters."""
-    return pooled(cells.result.lazy()) if CLUSTER in cells.result.schema else cells.result
+def unsplit(bucket_sums: GroupedSums) -> pl.DataFrame:
+    """The bucket sums with a row for each bucket, with or without clusters."""
+    return pooled(bucket_sums.result.lazy()) if CLUSTER in bucket_sums.result.schema else bucket_sums.result
 
 
-def buckets_of(cells: Cells, group: int, forecaster: int) -> pl.DataFrame:
+def buckets_of(bucket_sums: GroupedSums, group: int, forecaster: int) -> pl.DataFrame:
     """Those that have weight, in order, a row each."""
-    own = cells.result.filter(pl.col(GROUP) == group, pl.col("forecaster") == forecaster)
+    own = bucket_sums.result.filter(pl.col(GROUP) == group, pl.col("forecaster") == forecaster)
     if CLUSTER in own.schema:
         sums = [name for name in own.columns if name not in (*BUCKET_KEYS, CLUSTER)]
         parts = pl.struct(CLUSTER, *sums).alias(_PARTS)
@@ -121,10 +123,10 @@ def buckets_of(cells: Cells, group: int, forecaster: int) -> pl.DataFrame:
     return own.filter(pl.col("weight") > 0)
 
 
-def _mostly_extreme(cells: pl.DataFrame) -> bool:
+def _mostly_extreme(bucket_sums: pl.DataFrame) -> bool:
     """Whether most of any forecaster's forecasts that are not simply 0 or 1 crowd at one end."""
     weight = pl.col("weight")
     forecast = pl.col("forecast_sum") / weight
-    unsure = cells.filter(weight > 0, forecast > 0, forecast < 1)
+    unsure = bucket_sums.filter(weight > 0, forecast > 0, forecast < 1)
     ends = [weight.filter(forecast < EXTREME).sum(), weight.filter(forecast > 1 - EXTREME).sum()]
     return unsure.group_by("forecaster").agg(crowded=pl.max_horizontal(ends) > MOSTLY * weight.sum())["crowded"].any()

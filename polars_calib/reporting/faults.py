@@ -10,7 +10,7 @@ from polars_calib.inputs.columns import Column
 from polars_calib.reporting.classes import TOP_FORECASTS, most_biased
 from polars_calib.reporting.conditions import condition_code
 from polars_calib.reporting.drift import Change
-from polars_calib.reporting.evidence import Cells, Evidence, buckets_of
+from polars_calib.reporting.evidence import Evidence, GroupedSums, buckets_of
 from polars_calib.reporting.fixes import Fixes
 from polars_calib.reporting.periods import Calendar, Periods
 from polars_calib.reporting.wording import number, off_by, p_clause, percent
@@ -41,17 +41,17 @@ class Rates(NamedTuple):
         return f"{percent(self.forecast)} forecast, {percent(self.observed)} observed"
 
 
-def sized(evidence: Evidence, cells: Cells, verdict: dict[str, Any]) -> dict[str, Any]:
+def sized(evidence: Evidence, bucket_sums: GroupedSums, verdict: dict[str, Any]) -> dict[str, Any]:
     """A verdict with its `size` in plain ratios, the `rates` behind that, and whether the fix must take `any_shape`."""
     if not verdict["evident"]:
         return verdict | {"size": None}
     forecasts = evidence.scoring.forecasts
     forecaster, fault = verdict["forecaster"], verdict["fault"]
     subject = TOP_FORECASTS if forecasts.top_label else "forecasts"
-    if evidence.scoring.joint:
-        forecaster, subject = most_biased(forecasts, cells, verdict[GROUP], forecaster)
-    buckets = buckets_of(cells, verdict[GROUP], forecaster)
-    if evidence.scoring.joint:
+    if evidence.scoring.sums_classes:
+        forecaster, subject = most_biased(forecasts, bucket_sums, verdict[GROUP], forecaster)
+    buckets = buckets_of(bucket_sums, verdict[GROUP], forecaster)
+    if evidence.scoring.sums_classes:
         telling, any_shape = {subject: buckets}, subject != TOP_FORECASTS
     else:
         fault = _borne_out(fault, buckets)

@@ -33,8 +33,8 @@ def overall_figure(evidence: Evidence, forecaster: int, caption: str, model: int
 
 def class_figures(evidence: Evidence, model: int) -> list[Figure]:
     """The top label, unless each class is scored alone, and then the worst classes."""
-    forecasts, joint = evidence.scoring.forecasts, evidence.scoring.joint
-    places = {"Top label": top_label_of(forecasts, model)} if joint else {}
-    for label in worst_classes(forecasts, evidence.overall.result, MOST_CLASSES + (not joint), model):
+    forecasts, sums_classes = evidence.scoring.forecasts, evidence.scoring.sums_classes
+    places = {"Top label": top_label_of(forecasts, model)} if sums_classes else {}
+    for label in worst_classes(forecasts, evidence.overall.result, MOST_CLASSES + (not sums_classes), model):
         places[class_caption(forecasts, label)] = class_of(forecasts, model, label)
     return [overall_figure(evidence, place, caption, model) for caption, place in places.items()]

@@ -12,13 +12,13 @@ from polars_calib.inputs.columns import names_of
 from polars_calib.keys import distinct
 from polars_calib.reporting.classes import has_classes
 from polars_calib.reporting.periods import Calendar, Periods
+from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.comparison import Comparison
 from polars_calib.scoring.losses import Loss, loss_named
-from polars_calib.scoring.observing import Observing, Stream
 from polars_calib.scoring.scores import Scoring
-from polars_calib.streaming.cell_sums import CELL, Summing, Tally
 from polars_calib.streaming.passes import GROUP, Grouped
 from polars_calib.streaming.sources import Source
+from polars_calib.streaming.summing import BUCKET, Contribution, Summing
 
 _POLARS_CONTEXT = "This error occurred in the following expression"
 _EVENT_PARTS = {"weight": "observed", "w2": "event_w2", "w2_forecast": "event_w2_forecast"}
@@ -28,7 +28,8 @@ _EVENT_PARTS = {"weight": "observed", "w2": "event_w2", "w2_forecast": "event_w2
 class Ledger:
     """A *model* is a forecast column, or a whole multiclass forecast, whose rates are those of its top label.
 
-    Each challenger has the comparison's two cells. After those, each model has one for its rows and one for its gaps.
+    Each challenger has the comparison's two buckets. After those, each model has two: for its rows that were scored,
+    and for those that were not.
     """
 
     source: Source
@@ -46,7 +47,7 @@ class Ledger:
 
     @property
     def _loss(self) -> Loss:
-        return loss_named(self.scoring.rule, joint=self._has_classes)
+        return loss_named(self.scoring.rule, sums_classes=self._has_classes)
 
     @property
     def _challengers(self) -> list[int]:
@@ -68,40 +69,40 @@ class Ledger:
         )
 
     @cached_property
-    def _observing(self) -> Observing:
+    def _binary_forecasts(self) -> BinaryForecasts:
         period = [] if self.calendar is None else [self.calendar.key]
-        return Observing.of(
+        return BinaryForecasts.of(
             self.scoring.forecasts,
             [*period, *self._comparison.cluster],
-            joint_loss=self._loss if self._has_classes else None,
+            all_class_loss=self._loss if self._has_classes else None,
             also_top_label=self._has_classes and self.calendar is not None,
         )
 
-    def _scored_streams(self, model: int) -> list[Stream]:
+    def _scored_streams(self, model: int) -> list[BinaryColumns]:
         """The first class of a multiclass forecast carries the loss of all."""
         forecaster = model * len(self.scoring.forecasts.models[0]) if self._has_classes else model
-        return [stream for stream in self._observing.streams if stream.forecaster == forecaster]
+        return [binary for binary in self._binary_forecasts.binaries if binary.forecaster == forecaster]
 
-    def _paired_tallies(self) -> list[Tally]:
+    def _paired_tallies(self) -> list[Contribution]:
         return [
-            self._comparison.tally(self._observing, theirs, ours, place)
+            self._comparison.contribution(self._binary_forecasts, theirs, ours, place)
             for place, model in enumerate(self._challengers)
             for theirs, ours in zip(self._scored_streams(self.baseline), self._scored_streams(model), strict=True)
         ]
 
-    def _own_tally(self, model: int, scored: Stream) -> Tally:
+    def _own_tally(self, model: int, scored: BinaryColumns) -> Contribution:
         rated = scored
         if self._has_classes:
-            rated = self._observing.streams[len(self.scoring.forecasts.columns) + model]
-        rows = self._observing.expressions(rated)
-        loss = self._comparison.loss_of(self._observing.expressions(scored))
-        mass = rows.mass
-        w2 = mass if rows.weight is None else rows.weight * mass
+            rated = self._binary_forecasts.binaries[len(self.scoring.forecasts.columns) + model]
+        rows = self._binary_forecasts.expressions(rated)
+        loss = self._comparison.loss_of(self._binary_forecasts.expressions(scored))
+        total_weight = rows.total_weight
+        w2 = total_weight if rows.weight is None else rows.weight * total_weight
         terms = {
-            "n": rows.copies,
-            "weight": mass,
-            "expected": times(rows.forecast, mass),
-            "loss": times(loss, mass),
+            "n": rows.trials,
+            "weight": total_weight,
+            "expected": times(rows.forecast, total_weight),
+            "loss": times(loss, total_weight),
             "w2": w2,
             "w2_forecast": times(rows.forecast, w2),
             "w2_forecast_squared": times(rows.forecast**2, w2),
@@ -109,25 +110,29 @@ class Ledger:
             "w2_loss_squared": times(loss**2, w2),
         }
         event = pl.when(rows.forecast.is_not_null()).then(pl.col(rated.event).cast(pl.Int32))
-        return Tally(event.fill_null(2) + 2 * self._own_cell(model), terms)
+        return Contribution(event.fill_null(2) + 2 * self._own_bucket(model), terms)
 
-    def _own_cell(self, model: int) -> int:
+    def _own_bucket(self, model: int) -> int:
         return 2 * (len(self._challengers) + model)
 
     @cached_property
     def _summed(self) -> Grouped[pl.DataFrame]:
-        tallies = self._paired_tallies()
+        contributions = self._paired_tallies()
         event_parts = {}
         if self.calendar is not None:
             models = range(self._models)
-            tallies += [self._own_tally(model, stream) for model in models for stream in self._scored_streams(model)]
+            contributions += [
+                self._own_tally(model, binary) for model in models for binary in self._scored_streams(model)
+            ]
             event_parts = _EVENT_PARTS
         # The tallies of one pass must have the same terms.
-        unused = {name: pl.lit(0.0, pl.Float64) for tally in tallies for name in tally.terms}
-        alike = [Tally(tally.slot, unused | dict(tally.terms)) for tally in tallies]
-        summing = Summing(tallies=alike, cells=self._own_cell(self._models), event_parts=event_parts)
+        unused = {name: pl.lit(0.0, pl.Float64) for contribution in contributions for name in contribution.terms}
+        alike = [
+            Contribution(contribution.bin_number, unused | dict(contribution.terms)) for contribution in contributions
+        ]
+        summing = Summing(contributions=alike, buckets=self._own_bucket(self._models), event_parts=event_parts)
         try:
-            return self.source.gather(summing.as_pass(self._observing.selection))
+            return self.source.run_pass(summing.as_pass(self._binary_forecasts.selection))
         except InputError as error:
             # Polars adds our own expression to the message about a bad time, which tells the user nothing.
             message, context, _ = str(error).partition(_POLARS_CONTEXT)
@@ -143,8 +148,8 @@ class Ledger:
 
     def differences(self) -> pl.DataFrame:
         """What `compare` gives, with each challenger's number as `model`."""
-        paired = self._with_clusters.filter(pl.col(CELL) < self._own_cell(0))
-        units = paired.group_by("cluster", CELL).sum().drop("cluster").with_columns(pl.col(GROUP) * 0)
+        paired = self._with_clusters.filter(pl.col(BUCKET) < self._own_bucket(0))
+        units = paired.group_by("cluster", BUCKET).sum().drop("cluster").with_columns(pl.col(GROUP) * 0)
         return self._comparison.tested(units, groups=1).with_columns(model=pl.Series(self._challengers))
 
     @cached_property
@@ -154,6 +159,6 @@ class Ledger:
 
     def by_period(self, model: int) -> pl.DataFrame:
         """A model's sums for each `period` and `cluster`. Rows without a time have the period -1."""
-        own = self._with_clusters.filter(pl.col(CELL) == self._own_cell(model), pl.col("weight") > 0)
-        dated = own.with_columns(period=self.periods.of_group[own[GROUP].to_numpy()]).drop(GROUP, CELL)
+        own = self._with_clusters.filter(pl.col(BUCKET) == self._own_bucket(model), pl.col("weight") > 0)
+        dated = own.with_columns(period=self.periods.of_group[own[GROUP].to_numpy()]).drop(GROUP, BUCKET)
         return dated.group_by("period", "cluster").sum().sort("period", "cluster")

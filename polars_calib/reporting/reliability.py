@@ -43,8 +43,8 @@ def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:
 
 
 def _group_panels(evidence: Evidence) -> tuple[Panels, list[str]]:
-    keys, cells = evidence.groups
-    rows = sum_by(cells[GROUP].to_numpy(), floats(cells["n"]), keys.height)
+    keys, bucket_sums = evidence.groups
+    rows = sum_by(bucket_sums[GROUP].to_numpy(), floats(bucket_sums["n"]), keys.height)
     order = sort_order(keys)
     shown = order[np.sort(np.argsort(-rows[order], kind="stable")[:MOST_PANELS])]
     lines = _lines(evidence)
@@ -54,7 +54,7 @@ def _group_panels(evidence: Evidence) -> tuple[Panels, list[str]]:
         for name, forecaster in lines.items()
     }
     titles = [f"The {len(shown)} largest of {len(order):,} groups"] if len(shown) < len(order) else []
-    if evidence.scoring.joint:
+    if evidence.scoring.sums_classes:
         titles.append("Top label")
     elif len(lines) < len(evidence.scoring.forecasts.names):
         titles.append("The classes with the largest errors")
@@ -64,7 +64,7 @@ def _group_panels(evidence: Evidence) -> tuple[Panels, list[str]]:
 def _lines(evidence: Evidence) -> dict[str, int]:
     """The forecasters to draw in each group's panel, by name."""
     forecasts = evidence.scoring.forecasts
-    if evidence.scoring.joint:
+    if evidence.scoring.sums_classes:
         return {name: top_label_of(forecasts, model) for model, name in enumerate(forecasts.model_names)}
     names = forecasts.names
     places: Sequence[int] = range(len(names))
@@ -77,11 +77,11 @@ def _lines(evidence: Evidence) -> dict[str, int]:
 
 def _class_panels(evidence: Evidence) -> tuple[Panels, list[str]]:
     """The top label and the worst classes, with a line for each model."""
-    forecasts, joint = evidence.scoring.forecasts, evidence.scoring.joint
-    worst = worst_classes(forecasts, evidence.groups.result, MOST_CLASSES if joint else MOST_PANELS)
+    forecasts, sums_classes = evidence.scoring.forecasts, evidence.scoring.sums_classes
+    worst = worst_classes(forecasts, evidence.groups.result, MOST_CLASSES if sums_classes else MOST_PANELS)
     panels: Panels = {}
     for model, name in enumerate(forecasts.model_names):
-        places = {"Top label": top_label_of(forecasts, model)} if joint else {}
+        places = {"Top label": top_label_of(forecasts, model)} if sums_classes else {}
         places |= {class_caption(forecasts, label): class_of(forecasts, model, label) for label in worst}
         panels |= {(caption, name): buckets_of(evidence.groups, 0, place) for caption, place in places.items()}
     classes = len(forecasts.models[0])

@@ -44,7 +44,7 @@ def segment_table(evidence: Evidence, alpha: float) -> dict[str, Any]:
 
 def _drawn(evidence: Evidence, row: dict[str, Any]) -> pl.DataFrame:
     forecaster = row["forecaster"]
-    if evidence.scoring.joint:
+    if evidence.scoring.sums_classes:
         forecaster = top_label_of(evidence.scoring.forecasts, forecaster)
     return buckets_of(evidence.groups, row[GROUP], forecaster)
 
@@ -54,7 +54,11 @@ def _described(evidence: Evidence, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _figure(evidence: Evidence, row: dict[str, Any]) -> Figure:
-    note = f"The top label of {row['forecast']}" if evidence.scoring.joint else f"{row['forecast']} is {row['fault']}"
+    note = (
+        f"The top label of {row['forecast']}"
+        if evidence.scoring.sums_classes
+        else f"{row['forecast']} is {row['fault']}"
+    )
     return reliability_figure(evidence, _drawn(evidence, row), row["label"], note, row["forecaster"])
 
 

@@ -8,21 +8,21 @@ lazy from scipy.stats import false_discovery_control
 
 from polars_calib.arrays import Array
 from polars_calib.keys import sort_ranks
-from polars_calib.reporting.evidence import Cells, Evidence
+from polars_calib.reporting.evidence import Evidence, GroupedSums
 from polars_calib.reporting.wording import short_name
 from polars_calib.streaming.passes import GROUP
 
 STRICTNESS = 10  # the far tail of the calibration term is heavier than its interval assumes
 
 
-def verdicts(evidence: Evidence, counted: Cells, alpha: float) -> pl.DataFrame:
+def verdicts(evidence: Evidence, counted: GroupedSums, alpha: float) -> pl.DataFrame:
     """The scores with group and forecaster numbers, and each row's verdict."""
     scoring = evidence.scoring
     keys = counted.keys
     scores = evidence.scores(counted)
-    forecasters = len(scoring.forecasts.models) if scoring.joint else len(scoring.forecasts.names)
+    forecasters = len(scoring.forecasts.models) if scoring.sums_classes else len(scoring.forecasts.names)
     faults: Any = "miscalibrated"
-    if not scoring.joint:
+    if not scoring.sums_classes:
         test = evidence.test(counted)
         by_level = np.where(test.level > 0, "too low", "too high")
         by_slope = np.where(test.slope < 0, "overconfident", "underconfident")
@@ -50,7 +50,7 @@ def _with_calibration_split(judged: pl.DataFrame) -> pl.DataFrame:
     return split.with_columns(noise=calibration - pl.col("removable") - pl.col("unsplit"))
 
 
-def _miscalibrated_in_any_shape(evidence: Evidence, counted: Cells, alpha: float) -> Array:
+def _miscalibrated_in_any_shape(evidence: Evidence, counted: GroupedSums, alpha: float) -> Array:
     """The test sees only a bias or a wrong slope. This sees any fault, if it stands out among so many rows."""
     tests = counted.keys.height * len(evidence.scoring.forecasts.names)
     scores = evidence.scores(counted, confidence=1 - alpha / STRICTNESS / max(tests, 1))

@@ -42,7 +42,7 @@ class Layout:
             buckets=repr(scoring.scheme),
             rule=scoring.rule,
             weighted=scoring.forecasts.weight is not None,
-            classes=names_of(model) if scoring.joint else None,
+            classes=names_of(model) if scoring.sums_classes else None,
         )
 
 
@@ -79,7 +79,7 @@ def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) ->
 
 
 def _layout(scoring: Scoring) -> pl.Expr:
-    models = scoring.forecasts.models if scoring.joint else [scoring.forecasts.columns]
+    models = scoring.forecasts.models if scoring.sums_classes else [scoring.forecasts.columns]
     layouts = [json.dumps(asdict(Layout.of(scoring, model))) for model in models]
     return (pl.col("forecaster") // len(models[0])).replace_strict(range(len(models)), layouts, return_dtype=pl.String)
 

@@ -9,7 +9,7 @@ lazy from scipy.special import chdtrc
 from polars_calib.arrays import Array
 from polars_calib.scoring.bucket_sums import BucketSums
 from polars_calib.scoring.sampling import Sampling
-from polars_calib.scoring.terms import CLAIMED, SANDWICH
+from polars_calib.scoring.terms import VARIANCES_AS_FORECAST, VARIANCES_AS_OBSERVED
 
 ROWS_FOR_HALF_TRUST = 100
 
@@ -96,7 +96,7 @@ def _as_observed(sums: BucketSums, sampling: Sampling) -> _Moments:
     """
     rate = sums.total("forecast_sum") / sums.weight
     base_rate = sums.total("event_weight") / sums.weight
-    of_events, of_others = _by_outcome(sums, SANDWICH)
+    of_events, of_others = _by_outcome(sums, VARIANCES_AS_OBSERVED)
     carrying_rows = (of_events[0] + of_others[0]) ** 2 / sums.total("level_fourth_powers")
     of_events *= rate / base_rate
     of_others *= (1 - rate) / (1 - base_rate)
@@ -104,7 +104,7 @@ def _as_observed(sums: BucketSums, sampling: Sampling) -> _Moments:
 
     in_others, in_events = sampling.outcome_sizes
     multiple = in_events / in_others
-    claimed_by_events, claimed_by_others = _by_outcome(sums, CLAIMED)
+    claimed_by_events, claimed_by_others = _by_outcome(sums, VARIANCES_AS_FORECAST)
     steady = claimed_by_events * multiple + claimed_by_others / multiple
     trust = carrying_rows / (carrying_rows + ROWS_FOR_HALF_TRUST)
     blend = trust * sandwich + (1 - trust) * steady

@@ -34,9 +34,9 @@ def clustered_intervals(split: ClusterSums, scores: Sums, decomposition: Decompo
     sampling = Sampling(sums)
     p_value = clustered_test(split, sampling).p_value
     debiased = np.full(len(scores["n"]), np.nan)
-    if decomposition.joint:
+    if decomposition.sums_classes:
         valid = split.of_groups.count > 1
-        ends = {loss.column: _joint_score(split, sampling, loss, scores[loss.column], confidence)}
+        ends = {loss.column: _multiclass_score(split, sampling, loss, scores[loss.column], confidence)}
         p_value = np.minimum(sums.by_class(p_value).min(axis=1) * sums.forecasters, 1)
         if loss.bounded:
             debiased = sums.by_class(_Calibration(split, sampling).debiased).sum(axis=1)
@@ -76,7 +76,7 @@ def _outcome_sizes(split: ClusterSums, sampling: Sampling) -> list[Array]:
     return [size * split.size(rows) / rows for size in sampling.outcome_sizes]
 
 
-def _joint_score(split: ClusterSums, sampling: Sampling, loss: Loss, score: Array, confidence: float) -> Interval:
+def _multiclass_score(split: ClusterSums, sampling: Sampling, loss: Loss, score: Array, confidence: float) -> Interval:
     sums, clusters = split.sums, split.of_groups
     sizes = sums.by_class(_outcome_sizes(split, sampling)[1]).T
     imagined = unseen(losses_if_each_occurs(sums, loss), score, sizes, normal_quantile(confidence))

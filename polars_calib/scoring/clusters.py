@@ -1,6 +1,6 @@
 """Sums by cluster, and the sandwich variances that come from them.
 
-With `cluster=`, the cells are *split*: they have a `cluster` number, and a row for each cluster that a bucket holds.
+With `cluster=`, the bucket sums are split into cells: one row for each cluster that a bucket holds.
 """
 
 from functools import cached_property

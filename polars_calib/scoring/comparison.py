@@ -15,14 +15,14 @@ from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.models import Models, find_models
 from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import distinct
+from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.counting import check_positive
 from polars_calib.scoring.losses import Loss, zero_unless
-from polars_calib.scoring.observing import Observing, Stream
 from polars_calib.scoring.scores import forecaster_name, result_schema
 from polars_calib.scoring.terms import Observations
-from polars_calib.streaming.cell_sums import CELL, Summing, Tally
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
 from polars_calib.streaming.sources import Source
+from polars_calib.streaming.summing import BUCKET, Contribution, Summing
 
 NO_VARIANCE = 1e-7  # a standard deviation this small, relative to the difference, is the rounding of the sums
 
@@ -75,44 +75,48 @@ class Comparison:
     def run(self, source: Source) -> Any:
         # Clusters are known by their place, so that their names can be any.
         clusters = [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(self.cluster)]
-        observing = Observing.of(self.forecasts, [*self.by, *clusters], joint_loss=self.loss)
-        baseline, *challengers = observing.streams[:: len(self.forecasts.models[0])]
-        tallies = [self.tally(observing, baseline, stream, place) for place, stream in enumerate(challengers)]
-        summing = Summing(tallies=tallies, cells=2 * len(tallies), event_parts={"n": "events"})
+        binary_forecasts = BinaryForecasts.of(self.forecasts, [*self.by, *clusters], all_class_loss=self.loss)
+        baseline, *challengers = binary_forecasts.binaries[:: len(self.forecasts.models[0])]
+        contributions = [
+            self.contribution(binary_forecasts, baseline, binary, place) for place, binary in enumerate(challengers)
+        ]
+        summing = Summing(contributions=contributions, buckets=2 * len(contributions), event_parts={"n": "events"})
         schema = result_schema(self.by, self._columns)
-        return source.summary(summing.as_pass(observing.selection), self._finish, schema)
+        return source.summary(summing.as_pass(binary_forecasts.selection), self._finish, schema)
 
-    def tally(self, observing: Observing, of_baseline: Stream, of_challenger: Stream, place: int) -> Tally:
-        """Each challenger has a cell for the rows that it shares with the baseline, and one for the others."""
-        baseline = observing.expressions(of_baseline)
-        challenger = observing.expressions(of_challenger)
-        weight, mass = baseline.weight, baseline.mass
+    def contribution(
+        self, binary_forecasts: BinaryForecasts, of_baseline: BinaryColumns, of_challenger: BinaryColumns, place: int
+    ) -> Contribution:
+        """Each challenger has a bucket for the rows that it shares with the baseline, and one for the others."""
+        baseline = binary_forecasts.expressions(of_baseline)
+        challenger = binary_forecasts.expressions(of_challenger)
+        weight, total_weight = baseline.weight, baseline.total_weight
         ours = self.loss_of(challenger)
         theirs = self.loss_of(baseline)
-        difference = times(ours - theirs, mass)
+        difference = times(ours - theirs, total_weight)
         terms = {
-            "n": baseline.copies,
-            "loss": times(ours, mass),
-            "baseline_loss": times(theirs, mass),
+            "n": baseline.trials,
+            "loss": times(ours, total_weight),
+            "baseline_loss": times(theirs, total_weight),
             "difference": difference,
         }
         if weight is not None:
-            terms["weight"] = mass
+            terms["weight"] = total_weight
         if not self.cluster:
             terms["difference_squared"] = times(difference * (ours - theirs), weight)
             if weight is not None:
-                terms["units"] = times(indicator(weight > 0), baseline.copies)
-                terms["weight_squared"] = weight * mass
+                terms["units"] = times(indicator(weight > 0), baseline.trials)
+                terms["weight_squared"] = weight * total_weight
                 terms["weight_difference"] = weight * difference
         shared = challenger.forecast.is_not_null() & challenger.outcome.is_not_null() & baseline.forecast.is_not_null()
         event = pl.when(shared).then(pl.col(of_baseline.event).cast(pl.Int32))
-        return Tally(event.fill_null(2) + 4 * place, terms)
+        return Contribution(event.fill_null(2) + 4 * place, terms)
 
     def loss_of(self, rows: Observations) -> pl.Expr:
-        loss = self.loss.of(rows.forecast, rows.outcome) if rows.joint_loss is None else rows.joint_loss
-        if rows.mass is None or self.loss.bounded:
+        loss = self.loss.of(rows.forecast, rows.outcome) if rows.all_class_loss is None else rows.all_class_loss
+        if rows.total_weight is None or self.loss.bounded:
             return loss
-        return zero_unless(rows.mass > 0, loss)
+        return zero_unless(rows.total_weight > 0, loss)
 
     def _finish(self, source: Source, summed: Grouped[pl.DataFrame]) -> pl.DataFrame:
         if not summed.result["events"].sum():
@@ -130,15 +134,15 @@ class Comparison:
         """Each challenger's mean difference and its standard error. A cluster counts as one observation."""
         challengers = self.forecasts.model_names[1:]
         group, place = np.divmod(np.arange(groups * len(challengers)), len(challengers))
-        everyone = pl.LazyFrame({GROUP: group, CELL: 2 * place + 1})
-        shared = pl.col(CELL) % 2 == 0
-        cells = pl.concat([sums, everyone], how="diagonal").select(
+        everyone = pl.LazyFrame({GROUP: group, BUCKET: 2 * place + 1})
+        shared = pl.col(BUCKET) % 2 == 0
+        buckets = pl.concat([sums, everyone], how="diagonal").select(
             GROUP,
-            pl.when(shared).then(pl.exclude(GROUP, CELL)).otherwise(0.0),
-            forecaster=pl.col(CELL) // 2,
+            pl.when(shared).then(pl.exclude(GROUP, BUCKET)).otherwise(0.0),
+            forecaster=pl.col(BUCKET) // 2,
             n_missing=pl.when(~shared).then("n"),
         )
-        totals = self._with_squares(cells).group_by(GROUP, "forecaster").sum().sort(GROUP, "forecaster")
+        totals = self._with_squares(buckets).group_by(GROUP, "forecaster").sum().sort(GROUP, "forecaster")
         weight = pl.when(pl.col("weight") > 0).then("weight")
         units = pl.col("units")
         mean = pl.col("difference") / weight
@@ -153,17 +157,17 @@ class Comparison:
             error=pl.when(units > 1).then((self._squares(mean) * units / (units - 1)).sqrt() / weight),
         )
 
-    def _with_squares(self, cells: pl.LazyFrame) -> pl.LazyFrame:
-        """The cells with all that `_squares` needs."""
+    def _with_squares(self, buckets: pl.LazyFrame) -> pl.LazyFrame:
+        """The buckets with all that `_squares` needs."""
         if self.forecasts.weight is None:
-            cells = cells.with_columns(weight="n")
+            buckets = buckets.with_columns(weight="n")
         weight, difference = pl.col("weight"), pl.col("difference")
         if self.cluster:
             mean = (difference.sum() / weight.sum()).over(GROUP, "forecaster")
-            return cells.with_columns(units=indicator(weight > 0), squares=(difference - mean * weight) ** 2)
+            return buckets.with_columns(units=indicator(weight > 0), squares=(difference - mean * weight) ** 2)
         if self.forecasts.weight is None:
-            return cells.with_columns(units="n", weight_squared="n", weight_difference=difference)
-        return cells
+            return buckets.with_columns(units="n", weight_squared="n", weight_difference=difference)
+        return buckets
 
     def _squares(self, mean: pl.Expr) -> pl.Expr:
         """The sum over the observations of (weighted difference - mean * weight)^2."""

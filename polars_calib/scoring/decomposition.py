@@ -1,4 +1,4 @@
-"""Splits a score into calibration, classification and what bucketing hides, as expressions on the cells."""
+"""Splits a score into calibration, classification and what bucketing hides, as expressions on the bucket sums."""
 
 from dataclasses import dataclass
 
@@ -38,11 +38,11 @@ class Decomposition:
     classes: int  # how many forecasters are the classes of one forecast, or 0; one after them is their top label
 
     @property
-    def joint(self) -> bool:
+    def sums_classes(self) -> bool:
         return self.classes > 0
 
-    def buckets(self, cells: pl.LazyFrame) -> pl.LazyFrame:
-        """The cells with their rates and their parts of both indices."""
+    def buckets(self, bucket_sums: pl.LazyFrame) -> pl.LazyFrame:
+        """The bucket sums with their rates and their parts of both indices."""
         weight, forecast, observed = pl.col("weight"), pl.col("mean_forecast"), pl.col("observed")
         classification = classification_index(self.loss, weight, observed)
         gain = pl.col("loss_sum") - classification
@@ -52,7 +52,7 @@ class Decomposition:
         elif not self.loss.bounded:
             # A mean that rounds to 1 can look like a certain forecast that failed, though no row was one.
             calibration = pl.when(calibration.is_infinite()).then(gain).otherwise(calibration)
-        rates = cells.with_columns(
+        rates = bucket_sums.with_columns(
             mean_forecast=rate(pl.col("forecast_sum"), weight), observed=rate(pl.col("event_weight"), weight)
         )
         return rates.with_columns(calibration_index=calibration, classification_index=classification)
@@ -60,7 +60,7 @@ class Decomposition:
     def scores(self, buckets: pl.LazyFrame) -> pl.LazyFrame:
         """`group`, `forecaster` and the score columns, in that order of rows."""
         means = self._means(buckets)
-        if self.joint:
+        if self.sums_classes:
             means = self._sum_of_classes(means)
         score, uncertainty = pl.col(self.loss.column), pl.col("uncertainty")
         calibration, classification = pl.col("calibration"), pl.col("classification")

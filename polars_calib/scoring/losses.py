@@ -126,11 +126,11 @@ class ClassLog(Log):
         return x_log_y(y, y) - x_log_y(y, p)
 
 
-def loss_named(rule: str, *, joint: bool = False) -> Loss:
-    """`joint` says that the losses of a multiclass forecast's classes will be added up."""
+def loss_named(rule: str, *, sums_classes: bool = False) -> Loss:
+    """`sums_classes` says that the losses of a multiclass forecast's classes will be added up."""
     require_choice(rule, "rule", ["brier", "log"])
     if rule == "brier":
         return Brier()
-    if joint:
+    if sums_classes:
         return ClassLog()
     return Log()

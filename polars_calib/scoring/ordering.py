@@ -10,54 +10,54 @@ import polars as pl
 
 from polars_calib.arrays import Array, Sums, run_starts, times
 from polars_calib.frames import floats
-from polars_calib.scoring.observing import MATES, WEIGHT, Observing, Stream
+from polars_calib.scoring.binary import OTHER_TRIALS, WEIGHT, BinaryColumns, BinaryForecasts
 from polars_calib.scoring.schemes import OrderedScheme, Ties
 from polars_calib.scoring.terms import Observations, Terms
 from polars_calib.streaming.passes import GROUP, Pass
+from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.streaming.sorting import Rows, Sorter
 from polars_calib.streaming.spool import Spool
 from polars_calib.streaming.threads import in_threads
-from polars_calib.streaming.totals import Totals
 
 BYTES_PER_ROW = 100  # a run, its sorted copy and the sort's own arrays
 STRETCH_ROWS = 1 << 16
 
 
-def ordered_pass(observing: Observing, scheme: OrderedScheme, terms: Terms, memory: float) -> Pass:
-    collector = partial(_Orderings, observing.streams, scheme, terms, memory)
-    return Pass(selection=observing.selection, collector=collector, merger=None)
+def ordered_pass(binary_forecasts: BinaryForecasts, scheme: OrderedScheme, terms: Terms, memory: float) -> Pass:
+    collector = partial(_Orderings, binary_forecasts.binaries, scheme, terms, memory)
+    return Pass(selection=binary_forecasts.selection, collector=collector, merger=None)
 
 
 class _Orderings:
-    """Collects the rows of all forecasters, and gives their cells."""
+    """Collects the rows of all forecasters, and gives their bucket sums."""
 
-    def __init__(self, streams: Sequence[Stream], scheme: OrderedScheme, terms: Terms, memory: float) -> None:
-        self._streams = streams
+    def __init__(self, binaries: Sequence[BinaryColumns], scheme: OrderedScheme, terms: Terms, memory: float) -> None:
+        self._binaries = binaries
         self._spool = Spool(0)
-        count = streams[-1].forecaster + 1
+        count = binaries[-1].forecaster + 1
         run_rows = memory / count / BYTES_PER_ROW
         self._orderings = [_Ordering(scheme, terms, Sorter(self._spool, run_rows)) for _ in range(count)]
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
-        for stream in self._streams:
-            self._orderings[stream.forecaster].add(*_observations(batch, stream), groups, count)
+        for binary in self._binaries:
+            self._orderings[binary.forecaster].add(*_observations(batch, binary), groups, count)
 
     def result(self, count: int) -> pl.DataFrame:
-        parts = [ordering.cells(forecaster, count) for forecaster, ordering in enumerate(self._orderings)]
+        parts = [ordering.bucket_sums(forecaster, count) for forecaster, ordering in enumerate(self._orderings)]
         self._spool.close()
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return pl.DataFrame(columns, nan_to_null=True)
 
 
-def _observations(batch: pl.DataFrame, stream: Stream) -> tuple[Observations, Array | None]:
-    """A stream's arrays, and which of its rows are missing, if any."""
+def _observations(batch: pl.DataFrame, binary: BinaryColumns) -> tuple[Observations, Array | None]:
+    """One forecast's arrays, and which of its rows are missing, if any."""
 
     def optional(name: str | None) -> Array | None:
         if name is None or name not in batch.schema:
             return None
         return floats(batch.get_column(name))
 
-    forecast, event = batch.get_column(stream.forecast), batch.get_column(stream.event)
+    forecast, event = batch.get_column(binary.forecast), batch.get_column(binary.event)
     missing = None
     if forecast.has_nulls() or event.has_nulls():
         missing = (forecast.is_null() | event.is_null()).to_numpy()
@@ -66,9 +66,9 @@ def _observations(batch: pl.DataFrame, stream: Stream) -> tuple[Observations, Ar
         forecast=floats(forecast),
         outcome=event.to_numpy(),
         weight=optional(WEIGHT),
-        copies=optional(stream.copies),
-        joint_loss=optional(stream.joint_loss),
-        mates=optional(MATES),
+        trials=optional(binary.trials),
+        all_class_loss=optional(binary.all_class_loss),
+        other_trials=optional(OTHER_TRIALS),
     )
     return rows, missing
 
@@ -111,17 +111,17 @@ class _Ordering:
         self._scheme = scheme
         self._terms = terms
         self._sorter = sorter
-        self._totals = Totals()
+        self._running = RunningSums()
 
     def add(self, rows: Observations, missing: Array | None, groups: Array | None, count: int) -> None:
-        used = None if rows.copies is None else rows.copies > 0
+        used = None if rows.trials is None else rows.trials > 0
         if missing is not None:
-            self._totals.add("missing", groups, times(missing * 1.0, rows.copies), count)
+            self._running.add("missing", groups, times(missing * 1.0, rows.trials), count)
             used = times(~missing, used)
         encoded = self._encode(rows, groups)
         if used is not None:
             encoded = encoded.take(np.flatnonzero(used))
-        self._totals.add("weight", encoded.groups, _mass(encoded), count)
+        self._running.add("weight", encoded.groups, _total_weight(encoded), count)
         self._sorter.add(encoded)
 
     def _encode(self, rows: Observations, groups: Array | None) -> Rows:
@@ -132,11 +132,11 @@ class _Ordering:
         keys |= rows.outcome
         if groups is not None:
             groups = groups.astype(np.int32)
-        return Rows(keys, groups, [rows.weight, rows.copies, rows.joint_loss, rows.mates])
+        return Rows(keys, groups, [rows.weight, rows.trials, rows.all_class_loss, rows.other_trials])
 
-    def cells(self, forecaster: int, count: int) -> Sums:
+    def bucket_sums(self, forecaster: int, count: int) -> Sums:
         """The columns of the buckets and, after them, of a row for each group that counts its missing rows."""
-        totals = self._totals.result(count)
+        totals = self._running.result(count)
         pieces = self._buckets(totals.get("weight", np.zeros(count)))
         buckets = len(pieces.group)
         no_bounds = np.full(count, np.nan)
@@ -157,7 +157,7 @@ class _Ordering:
         if not parts:
             nothing = np.zeros(0)
             rows = Observations(
-                nothing, nothing, weight=nothing if self._terms.weighted else None, copies=nothing, mates=nothing
+                nothing, nothing, weight=nothing if self._terms.weighted else None, trials=nothing, other_trials=nothing
             )
             names = [*self._terms.of(rows), *self._terms.event_parts.values()]
             return _Pieces(np.zeros(0, np.int64), nothing, nothing, dict.fromkeys(names, nothing))
@@ -187,11 +187,11 @@ def _decode(rows: Rows) -> Observations:
     return Observations((rows.keys >> 1).view(np.float64), (rows.keys & 1).astype(bool), *rows.companions)
 
 
-def _mass(rows: Rows) -> Array:
-    mass = Observations(None, None, *rows.companions).mass
-    if mass is None:
+def _total_weight(rows: Rows) -> Array:
+    total_weight = Observations(None, None, *rows.companions).total_weight
+    if total_weight is None:
         return np.ones(rows.height)
-    return mass
+    return total_weight
 
 
 def _stretches(runs: Iterator[Rows]) -> Iterator[list[_Stretch]]:
@@ -209,7 +209,7 @@ def _stretches(runs: Iterator[Rows]) -> Iterator[list[_Stretch]]:
             if rows.groups is not None and rows.group_at(0) != last_group:
                 rows = rows.take(slice(np.searchsorted(rows.groups, last_group), None))
                 weight_so_far = 0.0
-            weight_so_far += _mass(rows).sum()
+            weight_so_far += _total_weight(rows).sum()
         yield stretches
 
 
@@ -220,7 +220,7 @@ def _piece_starts(scheme: OrderedScheme, stretch: _Stretch, rows: Observations, 
     if len(ties) <= 2:
         return ties
     group = np.zeros(len(ties), np.int32) if groups is None else groups[ties]
-    weight = _mass(stretch.rows)
+    weight = _total_weight(stretch.rows)
     event_weight = weight * rows.outcome
     if len(ties) < len(weight):
         weight = np.add.reduceat(weight, ties)

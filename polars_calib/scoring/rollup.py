@@ -60,7 +60,7 @@ def _rule_of(schema: Schema) -> str:
 
 def _stored_moments(schema: Schema) -> dict[str, str]:
     """From the name of each further sum that the tables have to its column."""
-    fullest = Terms(loss=Brier(), weighted=True, confidence=True, bundled=True)
+    fullest = Terms(loss=Brier(), weighted=True, confidence=True, weighted_trials=True)
     found = {name: MOMENT + name for name in fullest.moments if MOMENT + name in schema}
     if not found:
         raise InputError(f"These bucket tables lack the sums for intervals. {_STORE_AGAIN}")
@@ -69,11 +69,11 @@ def _stored_moments(schema: Schema) -> dict[str, str]:
 
 def _needed_moments(layout: Layout, table: pl.DataFrame) -> list[str]:
     """The further sums that every row must have. Weighted tables of `trials` have more than others."""
-    bundled = "mate_products" in table.schema and table["mate_products"].is_not_null().any()
-    needed = Terms(loss=Brier(), weighted=layout.weighted, confidence=True, bundled=bundled).moments
+    weighted_trials = "same_row_products" in table.schema and table["same_row_products"].is_not_null().any()
+    needed = Terms(loss=Brier(), weighted=layout.weighted, confidence=True, weighted_trials=weighted_trials).moments
     if not set(needed) <= set(table.columns) or table["level_variance"].has_nulls():
         raise InputError(f"Some of these bucket tables lack the sums for intervals. {_STORE_AGAIN}")
-    if bundled and table["mate_products"].has_nulls():
+    if weighted_trials and table["same_row_products"].has_nulls():
         raise InputError(
             "These weighted bucket tables do not line up for intervals: only some were made with `trials`."
         )
@@ -109,20 +109,20 @@ def _scores(stored: Grouped[pl.DataFrame], rule: str, confidence: float | None) 
         _require_all_classes(names, table)
 
     sums = _SUMS if confidence is None else [*_SUMS, *_needed_moments(layout, table)]
-    cells = table.lazy().group_by(GROUP, "forecaster", bucket=_bucket(scheme, layouts)).agg(pl.col(sums).sum())
+    bucket_sums = table.lazy().group_by(GROUP, "forecaster", bucket=_bucket(scheme, layouts)).agg(pl.col(sums).sum())
     classes = len(layout.classes or [])
-    loss = loss_named(rule, joint=bool(classes))
+    loss = loss_named(rule, sums_classes=bool(classes))
     decomposition = Decomposition(loss=loss, recalibrates=scheme.recalibrates, classes=classes)
     if confidence is None:
-        return collect(named_scores(decomposition, decomposition.buckets(cells), names), table.height)
+        return collect(named_scores(decomposition, decomposition.buckets(bucket_sums), names), table.height)
 
     # Intervals are worked out for each forecaster in each group, though the tables may lack some.
     groups = stored.keys.height
     group, place = np.divmod(np.arange(groups * len(names)), len(names))
     everyone = pl.LazyFrame({GROUP: group, "forecaster": place})
-    cells = pl.concat([cells, everyone], how="diagonal").with_columns(pl.col(sums).fill_null(0.0))
+    bucket_sums = pl.concat([bucket_sums, everyone], how="diagonal").with_columns(pl.col(sums).fill_null(0.0))
     scores = scores_with_intervals(
-        decomposition, cells, names, scheme=scheme, confidence=confidence, groups=groups, rows=table.height
+        decomposition, bucket_sums, names, scheme=scheme, confidence=confidence, groups=groups, height=table.height
     )
     stored_places = table[GROUP] if classes else table[GROUP] * len(names) + table["forecaster"]
     return scores[stored_places.unique().sort()]

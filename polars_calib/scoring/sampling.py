@@ -129,16 +129,18 @@ def sampled_sums(buckets: pl.DataFrame, groups: int, forecasters: int) -> Bucket
     trials of a row with one outcome came or went together, so they count as fewer and heavier ones.
     """
     sums = BucketSums(buckets, groups, forecasters)
-    if "mate_products" not in buckets.schema:
+    if "same_row_products" not in buckets.schema:
         return sums
     by_rows = Sampling(sums).by_outcome & (sums.total("in_mixed_rows") > 0)
 
     def split(name: str) -> Array:
         return np.stack([sums[name] - sums[f"event_{name}"], sums[f"event_{name}"]])
 
-    products, squares = (sum_by(sums.owner, split(name), len(by_rows)) for name in ("mate_products", "level_squares"))
-    bundle = np.where(by_rows, 1 + divide(products, squares, 0), 1)[:, sums.owner]
-    scaled = {name: split(name) * bundle for name in SECOND_ORDER} | {"kept": split("kept") / bundle}
+    products, squares = (
+        sum_by(sums.owner, split(name), len(by_rows)) for name in ("same_row_products", "level_squares")
+    )
+    trials_together = np.where(by_rows, 1 + divide(products, squares, 0), 1)[:, sums.owner]
+    scaled = {name: split(name) * trials_together for name in SECOND_ORDER} | {"kept": split("kept") / trials_together}
     columns = {name: parts.sum(axis=0) for name, parts in scaled.items()}
     columns |= {f"event_{name}": parts[1] for name, parts in scaled.items()}
     return BucketSums(sums.table.with_columns(**columns), groups, forecasters)

@@ -47,29 +47,29 @@ def forecaster_name(names: Sequence[str]) -> pl.Expr:
 
 def named_scores(decomposition: Decomposition, buckets: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
     """`group`, `forecast` and the score columns."""
-    if decomposition.joint:
+    if decomposition.sums_classes:
         names = [summed_name(names)]
     return decomposition.scores(buckets).select(GROUP, forecaster_name(names), *score_columns(decomposition.loss))
 
 
 def scores_with_intervals(
     decomposition: Decomposition,
-    cells: pl.LazyFrame,
+    bucket_sums: pl.LazyFrame,
     names: Sequence[str],
     *,
     scheme: Scheme,
     confidence: float,
     groups: int,
-    rows: int,
+    height: int,
 ) -> pl.DataFrame:
-    """`named_scores` and their intervals, clustered if the cells are split. Each group needs every forecaster."""
-    is_split = CLUSTER in cells.collect_schema()
-    buckets = collect(decomposition.buckets(pooled(cells).lazy() if is_split else cells), rows)
-    scores = collect(named_scores(decomposition, buckets.lazy(), names), rows)
+    """`named_scores` and their intervals, clustered if the bucket sums are split. Each group needs every forecaster."""
+    is_split = CLUSTER in bucket_sums.collect_schema()
+    buckets = collect(decomposition.buckets(pooled(bucket_sums).lazy() if is_split else bucket_sums), height)
+    scores = collect(named_scores(decomposition, buckets.lazy(), names), height)
     sums = sampled_sums(buckets, groups, len(names))
     estimates = {name: floats(scores.get_column(name)) for name in score_columns(decomposition.loss)}
     if is_split:
-        found = clustered_intervals(ClusterSums(cells, sums), estimates, decomposition, confidence)
+        found = clustered_intervals(ClusterSums(bucket_sums, sums), estimates, decomposition, confidence)
     else:
         found = intervals(sums, estimates, decomposition, confidence)
     if isinstance(scheme, Exact):  # more rows would not fill its buckets, so the lower end would stay at 0
@@ -108,36 +108,36 @@ class Scoring:
         return bool(self.cluster) and self.confidence is not None
 
     @property
-    def joint(self) -> bool:
+    def sums_classes(self) -> bool:
         return self.forecasts.labels is not None and not self.per_class and not self.forecasts.top_label
 
     @cached_property
     def loss(self) -> Loss:
-        return loss_named(self.rule, joint=self.joint)
+        return loss_named(self.rule, sums_classes=self.sums_classes)
 
     @cached_property
     def counting(self) -> Counting:
         weighted, confidence = self.forecasts.weight is not None, self.confidence is not None
-        bundled = weighted and confidence and self.forecasts.trials is not None
-        terms = Terms(loss=self.loss, weighted=weighted, confidence=confidence, bundled=bundled)
+        weighted_trials = weighted and confidence and self.forecasts.trials is not None
+        terms = Terms(loss=self.loss, weighted=weighted, confidence=confidence, weighted_trials=weighted_trials)
         return Counting(
             forecasts=self.forecasts,
             by=self.by,
             scheme=self.scheme,
             terms=terms,
-            joint=self.joint,
+            sums_classes=self.sums_classes,
             cluster=self.cluster if self.clustered else [],
         )
 
     @cached_property
     def _counting_for_scores(self) -> Counting:
         # Intervals need each bucket's loss, and so does a loss that can be infinite.
-        lumped_loss = self.confidence is None and self.loss.bounded
-        return replace(self.counting, also_top_label=self.joint, lumped_loss=lumped_loss)
+        loss_as_total = self.confidence is None and self.loss.bounded
+        return replace(self.counting, also_top_label=self.sums_classes, loss_as_total=loss_as_total)
 
     @cached_property
     def decomposition(self) -> Decomposition:
-        classes = len(self.forecasts.labels or []) if self.joint else 0
+        classes = len(self.forecasts.labels or []) if self.sums_classes else 0
         return Decomposition(loss=self.loss, recalibrates=self.scheme.recalibrates, classes=classes)
 
     @property
@@ -148,7 +148,7 @@ class Scoring:
         return result_schema(self.by, columns)
 
     def run(self, source: Source) -> Any:
-        only_expressions = self.confidence is None and self.forecasts.positive is None and not self._several_joint
+        only_expressions = self.confidence is None and self.forecasts.positive is None and not self._several_multiclass
         return source.summary(
             self._counting_for_scores.as_pass(source),
             self._finish,
@@ -157,39 +157,45 @@ class Scoring:
         )
 
     def _finish_plan(self, table: pl.LazyFrame) -> pl.LazyFrame:
-        buckets = self.decomposition.buckets(self._counting_for_scores.cells(table, groups=1))
+        buckets = self.decomposition.buckets(self._counting_for_scores.bucket_sums(table, groups=1))
         return named_scores(self.decomposition, buckets, self.forecasts.names).drop(GROUP)
 
     def _finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
         keys = self._counting_for_scores.keys(counted)
-        cells = self._counting_for_scores.finish(source, counted)
-        return with_keys(keys, self.scores(cells, groups=keys.height, rows=counted.result.height))
+        bucket_sums = self._counting_for_scores.finish(source, counted)
+        return with_keys(keys, self.scores(bucket_sums, groups=keys.height, height=counted.result.height))
 
-    def scores(self, cells: pl.LazyFrame, *, groups: int, rows: int) -> pl.DataFrame:
-        """The scores, with group numbers for keys, of about this many rows of cells."""
-        if not self._several_joint:
-            return self._scores(cells, self.forecasts.names, groups=groups, rows=rows)
+    def scores(self, bucket_sums: pl.LazyFrame, *, groups: int, height: int) -> pl.DataFrame:
+        """The scores, with group numbers for keys, from bucket sums of about this `height`, which picks the engine."""
+        if not self._several_multiclass:
+            return self._scores(bucket_sums, self.forecasts.names, groups=groups, height=height)
         # Each multiclass forecast in each group is scored as a group of its own.
         names, classes = self.forecasts.model_names, self.decomposition.classes
         forecaster, all_classes = pl.col("forecaster"), len(self.forecasts.columns)
         is_class = forecaster < all_classes
         model = pl.when(is_class).then(forecaster // classes).otherwise(forecaster - all_classes)
-        apart = cells.with_columns(
+        apart = bucket_sums.with_columns(
             pl.col(GROUP) * len(names) + model, pl.when(is_class).then(forecaster % classes).otherwise(classes)
         )
-        scores = self._scores(apart, self.forecasts.names[:classes], groups=groups * len(names), rows=rows)
+        scores = self._scores(apart, self.forecasts.names[:classes], groups=groups * len(names), height=height)
         numbered = scores.with_columns(pl.col(GROUP) // len(names), forecaster=pl.col(GROUP) % len(names))
         return numbered.with_columns(forecaster_name(names)).drop("forecaster")
 
     @property
-    def _several_joint(self) -> bool:
-        return self.joint and len(self.forecasts.models) > 1
+    def _several_multiclass(self) -> bool:
+        return self.sums_classes and len(self.forecasts.models) > 1
 
-    def _scores(self, cells: pl.LazyFrame, names: Sequence[str], *, groups: int, rows: int) -> pl.DataFrame:
+    def _scores(self, bucket_sums: pl.LazyFrame, names: Sequence[str], *, groups: int, height: int) -> pl.DataFrame:
         if self.confidence is None:
-            return collect(named_scores(self.decomposition, self.decomposition.buckets(cells), names), rows)
+            return collect(named_scores(self.decomposition, self.decomposition.buckets(bucket_sums), names), height)
         if self.clustered:
-            rows = 0  # the streaming engine gains nothing on the few buckets that are left once clusters are pooled
+            height = 0  # the streaming engine gains nothing on the few buckets that are left once clusters are pooled
         return scores_with_intervals(
-            self.decomposition, cells, names, scheme=self.scheme, confidence=self.confidence, groups=groups, rows=rows
+            self.decomposition,
+            bucket_sums,
+            names,
+            scheme=self.scheme,
+            confidence=self.confidence,
+            groups=groups,
+            height=height,
         )

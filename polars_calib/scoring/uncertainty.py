@@ -148,8 +148,8 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
     bias = noise.mean(noise.divergence_bias(cautious=False))
     p_value = calibration_test(sums, noise.sampling).p_value
     size = sums.size
-    if decomposition.joint:
-        ends = {loss.column: _joint_score(noise, scores[loss.column], z)}
+    if decomposition.sums_classes:
+        ends = {loss.column: _multiclass_score(noise, scores[loss.column], z)}
         # A multiclass log score has no part that belongs to one class alone, so nothing to correct by class.
         bias = sums.by_class(bias).sum(axis=1) if loss.bounded else nothing
         p_value = np.minimum(sums.by_class(p_value).min(axis=1) * sums.forecasters, 1)
@@ -158,7 +158,7 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
         ends = _whole_scores(noise, scores, z)
     if decomposition.recalibrates:  # the buckets were chosen by looking at the outcomes
         bias = nothing
-    elif not decomposition.joint:
+    elif not decomposition.sums_classes:
         ends |= _bucket_parts(noise, scores, z)
     columns = end_columns(loss, scores, ends, size > ONE_ROW)
     return columns | {"calibration_debiased": scores["calibration"] - bias, "calibration_p_value": p_value}
@@ -269,7 +269,7 @@ def near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: Ar
     return np.maximum(middle - half, 0), middle + half
 
 
-def _joint_score(noise: _Noise, score: Array, z: float) -> Interval:
+def _multiclass_score(noise: _Noise, score: Array, z: float) -> Interval:
     """The interval of a multiclass score. Its classes share their rows, so the first has the weights of all."""
     sums, loss = noise.sums, noise.loss
     weight = sums.by_class(sums.weight)[:, 0]

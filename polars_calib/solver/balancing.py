@@ -13,7 +13,7 @@ from polars_calib.arrays import Array, Sums, divide, max_by, sum_by
 from polars_calib.errors import ConvergenceError, InfeasibleError
 from polars_calib.inputs.rules import rounding
 from polars_calib.solver import newton
-from polars_calib.solver.design import Design
+from polars_calib.solver.layout import MarginLayout
 
 QUICK_PASSES = 25
 MOST_COUPLED = 2000  # shifts outside the largest margin; an exact step treats them as one dense matrix
@@ -36,7 +36,7 @@ class OutOfReach(InfeasibleError):
         self.levels = levels
 
 
-class Balanced(NamedTuple):
+class ShiftsAndSums(NamedTuple):
     shifts: Array
     sums: Array  # by cell
 
@@ -55,12 +55,12 @@ class Curvature(NamedTuple):
 class Balancing(newton.Problem):
     """Totals are variables by levels. NaN means no target, and that shift stays 0."""
 
-    def __init__(self, design: Design, totals: Array) -> None:
-        self.design = design
+    def __init__(self, layout: MarginLayout, totals: Array) -> None:
+        self.layout = layout
         self.totals = totals
-        self.size, self.owner = design.components(design.margins)
-        first = design.margins[0]
-        self.cell_owner = self.owner[first.span][first.of_cell]
+        self.size, self.problem_of_level = layout.components(layout.margins)
+        first = layout.margins[0]
+        self.problem_of_cell = self.problem_of_level[first.span][first.of_cell]
         self.free = totals > 0
         self._factorise = False
         self._loadings: Any = None  # unknowns by the contrasts of each cell
@@ -71,7 +71,7 @@ class Balancing(newton.Problem):
     def curvature(self, x: Array, sums: Sums) -> Curvature: ...
 
     @abstractmethod
-    def most(self, direction: Array, active: Array) -> Array:
+    def most_possible(self, direction: Array, active: Array) -> Array:
         """For each cell, the most that its sums times `direction` could ever be."""
 
     @abstractmethod
@@ -85,24 +85,26 @@ class Balancing(newton.Problem):
 
     def start(self, by_cell: Array) -> Array:
         # Margins that step at once must share the step, or they overshoot together.
-        return np.where(self.totals == 0, -np.inf, self.scaling(self.design.gather(by_cell)) / len(self.design.margins))
+        return np.where(
+            self.totals == 0, -np.inf, self.scaling(self.layout.sum_by_level(by_cell)) / len(self.layout.margins)
+        )
 
     def model(self, x: Array, sums: Sums) -> newton.Model:
-        design = self.design
-        reached = design.gather(sums["sums"])
+        layout = self.layout
+        reached = layout.sum_by_level(sums["sums"])
         curvature = self.curvature(x, sums)
         model = newton.Model(
             residual=np.where(self.free, self.totals - reached, 0),
             scale=self.scale,
             curvature=curvature.levels,
-            leap=self.scaling(reached) / len(design.margins),
+            leap=self.scaling(reached) / len(layout.margins),
         )
         by_cell = curvature.product
         if by_cell is None:
             return model
 
         def product(shifts: Array, active: Array) -> Array:
-            return design.gather(by_cell(design.spread(shifts), active[self.cell_owner]))
+            return layout.sum_by_level(by_cell(layout.sum_by_cell(shifts), active[self.problem_of_cell]))
 
         if curvature.terms and curvature.terms[1].size * x.size <= MOST_DENSE_LOADINGS and x.size <= MOST_DENSE_SHIFTS:
             return model._replace(exact=partial(self._dense_step, *curvature.terms))
@@ -112,18 +114,18 @@ class Balancing(newton.Problem):
 
     def _dense_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
         if self._loadings is None:
-            self._loadings = np.kron(contrasts.T, self.design.members.toarray().T) * self.free.reshape(-1, 1)
+            self._loadings = np.kron(contrasts.T, self.layout.members.toarray().T) * self.free.reshape(-1, 1)
         matrix = (self._loadings * amounts.ravel()) @ self._loadings.T + np.diag(damping.ravel())
         return np.linalg.solve(matrix, residual.ravel()).reshape(residual.shape)
 
     def _exact_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
         # With the largest margin first, elimination fills in only the small corner that the others share.
-        margins = sorted(self.design.margins, key=lambda margin: -margin.keys.height)
+        margins = sorted(self.layout.margins, key=lambda margin: -margin.keys.height)
         levels = np.concatenate([np.arange(margin.span.start, margin.span.stop) for margin in margins])
         level, variable = np.nonzero(self.free[:, levels].T)
         unknowns = (variable, levels[level])
         if self._loadings is None:
-            loadings = sparse.kron(sparse.coo_array(contrasts.T), self.design.members.T, format="csr")
+            loadings = sparse.kron(sparse.coo_array(contrasts.T), self.layout.members.T, format="csr")
             self._loadings = loadings[np.ravel_multi_index(unknowns, self.free.shape)]
         matrix = (self._loadings * amounts.ravel()) @ self._loadings.T + sparse.diags_array(damping[unknowns])
         step = np.zeros_like(residual)
@@ -134,43 +136,45 @@ class Balancing(newton.Problem):
         """Shifts that run away point at a direction in which the totals ask for more than the rows can give."""
         for direction in (np.where(self.free, x, 0), step):
             asked = self.scale * direction
-            by_cell = self.design.spread(np.where(self.totals == 0, -np.inf, direction))
-            given = sum_by(self.cell_owner, self.most(by_cell, active), self.size)
+            by_cell = self.layout.sum_by_cell(np.where(self.totals == 0, -np.inf, direction))
+            given = sum_by(self.problem_of_cell, self.most_possible(by_cell, active), self.size)
             proven = active & (self.total(asked) - given > 1e-11 * self.total(np.abs(asked)))
             if proven.any():
                 raise self._conflict(proven, direction)
 
     def _conflict(self, proven: Array, direction: Array) -> InfeasibleError:
-        involved = proven[self.owner]
+        involved = proven[self.problem_of_level]
         levels = np.flatnonzero(involved)
-        if not self.design.single:  # then name the level of each margin that pulls hardest
+        if not self.layout.single:  # then name the level of each margin that pulls hardest
             pull = np.where(involved, np.abs(direction).max(axis=0), -1)
-            levels = np.array([margin.span.start + np.argmax(pull[margin.span]) for margin in self.design.margins])
-        where = self.design.describe(levels)
+            levels = np.array([margin.span.start + np.argmax(pull[margin.span]) for margin in self.layout.margins])
+        where = self.layout.describe(levels)
         advice = self.advice(direction, proven)
         return InfeasibleError(f"The targets cannot all be met together. The conflict involves {where}. {advice}")
 
-    def persevere(self) -> None:
+    def use_exact_steps(self) -> None:
         """Slow progress means badly scaled steps. From here on, solve for them exactly if that is affordable."""
-        sizes = sorted(margin.keys.height for margin in self.design.margins)
+        sizes = sorted(margin.keys.height for margin in self.layout.margins)
         self._factorise = sum(sizes[:-1]) * len(self.totals) <= MOST_COUPLED
 
-    def solve(self, start: Array, tol: float) -> Balanced:
+    def solve(self, start: Array, tol: float) -> ShiftsAndSums:
         goal = tol / 2  # half is left for the rounding of the pass that writes the result
         solution = newton.solve(self, start, goal, most_passes=QUICK_PASSES)
         if not (solution.gap <= goal).all():
-            self.persevere()
+            self.use_exact_steps()
             solution = newton.solve(self, solution.x, goal)
         failed = ~(solution.gap <= goal)
         if failed.any():
-            gaps = divide(np.abs(self.totals - self.design.gather(solution.sums["sums"])), self.scale, 0).max(axis=0)
-            where = self.design.describe(np.flatnonzero(failed[self.owner] & ~(gaps <= goal)))
+            gaps = divide(np.abs(self.totals - self.layout.sum_by_level(solution.sums["sums"])), self.scale, 0).max(
+                axis=0
+            )
+            where = self.layout.describe(np.flatnonzero(failed[self.problem_of_level] & ~(gaps <= goal)))
             raise ConvergenceError(
                 f"After {QUICK_PASSES + newton.MOST_PASSES} passes, {where} is still {solution.gap.max():.2g} from its "
                 f"targets, relative to them, and `tol` is {tol:g}. They may be at the very edge of what can be "
                 f"reached. Raise `tol`. {self.advice(np.where(self.free, solution.x, 0), failed)}"
             )
-        return Balanced(solution.x, solution.sums["sums"])
+        return ShiftsAndSums(solution.x, solution.sums["sums"])
 
     def by_problem(self, by_cell: Array) -> Array:
-        return max_by(self.cell_owner, by_cell, self.size)
+        return max_by(self.problem_of_cell, by_cell, self.size)

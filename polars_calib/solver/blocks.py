@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polars_calib.arrays import Array, run_starts, stable_order
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 # In rows, on average: runs of one cell from which it pays to use them, and from which it pays to sort for them.
 SHORTEST_USED_RUN = 24
@@ -78,14 +78,14 @@ class Block(NamedTuple):
             return by_cell.take(self.cells, axis=-1, mode="wrap")
         return by_cell.take(self.runs.cells, axis=-1).repeat(self.runs.lengths, axis=-1)
 
-    def add(self, totals: Totals, name: str, values: Array | None, size: int) -> None:
+    def add(self, running: RunningSums, name: str, values: Array | None, size: int) -> None:
         """Add each row's values to its cell's sums, or count the rows."""
         if self.runs is None:
-            totals.add(name, self.cells, values, size)
+            running.add(name, self.cells, values, size)
         elif values is None:
-            totals.add(name, self.runs.cells, self.runs.lengths * 1.0, size)
+            running.add(name, self.runs.cells, self.runs.lengths * 1.0, size)
         else:
-            totals.add(name, self.runs.cells, np.add.reduceat(values, self.runs.starts, axis=-1, dtype=float), size)
+            running.add(name, self.runs.cells, np.add.reduceat(values, self.runs.starts, axis=-1, dtype=float), size)
 
 
 def _take(array: Any, rows: Array | slice) -> Any:
@@ -96,30 +96,30 @@ def _take(array: Any, rows: Array | slice) -> Any:
     return array.take(rows, axis=-1, mode="wrap")
 
 
-type Kernel = Callable[[Block, Totals, int], None]  # adds a block's sums, given the number of cells
+type Kernel = Callable[[Block, RunningSums, int], None]  # adds a block's sums, given the number of cells
 type Change = Callable[[Block], Block]
 
 
-def visit(kernel: Kernel, block: Block, totals: Totals, size: int, active: Array | None) -> None:
+def run_kernel(kernel: Kernel, block: Block, running: RunningSums, size: int, active: Array | None) -> None:
     """Run a kernel on the rows of the `active` cells, or on all."""
     if block.cells is not None and block.runs is None:  # kept narrow, but each use would widen them again
         block = block._replace(cells=block.cells.astype(np.intp, copy=False))
     if active is not None and block.cells is not None:
         block = block.take(np.flatnonzero(block.per_row(active)))
-    kernel(block, totals, size)
+    kernel(block, running, size)
 
 
-def take_stock(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
+def add_with_counts(kernel: Kernel, block: Block, running: RunningSums, size: int) -> None:
     """Add `rows` and `weight` to a kernel's sums."""
     if block.cells is None:
-        totals.merge("rows", np.array([block.height]))
+        running.merge("rows", np.array([block.height]))
     else:
-        block.add(totals, "rows", None, size)
-    weigh(kernel, block, totals, size)
+        block.add(running, "rows", None, size)
+    add_with_weight(kernel, block, running, size)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # weights that overflow are refused once they are added up
-def weigh(kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
+def add_with_weight(kernel: Kernel, block: Block, running: RunningSums, size: int) -> None:
     if block.weight is not None:
-        block.add(totals, "weight", block.weight, size)
-    kernel(block, totals, size)
+        block.add(running, "weight", block.weight, size)
+    kernel(block, running, size)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from polars_calib.arrays import Array, Sums
-from polars_calib.solver.blocks import Block, Kernel, Runs, visit
+from polars_calib.solver.blocks import Block, Kernel, Runs, run_kernel
+from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.streaming.spool import Spool
 from polars_calib.streaming.threads import in_threads
-from polars_calib.streaming.totals import Totals
 
 
 class KeptBlocks:
@@ -33,9 +33,9 @@ class KeptBlocks:
         return [place for _, place in sorted(self._first_values)]
 
     def sum(self, size: int, kernel: Kernel, active: Array | None) -> Sums:
-        totals = Totals()
-        in_threads(lambda place: visit(kernel, self[place], totals, size, active), range(len(self._spool)))
-        return totals.result(size)
+        running = RunningSums()
+        in_threads(lambda place: run_kernel(kernel, self[place], running, size, active), range(len(self._spool)))
+        return running.result(size)
 
     def close(self) -> None:
         self._spool.close()

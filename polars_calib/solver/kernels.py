@@ -10,7 +10,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, divide, times
 from polars_calib.solver.blocks import Block
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 SAFE = 1e-100  # below this, a row's denominator is taken in logarithms
 
@@ -75,9 +75,9 @@ def last_class(block: Block, factors: Factors) -> Array:
 class _Shifted:
     """A block's probabilities as `by_class * matrix * by_row`. With one cell, the matrix is never multiplied out."""
 
-    def __init__(self, block: Block, factors: Factors, totals: Totals, size: int) -> None:
+    def __init__(self, block: Block, factors: Factors, running: RunningSums, size: int) -> None:
         self._block = block
-        self._totals = totals
+        self._running = running
         self._size = size
         self.matrix = block.values
         self.by_class = factors.linear
@@ -88,7 +88,7 @@ class _Shifted:
             self.matrix, total = unnormalised(block, factors)
             self.by_class = np.ones((len(self.matrix), 1))
         if total.min(initial=1) == 0:
-            block.add(totals, "stranded", times((total == 0) * 1.0, block.weight), size)
+            block.add(running, "stranded", times((total == 0) * 1.0, block.weight), size)
             total[total == 0] = np.inf
         self.by_row: Array | None = np.reciprocal(total, out=total)
         if block.cells is not None:
@@ -104,35 +104,35 @@ class _Shifted:
     def add(self, name: str, by_row: Array | None, classes: slice = slice(None), scale: Array | float = 1) -> None:
         """Add up `by_class * matrix * by_row` for these classes."""
         if self._block.cells is None and by_row is not None:
-            self._totals.merge(name, scale * self.by_class[classes] * np.dot(self.matrix[classes], by_row)[:, None])
+            self._running.merge(name, scale * self.by_class[classes] * np.dot(self.matrix[classes], by_row)[:, None])
         else:
-            self._block.add(self._totals, name, times(self.matrix[classes], by_row), self._size)
+            self._block.add(self._running, name, times(self.matrix[classes], by_row), self._size)
 
 
-def add_columns(block: Block, totals: Totals, size: int) -> None:
+def add_columns(block: Block, running: RunningSums, size: int) -> None:
     if block.cells is None:
         weight = np.ones(block.height) if block.weight is None else block.weight
-        totals.merge("sums", np.dot(block.values, weight)[:, None])
+        running.merge("sums", np.dot(block.values, weight)[:, None])
     else:
-        block.add(totals, "sums", times(block.values, block.weight), size)
+        block.add(running, "sums", times(block.values, block.weight), size)
 
 
-def add_shifted(factors: Factors, curvature: str | None, block: Block, totals: Totals, size: int) -> None:
+def add_shifted(factors: Factors, curvature: str | None, block: Block, running: RunningSums, size: int) -> None:
     """The sums of w q_j and, for `curvature`, of w q_j q_k over all "pairs" or of the "squares" alone."""
-    q = _Shifted(block, factors, totals, size)
+    q = _Shifted(block, factors, running, size)
     q.add("sums", q.once)
     if curvature == "pairs":
         for j in range(len(q.matrix) - 1):
             q.add(f"pairs{j}", times(q.matrix[j], q.twice), slice(j + 1, None), q.by_class[j])
     elif curvature and block.cells is None and q.twice is not None:
-        totals.merge("squares", q.by_class**2 * np.einsum("jn,jn,n->j", q.matrix, q.matrix, q.twice)[:, None])
+        running.merge("squares", q.by_class**2 * np.einsum("jn,jn,n->j", q.matrix, q.matrix, q.twice)[:, None])
     elif curvature:
         q.add("squares", times(q.matrix, q.twice))
 
 
-def add_product(factors: Factors, direction: Array, block: Block, totals: Totals, size: int) -> None:
+def add_product(factors: Factors, direction: Array, block: Block, running: RunningSums, size: int) -> None:
     """The sums of w q_j (q . direction): the costly half of the Hessian's product with a direction."""
-    q = _Shifted(block, factors, totals, size)
+    q = _Shifted(block, factors, running, size)
     if block.cells is None:
         mean = np.dot((q.by_class * direction)[:, 0], q.matrix)
     else:
@@ -140,13 +140,13 @@ def add_product(factors: Factors, direction: Array, block: Block, totals: Totals
     q.add("product", times(mean, q.twice))
 
 
-def add_best(direction: Array, block: Block, totals: Totals, size: int) -> None:
+def add_best(direction: Array, block: Block, running: RunningSums, size: int) -> None:
     """The sum of each row's weight times the largest direction among the classes that it allows."""
     best = np.where(block.values > 0, block.per_row(direction), -np.inf).max(axis=0)
-    block.add(totals, "best", times(np.where(best == -np.inf, 0, best), block.weight), size)
+    block.add(running, "best", times(np.where(best == -np.inf, 0, best), block.weight), size)
 
 
-def add_first_allowed(rank: Array, block: Block, totals: Totals, size: int) -> None:
+def add_first_allowed(rank: Array, block: Block, running: RunningSums, size: int) -> None:
     """The weight of the rows by the best rank among the classes that they allow."""
     first = np.where(block.values > 0, block.per_row(rank), len(rank)).min(axis=0)
-    block.add(totals, "first", times((first == np.arange(len(rank))[:, None]) * 1.0, block.weight), size)
+    block.add(running, "first", times((first == np.arange(len(rank))[:, None]) * 1.0, block.weight), size)

@@ -11,7 +11,7 @@ MOST_PRODUCTS = 500
 
 
 class Problems(Protocol):
-    owner: Array  # the problem of each level
+    problem_of_level: Array  # the problem of each level
 
     def total(self, values: Array) -> Array: ...
 
@@ -71,7 +71,7 @@ def conjugate_gradients(
         bent = product(direction, active)
         curvature = problems.total(direction * bent)
         active &= curvature > 0
-        length = np.where(active, divide(squared_norm, curvature, 0), 0)[problems.owner]
+        length = np.where(active, divide(squared_norm, curvature, 0), 0)[problems.problem_of_level]
         step = step + length * direction
         residual = residual - length * bent
 
@@ -79,6 +79,6 @@ def conjugate_gradients(
         norm_before = squared_norm
         squared_norm = problems.total(residual * scaled)
         active &= (squared_norm > small_norm) | (gap(residual) > small_gap)
-        carried = divide(squared_norm, norm_before, 0)[problems.owner] * direction
-        direction = np.where(active[problems.owner], scaled + carried, 0)
+        carried = divide(squared_norm, norm_before, 0)[problems.problem_of_level] * direction
+        direction = np.where(active[problems.problem_of_level], scaled + carried, 0)
     return step

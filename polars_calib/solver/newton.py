@@ -44,8 +44,8 @@ class Model(NamedTuple):
 
 class Problem(ABC):
     size: int
-    owner: Array  # the problem of each level
-    cell_owner: Array  # the problem of each cell, the last axis of what `measure` returns
+    problem_of_level: Array  # the problem of each level
+    problem_of_cell: Array  # the problem of each cell, the last axis of what `measure` returns
     free: Array  # which unknowns may move
     exact_curvature = True  # False if the model's product does not rest on the measured curvature
 
@@ -79,10 +79,10 @@ class Problem(ABC):
         """Called now and then while problems are slow to converge, to raise if they never will."""
 
     def total(self, values: Array) -> Array:
-        return sum_by(self.owner, values.sum(axis=0), self.size)
+        return sum_by(self.problem_of_level, values.sum(axis=0), self.size)
 
     def largest(self, values: Array) -> Array:
-        return max_by(self.owner, values.max(axis=0), self.size)
+        return max_by(self.problem_of_level, values.max(axis=0), self.size)
 
 
 class Point(NamedTuple):
@@ -151,7 +151,7 @@ class _Search:
         reach = problem.reach(step)
         limit = RADII_PER_STEP * self._radius
         shortening = np.minimum(divide(limit, reach, 1), 1)
-        return step * shortening[problem.owner], np.minimum(reach, limit)
+        return step * shortening[problem.problem_of_level], np.minimum(reach, limit)
 
     def finish_by_extrapolation(self, step: Array, reach: Array) -> None:
         """Take the steps that are so short that they provably end within the tolerance. That saves the last pass."""
@@ -179,7 +179,7 @@ class _Search:
         if leap is None:
             return step
         self._leaping = self.active & ~self._leaping & (self._problem.largest(np.abs(leap)) > LONG_LEAP)
-        return np.where(self._leaping[self._problem.owner], leap, step)
+        return np.where(self._leaping[self._problem.problem_of_level], leap, step)
 
     def _curvature_reusable(self, reach: Array) -> Array:
         """It changes by no more than the reach, so the last steps reuse it, as does a mere preconditioner."""
@@ -203,8 +203,8 @@ class _Search:
         if accepted.all():
             self.point = trial
             return
-        x = np.where(accepted[problem.owner], trial.x, old.x)
-        by_cell = accepted[problem.cell_owner]
+        x = np.where(accepted[problem.problem_of_level], trial.x, old.x)
+        by_cell = accepted[problem.problem_of_cell]
         sums = {name: np.where(by_cell, new, old.sums[name]) for name, new in trial.sums.items()}
         self.point = Point.at(problem, x, sums)
 
@@ -228,9 +228,11 @@ def _significant(model: Model, free: Array, tol: float) -> Array:
 
 
 def _newton_step(problem: Problem, model: Model, active: Array, radius: Array, gap: Array, tol: float) -> Array:
-    residual = _significant(model, problem.free, tol) * active[problem.owner]
+    residual = _significant(model, problem.free, tol) * active[problem.problem_of_level]
     # Damping each unknown by its own residual holds it within the radius, and fades as the residual does.
-    damping = np.maximum(np.abs(model.residual), _noise(model, tol)) / radius[problem.owner] + 1e-14 * model.scale
+    damping = (
+        np.maximum(np.abs(model.residual), _noise(model, tol)) / radius[problem.problem_of_level] + 1e-14 * model.scale
+    )
     damping = np.where(problem.free & (damping > 0), damping, 1)
     if model.exact:
         return model.exact(damping, residual)

@@ -8,10 +8,10 @@ import polars as pl
 
 from polars_calib.arrays import Array, Sums
 from polars_calib.frames import hidden, select
-from polars_calib.solver.blocks import Block, Kernel, take_stock
+from polars_calib.solver.blocks import Block, Kernel, add_with_counts
 from polars_calib.streaming import passes
 from polars_calib.streaming.passes import Selection
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 WEIGHT = hidden("weight")
 MISSING = hidden("missing")
@@ -22,7 +22,7 @@ class Reading:
     """How rows become blocks, and what the first pass adds up."""
 
     selection: Selection  # its columns are the variables, and perhaps `WEIGHT` and the flag of `MISSING` rows
-    survey: Kernel
+    add_first_sums: Kernel
     prepare: Callable[[Array], Array] = np.asarray  # from those variables to a block's values
 
     @property
@@ -53,24 +53,26 @@ def _matrix(variables: pl.DataFrame) -> Array:
     return variables.to_numpy(order="fortran").T
 
 
-class Survey:
+class FirstPass:
     """Collects the first pass."""
 
     def __init__(self, reading: Reading, keep: Callable[[Block], None] | None = None) -> None:
         self._reading = reading
         self._keep = keep
-        self._totals = Totals()
+        self._running = RunningSums()
 
     def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
         if MISSING in self._reading.selection.columns:
-            self._totals.add("missing", groups, batch[MISSING].to_numpy() * 1.0, count)
+            self._running.add("missing", groups, batch[MISSING].to_numpy() * 1.0, count)
         for block in self._reading.blocks(batch, groups):
             if self._keep is not None:
                 block = block.sorted(count)
                 self._keep(block)
-            take_stock(self._reading.survey, block, self._totals, count)
+            add_with_counts(self._reading.add_first_sums, block, self._running, count)
 
     def result(self, count: int) -> Sums:
         nothing = Block(self._reading.prepare(np.zeros((len(self._reading.variables), 0))), None, np.zeros(0, np.intp))
-        take_stock(self._reading.survey, nothing, self._totals, count)  # so that there is every sum without any row
-        return self._totals.result(count)
+        add_with_counts(
+            self._reading.add_first_sums, nothing, self._running, count
+        )  # so that there is every sum without any row
+        return self._running.result(count)

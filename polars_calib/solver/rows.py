@@ -9,10 +9,10 @@ import polars as pl
 from polars_calib.arrays import Array, Sums
 from polars_calib.errors import InputError
 from polars_calib.frames import frame_of
-from polars_calib.solver.blocks import Block, Change, Kernel, take_stock, visit, weigh
+from polars_calib.solver.blocks import Block, Change, Kernel, add_with_counts, add_with_weight, run_kernel
 from polars_calib.solver.kept_blocks import KeptBlocks
 from polars_calib.streaming.passes import Grouped
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 # A sample tells the solver where to start. It pays only where every cell is large.
 LEAST_ROWS_TO_SAMPLE = 100_000  # in each cell
@@ -32,38 +32,40 @@ def require_finite_weight(weight: Array) -> None:
 
 
 class Rows:
-    """Surveyed rows, ready for more passes."""
+    """Rows that have had their first pass, and are ready for more."""
 
     def __init__(
         self,
-        survey: Grouped[Sums],
+        first_pass: Grouped[Sums],
         run: Callable[[Kernel, Array | None], Sums],
         kept: KeptBlocks | None = None,
         change: Change | None = None,
     ) -> None:
-        self.keys = survey.keys  # of each cell
-        self.sums = {"weight": survey.result["rows"]} | survey.result  # `rows`, `weight` and the survey's own
+        self.keys = first_pass.keys  # of each cell
+        self.sums = {
+            "weight": first_pass.result["rows"]
+        } | first_pass.result  # `rows`, `weight` and the first pass's own
         self._run = run
         self._kept = kept
         self._change = change  # what a view makes of the kept blocks
         require_finite_weight(self.sums["weight"])
 
     @classmethod
-    def of(cls, block: Block, keys: pl.DataFrame, survey: Kernel) -> Rows:
+    def of(cls, block: Block, keys: pl.DataFrame, add_first_sums: Kernel) -> Rows:
         """A block in memory."""
 
         def run(kernel: Kernel, active: Array | None) -> Sums:
-            totals = Totals()
-            visit(kernel, block, totals, keys.height, active)
-            return totals.result(keys.height)
+            running = RunningSums()
+            run_kernel(kernel, block, running, keys.height, active)
+            return running.result(keys.height)
 
-        return cls(Grouped(keys, run(partial(take_stock, survey), None)), run)
+        return cls(Grouped(keys, run(partial(add_with_counts, add_first_sums), None)), run)
 
-    def view(self, change: Change, survey: Kernel) -> Rows:
+    def view(self, change: Change, add_first_sums: Kernel) -> Rows:
         """The rows as `change` makes them from each block. It works anew in each pass, so no more is kept."""
         run = partial(_run_changed, self._run, change)
         return Rows(
-            Grouped(self.keys, run(partial(weigh, survey), None) | {"rows": self.sums["rows"]}),
+            Grouped(self.keys, run(partial(add_with_weight, add_first_sums), None) | {"rows": self.sums["rows"]}),
             run,
             self._kept,
             change,
@@ -94,7 +96,7 @@ class Rows:
         worth_skipping = active is not None and rows[active].sum() < rows.sum() / 2
         return self._run(kernel, active if worth_skipping else None)
 
-    def sample(self, survey: Kernel) -> Rows | None:
+    def sample(self, add_first_sums: Kernel) -> Rows | None:
         """A few rows from all over, if they can tell a solver where to start at a small part of a pass's cost."""
         rows, size = self.sums["rows"], self.keys.height
         if self._kept is None or not size or rows.min() < LEAST_ROWS_TO_SAMPLE:
@@ -115,7 +117,7 @@ class Rows:
         )
         assert values is not None
         block = Block(values, weight, cells)
-        return Rows.of(block if self._change is None else self._change(block), self.keys, survey)
+        return Rows.of(block if self._change is None else self._change(block), self.keys, add_first_sums)
 
 
 def _over_cells(name: str, sums: Array) -> Array:
@@ -135,8 +137,8 @@ def _part_of(variables: slice, block: Block) -> Block:
 def _run_changed(
     run: Callable[[Kernel, Array | None], Sums], change: Change, kernel: Kernel, active: Array | None
 ) -> Sums:
-    return run(partial(_visit_changed, change, kernel), active)
+    return run(partial(_run_kernel_changed, change, kernel), active)
 
 
-def _visit_changed(change: Change, kernel: Kernel, block: Block, totals: Totals, size: int) -> None:
-    kernel(change(block), totals, size)
+def _run_kernel_changed(change: Change, kernel: Kernel, block: Block, running: RunningSums, size: int) -> None:
+    kernel(change(block), running, size)

@@ -13,7 +13,7 @@ from polars_calib.sql.reading import Results
 from polars_calib.sql.spelling import identifier, joined
 from polars_calib.sql.steps import Steps
 from polars_calib.sql.weights import weights
-from polars_calib.storage.fits import FitRecord
+from polars_calib.storage.fits import FitRecord, changed_names
 from polars_calib.text import listing
 
 
@@ -29,7 +29,7 @@ def fit_as_sql(fit: FitRecord, table: str | Sequence[str], *, suffix: str, colum
     quoted = ".".join(map(identifier, parts))
     kept = None if columns is None else as_list(columns)
     _require_stored_columns(fit, kept or [])
-    _require_distinct(dict.fromkeys([*fit.numbers, *fit.by]))
+    _require_distinct(dict.fromkeys([*changed_names(fit), *fit.by]))
 
     steps = Steps(prefix="fit_" if parts[-1].lower().startswith("calib_") else "calib_", rows=f"{quoted} AS {ROWS}")
     groups = Groups(steps)
@@ -37,9 +37,9 @@ def fit_as_sql(fit: FitRecord, table: str | Sequence[str], *, suffix: str, colum
     outputs = _outputs(steps, fit, transform(steps, groups, fit), suffix)
     rows = "\n  ".join([steps.rows, *groups.joins])
     if kept is None:
-        return _beside_all(steps, rows, outputs, replacing=not suffix and set(outputs) <= set(fit.numbers))
+        return _beside_all(steps, rows, outputs, replacing=not suffix and set(outputs) <= set(changed_names(fit)))
 
-    taken = [name for name in outputs if name in kept and (suffix or name not in fit.numbers)]
+    taken = [name for name in outputs if name in kept and (suffix or name not in changed_names(fit))]
     if taken:
         raise InputError(f"`columns` already has {listing(taken)}. Choose another `suffix`, or leave the column out.")
     return _beside_listed(steps, rows, outputs, kept)

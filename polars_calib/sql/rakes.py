@@ -1,4 +1,4 @@
-"""The forms of a rake, as `raking` applies them. All shifts are added to logarithms, so none is too far."""
+"""The methods of raking, as `raking` applies them. All shifts are added to logarithms, so none is too large."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from polars_calib.sql.groups import Group, Groups
 from polars_calib.sql.reading import Results, read_probabilities
 from polars_calib.sql.spelling import joined, number
 from polars_calib.sql.steps import Steps
-from polars_calib.storage.fits import FitRecord
+from polars_calib.storage.fits import FitRecord, margin_table
 
 
 def rake(steps: Steps, groups: Groups, fit: FitRecord) -> Results:
@@ -22,7 +22,7 @@ def rake(steps: Steps, groups: Groups, fit: FitRecord) -> Results:
     kept = fit.columns.index(keep_order) if isinstance(keep_order, str) and len(given) > 1 else None
     margins = []
     for place, keys in enumerate(fit.margins):
-        table = fit.of_margin(fit.table, place)
+        table = margin_table(fit, place)
         values = np.stack([floats(table.get_column(name)) for name in fit.columns])
         values = np.vstack([values, floats(table[SLOPE])]) if keep_order is True else _stored_shifts(values, kept)
         margins.append(groups.find(select(table, keys), finite(values)))

@@ -8,7 +8,7 @@ from polars_calib.sql.groups import Groups
 from polars_calib.sql.reading import Results, read_number
 from polars_calib.sql.spelling import joined
 from polars_calib.sql.steps import Steps
-from polars_calib.storage.fits import FitRecord
+from polars_calib.storage.fits import FitRecord, margin_table
 from polars_calib.weights.applying import is_trimmed
 from polars_calib.weights.ratios import LARGEST_SHIFT
 
@@ -16,7 +16,7 @@ from polars_calib.weights.ratios import LARGEST_SHIFT
 def weights(steps: Steps, groups: Groups, fit: FitRecord) -> Results:
     margins = []
     for place, keys in enumerate(fit.margins):
-        table = fit.of_margin(fit.table, place)
+        table = margin_table(fit, place)
         names = ["shift", "lowest", "highest"] if is_trimmed(fit) and place == 0 else ["shift"]
         values = np.stack([floats(table[name]) for name in names])
         margins.append(groups.find(select(table, keys), finite(values)).parameters)

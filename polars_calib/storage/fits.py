@@ -59,47 +59,59 @@ class FitRecord:
     options: Mapping[str, Any] = field(default_factory=dict)  # what else `apply` needs, as JSON values
     formulas: Mapping[str, Formula] = field(default_factory=dict, repr=False)  # of computed columns; never stored
 
-    def find_numbers(self, schema: Schema, role: str) -> list[Column]:
-        """The columns that it transforms, in this data."""
-        vector = self.options.get("vector")
-        if vector is not None:
-            (column,) = find_again(schema, [vector["column"]], self.formulas, role)
-            packed = Packed.restored(column, vector)
-            by_name = dict(zip(vector["names"], packed.classes(vector["names"]), strict=True))
-            return [by_name[name] for name in self.columns]
-        columns = find_again(schema, self.columns, self.formulas, role)
-        require_numbers(schema_of(columns), role)
-        return columns
-
-    def find_keys(self, schema: Schema, margin: int = 0) -> list[Column]:
-        """One margin's keys, in this data."""
-        keys = find_again(schema, self.margins[margin], self.formulas, "by")
-        require_matching_types(select(self.table, self.margins[margin]).schema, schema_of(keys), "the fit")
-        return keys
-
-    @property
-    def numbers(self) -> list[str]:
-        """The data's columns that it transforms. A Vector is one column."""
-        return [self.options["vector"]["column"]] if "vector" in self.options else self.columns
-
     @property
     def by(self) -> list[str]:
         """All the key columns."""
         return list(dict.fromkeys(name for keys in self.margins for name in keys))
 
-    def raked_groups(self, margin: int) -> pl.DataFrame:
-        """A rake's diagnostics for one margin, without the groups that had no target or could not meet it."""
-        groups = self.of_margin(self.diagnostics, margin)
-        status = groups.get_column(status_name(self.by), default=None)  # format 1 has none
-        if status is None:
-            return groups
-        return groups.filter(status.is_in(["raked", "no weight"]))
 
-    def of_margin(self, table: pl.DataFrame, margin: int) -> pl.DataFrame:
-        """One margin's rows of `table` or `diagnostics`."""
-        if len(self.margins) == 1:
-            return table
-        return table.filter(table["margin"] == margin)
+def changed_names(fit: FitRecord) -> list[str]:
+    """The data's columns that the fit transforms. A Vector is one column."""
+    return [fit.options["vector"]["column"]] if "vector" in fit.options else fit.columns
+
+
+def changed_columns(fit: FitRecord, schema: Schema, role: str) -> list[Column]:
+    """The columns that the fit transforms, in this data. A Vector is its classes."""
+    vector = fit.options.get("vector")
+    if vector is not None:
+        (column,) = find_again(schema, [vector["column"]], fit.formulas, role)
+        packed = Packed.restored(column, vector)
+        by_name = dict(zip(vector["names"], packed.classes(vector["names"]), strict=True))
+        return [by_name[name] for name in fit.columns]
+    columns = find_again(schema, fit.columns, fit.formulas, role)
+    require_numbers(schema_of(columns), role)
+    return columns
+
+
+def key_columns(fit: FitRecord, schema: Schema, margin: int = 0) -> list[Column]:
+    """One margin's keys, in this data."""
+    keys = find_again(schema, fit.margins[margin], fit.formulas, "by")
+    require_matching_types(select(fit.table, fit.margins[margin]).schema, schema_of(keys), "the fit")
+    return keys
+
+
+def margin_table(fit: FitRecord, margin: int) -> pl.DataFrame:
+    """One margin's rows of the fit's table."""
+    return _of_margin(fit, fit.table, margin)
+
+
+def raked_groups(fit: FitRecord, margin: int) -> pl.DataFrame:
+    """A rake's diagnostics for one margin, without the groups that had no target or could not meet it."""
+    groups = _of_margin(fit, fit.diagnostics, margin)
+    status = groups.get_column(status_name(fit.by), default=None)  # format 1 has none
+    if status is None:
+        return groups
+    return groups.filter(status.is_in(["raked", "no weight"]))
+
+
+def targeted_classes(fit: FitRecord) -> list[str]:
+    return [name for name in fit.columns if f"{name}_target" in fit.diagnostics.schema]
+
+
+def _of_margin(fit: FitRecord, table: pl.DataFrame, margin: int) -> pl.DataFrame:
+    if len(fit.margins) == 1:
+        return table
+    return table.filter(table["margin"] == margin)
 
 
 def write_record(fit: FitRecord, path: PathOrFile) -> None:

@@ -14,7 +14,7 @@ import polars as pl
 from polars_calib.frames import Schema, frame_of, hidden, select
 from polars_calib.keys import by_position, key_names
 from polars_calib.streaming.deferred import planned_afresh
-from polars_calib.streaming.passes import Collector, Gathering, Grouped, Selection
+from polars_calib.streaming.passes import Collector, Grouped, RunningPass, Selection
 
 _RUN = hidden("run")
 _TICKET = hidden("ticket")
@@ -22,7 +22,7 @@ _RESULTS = hidden("results")
 _ALWAYS = hidden("always")
 
 
-def gather_lazily[Result](
+def run_pass_lazily[Result](
     selection: Selection,
     collector: Callable[[], Collector[Result]],
     rows: pl.LazyFrame,
@@ -33,7 +33,7 @@ def gather_lazily[Result](
     keys = _inner_keys(selection, schema)
 
     def build() -> pl.LazyFrame:
-        runs = _Runs(lambda: Gathering(selection.keys, collector()), keys)
+        runs = _Runs(lambda: RunningPass(selection.keys, collector()), keys)
         options: dict[str, Any] = {"streamable": True, "predicate_pushdown": bool(keys)}
         tickets = selection.plan(rows).map_batches(runs.hold, schema=runs.ticket_schema, **options)
         start = pl.defer(runs.start, schema={_RUN: pl.Int64})
@@ -80,10 +80,10 @@ class _Runs[Result]:
     A join tells each batch which run it belongs to. That would copy the batch, so a ticket goes through in its place.
     """
 
-    def __init__(self, new: Callable[[], Gathering[Result]], keys: Schema) -> None:
+    def __init__(self, new: Callable[[], RunningPass[Result]], keys: Schema) -> None:
         self._new = new
         self._numbers = itertools.count()
-        self._running: dict[int, Gathering[Result]] = {}
+        self._running: dict[int, RunningPass[Result]] = {}
         self._held: dict[int, pl.DataFrame] = {}
         self.ticket_schema = {**keys, _TICKET: pl.Int64()}  # a filter passes a step only if that has the keys
         self._blank_keys = frame_of([pl.Series(name, [None], dtype) for name, dtype in keys.items()], 1)

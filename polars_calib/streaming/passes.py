@@ -122,7 +122,7 @@ class _WithTotal:
         return pl.concat([self._by_group.result(count), total])
 
 
-class Gathering[Result]:
+class RunningPass[Result]:
     """Numbers each batch's groups, and hands it to a collector."""
 
     def __init__(self, keys: Schema, collector: Collector[Result]) -> None:
@@ -165,24 +165,24 @@ class Gathering[Result]:
         return Grouped(self._numbers.keys, self._collector.result(self._numbers.count))
 
 
-def for_each_batch(plan: pl.LazyFrame, work: Callable[[pl.DataFrame], None], rows: float = np.inf) -> None:
+def for_each_batch(plan: pl.LazyFrame, work: Callable[[pl.DataFrame], None], height: float = np.inf) -> None:
     """Call `work` on Polars' threads. `collect_batches` would take a damaged page for the end of the data."""
 
     def consume(batch: pl.DataFrame) -> pl.DataFrame:
         work(batch)
         return pl.DataFrame(schema={"nothing": pl.Null})
 
-    collect(plan.map_batches(consume, streamable=True, schema={"nothing": pl.Null}), rows)
+    collect(plan.map_batches(consume, streamable=True, schema={"nothing": pl.Null}), height)
 
 
-def gather[Result](
+def run_pass[Result](
     selection: Selection, collector: Callable[[], Collector[Result]], rows: pl.LazyFrame, height: float = np.inf
 ) -> Grouped[Result]:
     """Run a pass now."""
-    gathering = Gathering(selection.keys, collector())
+    running = RunningPass(selection.keys, collector())
     with explaining_faults():
-        for_each_batch(selection.plan(rows), gathering.add, height)
-    return gathering.finish()
+        for_each_batch(selection.plan(rows), running.add, height)
+    return running.finish()
 
 
 def merge[Result](

@@ -16,9 +16,9 @@ from polars_calib.frames import Frame, Schema, collect, frame_of
 from polars_calib.inputs.columns import Column
 from polars_calib.streaming import spool
 from polars_calib.streaming.deferred import Query, planned_afresh, showing_scans
-from polars_calib.streaming.lazy_passes import gather_lazily, summarise
-from polars_calib.streaming.passes import ROW, Collector, Grouped, Pass, Selection, gather, log, numbered
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
+from polars_calib.streaming.lazy_passes import run_pass_lazily, summarise
+from polars_calib.streaming.passes import ROW, Collector, Grouped, Pass, Selection, log, numbered, run_pass
+from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, result_name
 
 type Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
 type FinishPass = Callable[[Source, Grouped[pl.DataFrame]], pl.DataFrame]  # the same, which may read the rows again
@@ -57,12 +57,12 @@ class Source(ABC):
         return None
 
     @abstractmethod
-    def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
+    def run_pass(self, summing: Pass) -> Grouped[pl.DataFrame]:
         """Run a pass now."""
 
     def summary(self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None) -> Any:
         """A small result of one pass. `finish_plan` is `finish` for a single group, if that is only expressions."""
-        return finish(self, self.gather(summing))
+        return finish(self, self.run_pass(summing))
 
     def summary_of_rows(self, selection: Selection, finish: Finish, schema: Schema) -> Any:
         """A small result that needs all the selected rows at once, in order."""
@@ -71,7 +71,7 @@ class Source(ABC):
 
     def add_up(self, selection: Selection, collector: Callable[[], Collector[Any]]) -> Any:
         """Run a pass without groups now, whose collector's results add up with `+`."""
-        parts = self.each(partial(gather, selection, collector), selection.inputs)
+        parts = self.each(partial(run_pass, selection, collector), selection.inputs)
         return reduce(operator.add, (part.result for part in parts))
 
     def summary_of_parts[Result](
@@ -89,7 +89,7 @@ class Source(ABC):
         """The same kind of frame, with the transform's columns."""
 
     @abstractmethod
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> Any:
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], ValuesByCell]) -> Any:
         """The same, with what `fit` finds in these rows."""
 
 
@@ -110,9 +110,9 @@ class Local(Source):
 
     def feed[Result](self, selection: Selection, collector: Callable[[], Collector[Result]]) -> Grouped[Result]:
         """Hand the selected rows to a collector now."""
-        return gather(selection, collector, self.rows, self.height)
+        return run_pass(selection, collector, self.rows, self.height)
 
-    def gather(self, summing: Pass) -> Grouped[pl.DataFrame]:
+    def run_pass(self, summing: Pass) -> Grouped[pl.DataFrame]:
         if summing.aggregate is None:
             return self.feed(summing.selection, summing.collector)
         return _one_group(collect(summing.aggregate(self.rows), self.height))
@@ -140,7 +140,7 @@ class Eager(Local):
         outputs = [result.alias(output.name) for result, output in zip(results, transform.outputs, strict=True)]
         return frame_of([*self._frame, *outputs])
 
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> pl.DataFrame:
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], ValuesByCell]) -> pl.DataFrame:
         if not transform.by:
             return self.transform(transform.using(transform.table(fit())))
         # The fit numbers the keys anyway. To remember those numbers costs far less than a join on the keys.
@@ -152,7 +152,7 @@ class Eager(Local):
         if cells is None:
             return super().feed(selection, collector)
         indexed = replace(selection, columns={**selection.columns, ROW: pl.col(ROW)})
-        return gather(indexed, lambda: _Remembering(collector(), cells), self.rows, self.height)
+        return run_pass(indexed, lambda: _Remembering(collector(), cells), self.rows, self.height)
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ class Lazy(Local):
         self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None
     ) -> pl.LazyFrame:
         if summing.aggregate is None:
-            return gather_lazily(summing.selection, summing.collector, self.rows, partial(finish, self), schema)
+            return run_pass_lazily(summing.selection, summing.collector, self.rows, partial(finish, self), schema)
         table = summing.aggregate(self.rows)
         if finish_plan is not None:
             return finish_plan(table)
@@ -197,13 +197,13 @@ class Lazy(Local):
         finish: Callable[[Result], pl.DataFrame],
         schema: Schema,
     ) -> pl.LazyFrame:
-        return gather_lazily(selection, collector, self.rows, lambda whole: finish(whole.result), schema)
+        return run_pass_lazily(selection, collector, self.rows, lambda whole: finish(whole.result), schema)
 
     def transform(self, transform: Transform) -> pl.LazyFrame:
         return transform.tidied(transform.computed(self.rows))
 
-    def fit_transform(self, transform: FittedTransform, fit: Callable[[], Fitted]) -> pl.LazyFrame:
-        def fit_then_write() -> Fitted:
+    def fit_transform(self, transform: FittedTransform, fit: Callable[[], ValuesByCell]) -> pl.LazyFrame:
+        def fit_then_write() -> ValuesByCell:
             fitted = fit()
             log.info("writing")
             return fitted

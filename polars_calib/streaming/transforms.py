@@ -14,7 +14,7 @@ from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
 from polars_calib.frames import HIDDEN, Frame, Schema, frame_of, hidden
 from polars_calib.inputs.columns import Column, require_new, with_computed
-from polars_calib.inputs.margins import Target, most_cells
+from polars_calib.inputs.margins import TargetTable, most_cells
 from polars_calib.keys import by_position, key_names
 from polars_calib.streaming.joining import PLACE, join_deferred, join_table, with_fields
 
@@ -74,7 +74,7 @@ class Transform:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fitted:
+class ValuesByCell:
     """What a fit found for each cell, and what the cell's rows must add up to."""
 
     keys: pl.DataFrame
@@ -107,20 +107,20 @@ class FittedTransform:
     values: Schema  # the table's columns that `joined` uses
     joined: Transform  # of rows that have those columns
     checksum: pl.Expr  # of a computed row
-    targets: Sequence[Target]  # what the fit reads besides the rows
+    targets: Sequence[TargetTable]  # what the fit reads besides the rows
 
     @property
     def table_schema(self) -> Schema:
         keys = {name: key.dtype for name, key in zip(key_names(len(self.by)), self.by, strict=True)}
         return {**keys, **self.values, _MARK: pl.Int64(), _SCALE: pl.Float64(), _RUN: pl.Int64()}
 
-    def table(self, fitted: Fitted) -> pl.DataFrame:
+    def table(self, fitted: ValuesByCell) -> pl.DataFrame:
         marks, scales = self._marks_and_scales(fitted)
         run = np.full(len(marks), uuid.uuid4().int >> 65)
         checks = [pl.Series(_MARK, marks), pl.Series(_SCALE, scales), pl.Series(_RUN, run, pl.Int64)]
         return frame_of([*by_position(fitted.keys), *fitted.values, *checks])
 
-    def _marks_and_scales(self, fitted: Fitted) -> tuple[Array, Array]:
+    def _marks_and_scales(self, fitted: ValuesByCell) -> tuple[Array, Array]:
         """A scale makes the noise that its cell may have count as 1."""
         random = np.random.default_rng(0)
         marks = random.integers(1, 1 << 20, len(fitted.rows))
@@ -135,7 +135,7 @@ class FittedTransform:
         compute = partial(self._compute, table)
         return Transform(inputs=[*self.by, *self.joined.inputs], outputs=self.joined.outputs, compute=compute)
 
-    def using_cells(self, fitted: Fitted, cells: Array) -> Transform:
+    def using_cells(self, fitted: ValuesByCell, cells: Array) -> Transform:
         """The same without a join, for a frame whose rows are known to be in these cells."""
         values = frame_of(fitted.values).to_struct()
 
@@ -169,7 +169,7 @@ class FittedTransform:
         # Naming these columns in the filter also keeps Polars from pruning them.
         return transform.tidied(closed.map_batches(watch.close, **options).drop_nulls([_RUN, _MARK, _CHECKSUM]))
 
-    def verify(self, fitted: Fitted, runs: Sequence[Written]) -> None:
+    def verify(self, fitted: ValuesByCell, runs: Sequence[Written]) -> None:
         """Raise unless one of the runs wrote the rows that were fitted. Others may be under way."""
         marks, scales = self._marks_and_scales(fitted)
         expected = Written(int(np.dot(marks, fitted.rows.astype(np.int64))), np.nansum(scales * fitted.checksum))

@@ -10,7 +10,7 @@ from polars_calib.frames import Schema, frame_of, hidden, hidden_names, select
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, names_of, require_new
 from polars_calib.inputs.guard import guard
-from polars_calib.storage.fits import FitRecord
+from polars_calib.storage.fits import FitRecord, changed_columns, key_columns, margin_table
 from polars_calib.streaming.joining import join_table, must_be_in_fit, stored_table
 from polars_calib.streaming.transforms import Output, Transform, result_name
 from polars_calib.weights.options import Limits
@@ -63,12 +63,12 @@ def is_trimmed(fit: FitRecord) -> bool:
 
 
 def applying_weights(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
-    old = fit.find_numbers(schema, "weight")
+    old = changed_columns(fit, schema, "weight")
     trimmed = is_trimmed(fit)
     margins = []
     for place, shift in enumerate(hidden_names("shift", len(fit.margins))):
-        table = fit.of_margin(fit.table, place)
-        by = fit.find_keys(schema, place)
+        table = margin_table(fit, place)
+        by = key_columns(fit, schema, place)
         values = [table["shift"].alias(shift)]
         if trimmed and place == 0:
             values += [table["lowest"].alias(LOWEST), table["highest"].alias(HIGHEST)]

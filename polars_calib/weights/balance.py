@@ -10,7 +10,7 @@ from polars_calib.arrays import Array, Sums, divide, max_by
 from polars_calib.frames import floats, select
 from polars_calib.inputs.columns import Column, formulas_of, names_of
 from polars_calib.keys import keyed_table, labels, sort_order
-from polars_calib.storage.fits import FitRecord
+from polars_calib.storage.fits import FitRecord, margin_table
 from polars_calib.text import printable
 from polars_calib.weights.limiting import Limiting
 
@@ -20,7 +20,7 @@ DIAGNOSTICS = ["n", "effective_n", "design_effect", "min_weight", "max_weight"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Weighted:
+class SolvedWeights:
     limiting: Limiting
     shifts: Array  # by level
     rows: Array  # by cell
@@ -37,8 +37,8 @@ class Weighted:
         return FitRecord(
             method="weights",
             columns=names_of(self.old),
-            margins=[levels.keys.columns for levels in population.design.margins],
-            table=population.design.table(self._by_level()),
+            margins=[levels.keys.columns for levels in population.layout.margins],
+            table=population.layout.table(self._by_level()),
             diagnostics=keyed_table(population.groups.keys, *self._by_group()),
             options={
                 "alias": self.alias,
@@ -50,14 +50,14 @@ class Weighted:
 
     def _by_level(self) -> dict[str, Array]:
         population, old = self.limiting.population, self.limiting.sample.weight
-        group, gather = population.group_of_level, population.design.gather
+        group, sum_by_level = population.group_of_level, population.layout.sum_by_level
         size = population.size[group]
         columns = {"shift": self.shifts}
         if self.limiting.trim.given:
             columns["lowest"], columns["highest"] = self.limiting.trimmed[:, group]
         return columns | {
-            "before": divide(gather(old), population.by_group(old)[group]),
-            "after": divide(gather(self.outcome["sums"]), size),
+            "before": divide(sum_by_level(old), population.by_group(old)[group]),
+            "after": divide(sum_by_level(self.outcome["sums"]), size),
             "target": divide(population.totals, size),
             "group_weight": size,
         }
@@ -78,7 +78,7 @@ class Weighted:
 
 def balance(fit: FitRecord, margin: int, *, pooled: bool) -> pl.DataFrame:
     """Each level's share of its group's weight: before, after and as targeted."""
-    table = fit.of_margin(fit.table, margin)
+    table = margin_table(fit, margin)
     groups = fit.options["by"]
     own = [name for name in fit.margins[margin] if name not in groups]
     values = select(table, own).iter_rows() if own else [["all rows"]] * table.height

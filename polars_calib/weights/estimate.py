@@ -13,14 +13,14 @@ from polars_calib.errors import InputError
 from polars_calib.frames import TEXT, floats, frame_of, hidden, indicator
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, holds_numbers, names_of, require_room, schema_of
-from polars_calib.inputs.margins import Target, all_keys
+from polars_calib.inputs.margins import TargetTable, all_keys
 from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import labels, numbered_rows
 from polars_calib.scoring.bucket_sums import effective_size
 from polars_calib.scoring.uncertainty import wilson
-from polars_calib.streaming.cell_sums import Summing
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, with_keys
 from polars_calib.streaming.sources import Source
+from polars_calib.streaming.summing import Summing
 from polars_calib.weights.limiting import Limiting, Sample
 from polars_calib.weights.population import Population
 from polars_calib.weights.ratios import ratio_of
@@ -51,7 +51,7 @@ class Estimation:
     weight: Column | None
     strata: list[Column]
     cluster: list[Column]
-    targets: list[Target]
+    targets: list[TargetTable]
     rake_by: list[Column]
     ignore_nulls: bool
     confidence: float
@@ -121,7 +121,7 @@ class Estimation:
         origins = self._far_origins(records)
         if origins and not self.origins:
             centred = replace(self, origins=origins)
-            return centred._finish(source, source.gather(centred._pass))
+            return centred._finish(source, source.run_pass(centred._pass))
 
         domains, domain_of_record = numbered_rows(records.keys(self.by))
         design = self._design(records, Numbering(domain_of_record, domains.height))
@@ -213,9 +213,9 @@ class Estimation:
         margins = [(target, target.collect()) for target in self.targets]
         population = Population.of(cells, weight, margins, by=names_of(self.rake_by), ignore_nulls=self.ignore_nulls)
         shifts = Limiting(sample=Sample(weight=weight, count=count), population=population).solve()
-        design = population.design
-        levels = [margin.span.start + margin.of_cell[cell_of_record] for margin in design.margins]
-        return ratio_of(design.spread(shifts))[cell_of_record], levels
+        layout = population.layout
+        levels = [margin.span.start + margin.of_cell[cell_of_record] for margin in layout.margins]
+        return ratio_of(layout.sum_by_cell(shifts))[cell_of_record], levels
 
     def _results(self, design: SampleDesign, moments: _Moments, *, is_share: bool) -> dict[str, Array]:
         domains, (d, dy), (dd, ddy, ddyy) = design.domains, moments.first, moments.second

@@ -12,7 +12,7 @@ from polars_calib.errors import ConvergenceError, InfeasibleError, InputError
 from polars_calib.keys import describe
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.rows import Rows
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.weights.options import NO_LIMITS, Limits
 from polars_calib.weights.population import Population, is_whole
 from polars_calib.weights.ratios import Ratios, add_limits, new_weights, ratio_of
@@ -44,12 +44,12 @@ class Sample:
 
 
 @np.errstate(over="ignore")
-def add_old_weights(block: Block, totals: Totals, size: int) -> None:
-    """The survey for `Sample.of`."""
+def add_old_weights(block: Block, running: RunningSums, size: int) -> None:
+    """The first sums for `Sample.of`."""
     for old in block.values:
-        block.add(totals, "old", np.stack([old, old > 0, old * old]), size)
-        totals.raise_to("max_old", block.cells, old, size)
-        totals.raise_to("max_inverse", block.cells, divide(np.ones(len(old)), old, 0), size)
+        block.add(running, "old", np.stack([old, old > 0, old * old]), size)
+        running.raise_to("max_old", block.cells, old, size)
+        running.raise_to("max_inverse", block.cells, divide(np.ones(len(old)), old, 0), size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class Limiting:
     @cached_property
     def count(self) -> Array:
         """By cell, the rows that get a weight above 0."""
-        return np.where(self.population.design.spread(self.population.totals == 0), 0, self.sample.count)
+        return np.where(self.population.layout.sum_by_cell(self.population.totals == 0), 0, self.sample.count)
 
     @cached_property
     def mean(self) -> Array:
@@ -83,7 +83,7 @@ class Limiting:
 
     @cached_property
     def _rows(self) -> Rows:
-        cells, sample = self.population.design.cells, self.sample
+        cells, sample = self.population.layout.cells, self.sample
         with_limits = partial(_with_limits, self.bounds, self._trimmed_by_cell)
         if sample.rows is not None:
             return sample.rows.view(with_limits, add_limits)
@@ -92,11 +92,11 @@ class Limiting:
 
     def solve(self) -> Array:
         """The shifts, by level."""
-        if not self.population.design.cells.height:
+        if not self.population.layout.cells.height:
             return np.zeros(0)
         self._require_both_can_hold()
         try:
-            return Ratios(self.population.design, self.population.totals, self._rows).run(self.tol)
+            return Ratios(self.population.layout, self.population.totals, self._rows).run(self.tol)
         except (InfeasibleError, ConvergenceError) as error:
             if not (self.bounds.given or self.trim.given):
                 raise
@@ -105,7 +105,7 @@ class Limiting:
 
     def outcome(self, shifts: Array) -> Sums:
         """By cell: the new weights' `sums`, `squares`, `least` and `largest`."""
-        sample, ratio = self.sample, ratio_of(self.population.design.spread(shifts))
+        sample, ratio = self.sample, ratio_of(self.population.layout.sum_by_cell(shifts))
         sums = self._rows.sum(partial(_add_outcome, ratio))
         mean = divide(sums["sums"], sample.count, 0)
         if sample.extremes is None or sample.squares is None:
@@ -119,7 +119,7 @@ class Limiting:
     def require_bounds_are_meant(self) -> None:
         """For rows without design weights, whose margins may be shares or percentages in all but name."""
         size, count = self.population.size, self.population.by_group(self.sample.count)
-        levels = self.population.design.margins[0].keys.height // max(len(size), 1)
+        levels = self.population.layout.margins[0].keys.height // max(len(size), 1)
         are_shares = is_whole(size, levels) & (np.abs(self.mean - 1) > 0.01)  # with a mean of 1, both meanings agree
         are_multiples = self.bounds.low < 1 < self.bounds.high
         # No weight can be as many times the mean as there are rows, so among percentages such a cap is a weight.
@@ -130,7 +130,7 @@ class Limiting:
     def _require_both_can_hold(self) -> None:
         cells = np.flatnonzero(self._rows.sums["contradictions"])
         if len(cells):
-            where = describe(self.population.design.cells, cells)
+            where = describe(self.population.layout.cells, cells)
             raise InfeasibleError(f"In {where}, no weight can meet both `bounds` and `trim`. Widen one of them.")
 
     def _limits_that_work(self) -> str:
@@ -138,17 +138,17 @@ class Limiting:
         free = replace(self, bounds=NO_LIMITS, trim=NO_LIMITS)
         outcome = free.outcome(free.solve())
         used = self.count > 0
-        design, totals = self.population.design, self.population.totals
+        layout, totals = self.population.layout, self.population.totals
         advice = []
         if self.bounds.given:
             ratios = divide(outcome["sums"], self.sample.weight)[used]
-            needed = divide(totals, design.gather(self.sample.weight))
+            needed = divide(totals, layout.sum_by_level(self.sample.weight))
             advice.append(_advice("bounds", self.bounds, needed, ratios))
         if self.trim.given:
             multiples = divide(
                 np.stack([outcome["least"], outcome["largest"]]), self.mean[self.population.groups.of_cell]
             )
-            needed = divide(totals, design.gather(self.count) * self.mean[self.population.group_of_level])
+            needed = divide(totals, layout.sum_by_level(self.count) * self.mean[self.population.group_of_level])
             advice.append(_advice("trim", self.trim, needed, multiples[:, used]))
         return " ".join([*advice, "Limits between yours and those may work too."])
 
@@ -184,7 +184,7 @@ def _with_limits(bounds: Limits, trimmed: Array, block: Block) -> Block:
 
 
 @np.errstate(over="ignore")
-def _add_outcome(ratio: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_outcome(ratio: Array, block: Block, running: RunningSums, size: int) -> None:
     new = new_weights(ratio, block)
-    block.add(totals, "sums", times(new, block.weight), size)
-    block.add(totals, "squares", times(new * new, block.weight), size)
+    block.add(running, "sums", times(new, block.weight), size)
+    block.add(running, "squares", times(new * new, block.weight), size)

@@ -10,16 +10,16 @@ import polars as pl
 from polars_calib.arrays import Array, divide, sum_by
 from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import select
-from polars_calib.inputs.margins import Target
+from polars_calib.inputs.margins import TargetTable
 from polars_calib.inputs.rules import rounding
 from polars_calib.keys import describe, distinct, find_rows, of_the_first, unused_keys
 from polars_calib.solver.balancing import agree
-from polars_calib.solver.design import Design, Levels, Overlap, align
+from polars_calib.solver.layout import Levels, MarginLayout, Overlap, align
 
 
 @dataclass(frozen=True)
 class Population:
-    design: Design
+    layout: MarginLayout
     groups: Levels
     group_of_level: Array
     totals: Array  # by level
@@ -29,37 +29,37 @@ class Population:
         cls,
         cells: pl.DataFrame,
         weight: Array,
-        margins: Sequence[tuple[Target, pl.DataFrame]],
+        margins: Sequence[tuple[TargetTable, pl.DataFrame]],
         *,
         by: Sequence[str],
         ignore_nulls: bool,
     ) -> Population:
         """`weight` is each cell's starting weight."""
-        design = Design(cells, [[key.name for key in target.by] for target, _ in margins])
-        groups = design.levels_of(by)
+        layout = MarginLayout(cells, [[key.name for key in target.by] for target, _ in margins])
+        groups = layout.levels_of(by)
         read = [
             _Margin(target, frame, levels, groups, weight, ignore_nulls=ignore_nulls)
-            for (target, frame), levels in zip(margins, design.margins, strict=True)
+            for (target, frame), levels in zip(margins, layout.margins, strict=True)
         ]
         counted = [margin.sums for margin in read if margin.target.kind == "totals"]
         size = counted[0] if counted else sum_by(groups.of_cell, weight, groups.keys.height)
         totals = np.concatenate([margin.totals(size) for margin in read])
-        population = cls(design, groups, np.concatenate([margin.group for margin in read]), totals)
+        population = cls(layout, groups, np.concatenate([margin.group for margin in read]), totals)
         if cells.height:
             targets = [target for target, _ in margins]
-            align(design, partial(population._require_agreement, targets), population._scale_later)
+            align(layout, partial(population._require_agreement, targets), population._scale_later)
         return population
 
     @property
     def size(self) -> Array:
         """Each group's total weight."""
-        first = self.design.margins[0].span
+        first = self.layout.margins[0].span
         return sum_by(self.group_of_level[first], self.totals[first], self.groups.keys.height)
 
     def by_group(self, by_cell: Array) -> Array:
         return sum_by(self.groups.of_cell, by_cell, self.groups.keys.height)
 
-    def _require_agreement(self, targets: Sequence[Target], overlap: Overlap) -> None:
+    def _require_agreement(self, targets: Sequence[TargetTable], overlap: Overlap) -> None:
         earlier, later = (targets[place] for place in overlap.places)
         totals = self.totals
         if "shares" in (earlier.kind, later.kind):  # published shares are rounded to whole percentages
@@ -86,7 +86,14 @@ class _Margin:
     """One margin, matched to the data's levels. Its table has a *part* for each group, or one that serves several."""
 
     def __init__(
-        self, target: Target, frame: pl.DataFrame, levels: Levels, groups: Levels, weight: Array, *, ignore_nulls: bool
+        self,
+        target: TargetTable,
+        frame: pl.DataFrame,
+        levels: Levels,
+        groups: Levels,
+        weight: Array,
+        *,
+        ignore_nulls: bool,
     ) -> None:
         self.target = target
         self._levels, self._groups = levels, groups

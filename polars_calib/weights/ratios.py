@@ -12,9 +12,9 @@ from polars_calib.arrays import Array, Sums, sum_by, times
 from polars_calib.errors import InfeasibleError
 from polars_calib.solver.balancing import Balancing, Curvature, OutOfReach
 from polars_calib.solver.blocks import Block
-from polars_calib.solver.design import Design
+from polars_calib.solver.layout import MarginLayout
 from polars_calib.solver.rows import Rows
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 LARGEST_SHIFT = 600  # whose exponential is still finite
 
@@ -28,54 +28,54 @@ def new_weights(ratio: Array, block: Block) -> Array:
     return np.minimum(np.maximum(old * block.per_row(ratio), least), most)
 
 
-def add_limits(block: Block, totals: Totals, size: int) -> None:
-    """The survey that `Ratios` needs."""
+def add_limits(block: Block, running: RunningSums, size: int) -> None:
+    """The first sums that `Ratios` needs."""
     _, least, most = block.values
-    block.add(totals, "limits", times(block.values, block.weight), size)
-    block.add(totals, "contradictions", (least > most) * 1.0, size)
+    block.add(running, "limits", times(block.values, block.weight), size)
+    block.add(running, "contradictions", (least > most) * 1.0, size)
 
 
-def _add_new(ratio: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_new(ratio: Array, block: Block, running: RunningSums, size: int) -> None:
     _, least, most = block.values
     new = new_weights(ratio, block)
     sums = times(new, block.weight)
-    block.add(totals, "sums", sums, size)
-    block.add(totals, "slope", sums * ((new > least) & (new < most)), size)
+    block.add(running, "sums", sums, size)
+    block.add(running, "slope", sums * ((new > least) & (new < most)), size)
 
 
 @np.errstate(all="ignore")
-def _add_rise(ratio: Array, later_shift: Array, block: Block, totals: Totals, size: int) -> None:
+def _add_rise(ratio: Array, later_shift: Array, block: Block, running: RunningSums, size: int) -> None:
     old, least, most = block.values
     before, after = new_weights(ratio, block), new_weights(ratio_of(later_shift), block)
     inside = np.log(after / before)
     beyond = block.per_row(later_shift) - np.log(after / old)
     clipped = (after == least) | (after == most)
     rise = before * (np.expm1(inside) - inside) + np.where(clipped, (after - before) * beyond, 0)
-    block.add(totals, "rise", times(np.where(after == before, 0, rise), block.weight), size)
+    block.add(running, "rise", times(np.where(after == before, 0, rise), block.weight), size)
 
 
 class Ratios(Balancing):
     """Minimises the entropy distance to the old weights. A new weight is the old times exp(shifts), within limits."""
 
-    def __init__(self, design: Design, totals: Array, rows: Rows) -> None:
-        super().__init__(design, totals[None])
+    def __init__(self, layout: MarginLayout, totals: Array, rows: Rows) -> None:
+        super().__init__(layout, totals[None])
         self._rows = rows
         self._old, self._least, self._most = rows.sums["limits"]
 
     def run(self, tol: float) -> Array:
         """The shifts, by level."""
         totals = self.totals[0]
-        empty = np.flatnonzero((totals > 0) & (self.design.gather(self._old) == 0))
+        empty = np.flatnonzero((totals > 0) & (self.layout.sum_by_level(self._old) == 0))
         if len(empty):
             raise InfeasibleError(
-                f"The rows of {self.design.describe(empty)} have no weight, but their total is above 0."
+                f"The rows of {self.layout.describe(empty)} have no weight, but their total is above 0."
             )
-        least, most = self.design.gather(self._least), self.design.gather(self._most)
+        least, most = self.layout.sum_by_level(self._least), self.layout.sum_by_level(self._most)
         outside = np.flatnonzero((totals < least * (1 - tol)) | (totals > most * (1 + tol)))
         if len(outside):
             first = outside[0]
             raise OutOfReach(
-                f"The total of {self.design.describe(outside[:1])} is {totals[first]:.6g}, but its weights can sum "
+                f"The total of {self.layout.describe(outside[:1])} is {totals[first]:.6g}, but its weights can sum "
                 f"only to between {least[first]:.6g} and {most[first]:.6g}.",
                 outside,
             )
@@ -85,12 +85,12 @@ class Ratios(Balancing):
         return "Merge sparse levels."
 
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
-        sums = self._rows.sum(partial(_add_new, ratio_of(self.design.spread(x[0]))))
+        sums = self._rows.sum(partial(_add_new, ratio_of(self.layout.sum_by_cell(x[0]))))
         return {name: values[None] for name, values in sums.items()}
 
     def curvature(self, x: Array, sums: Sums) -> Curvature:
-        diagonal = self.design.gather(sums["slope"])
-        if self.design.single:
+        diagonal = self.layout.sum_by_level(sums["slope"])
+        if self.layout.single:
             return Curvature(diagonal)
         return Curvature.of_contrasts(diagonal, np.eye(1), sums["slope"])
 
@@ -98,18 +98,18 @@ class Ratios(Balancing):
         """Limits put corners in the curvature, so then the function's rise above its tangent is worked out."""
         if not self._is_limited and (reach <= 1).all():
             return np.ones(self.size, bool)
-        kernel = partial(_add_rise, ratio_of(self.design.spread(x[0])), self.design.spread(x[0] + step[0]))
-        return sum_by(self.cell_owner, self._rows.sum(kernel)["rise"], self.size) <= 0.9 * promised
+        kernel = partial(_add_rise, ratio_of(self.layout.sum_by_cell(x[0])), self.layout.sum_by_cell(x[0] + step[0]))
+        return sum_by(self.problem_of_cell, self._rows.sum(kernel)["rise"], self.size) <= 0.9 * promised
 
     @cached_property
     def _is_limited(self) -> bool:
         return bool(self._least.any() or (np.isfinite(self._most) & (self._old > 0)).any())
 
     def reach(self, step: Array) -> Array:
-        return self.by_problem(np.abs(self.design.spread(step[0])))
+        return self.by_problem(np.abs(self.layout.sum_by_cell(step[0])))
 
-    def most(self, direction: Array, active: Array) -> Array:
+    def most_possible(self, direction: Array, active: Array) -> Array:
         # No cell can outweigh a level that it is part of.
-        ceiling = np.min([self.totals[0, m.span][m.of_cell] for m in self.design.margins], axis=0)
+        ceiling = np.min([self.totals[0, m.span][m.of_cell] for m in self.layout.margins], axis=0)
         pull = np.where(np.isfinite(direction[0]) & (self._old > 0), direction[0], 0)
         return pull * np.where(pull > 0, np.minimum(ceiling, self._most), self._least)

@@ -19,9 +19,9 @@ from polars_calib.solver.rows import require_finite_weight
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import Fitted, FittedTransform, Transform, result_name
+from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, result_name
 from polars_calib.weights.applying import HIGHEST, LOWEST, RATIO, new_weight, weight_output
-from polars_calib.weights.balance import DIAGNOSTICS, LEVEL_COLUMNS, Weighted
+from polars_calib.weights.balance import DIAGNOSTICS, LEVEL_COLUMNS, SolvedWeights
 from polars_calib.weights.limiting import USE_TRIM, Limiting, Sample, add_old_weights
 from polars_calib.weights.options import WeightOptions
 from polars_calib.weights.population import Population
@@ -69,22 +69,22 @@ class Weighting:
         require_room(self._groups, DIAGNOSTICS)
         require_room(self._keys, LEVEL_COLUMNS)
 
-    def _fitted(self, on_fit: Callable[[FitRecord], object] | None) -> Fitted:
+    def _fitted(self, on_fit: Callable[[FitRecord], object] | None) -> ValuesByCell:
         with self._solved() as weighted:
             record = None if on_fit is None else weighted.record()
             population = weighted.limiting.population
-            values = [pl.Series(RATIO, ratio_of(population.design.spread(weighted.shifts)))]
+            values = [pl.Series(RATIO, ratio_of(population.layout.sum_by_cell(weighted.shifts)))]
             if self._options.trim.given:
                 lowest, highest = weighted.limiting.trimmed[:, population.groups.of_cell]
                 values += [pl.Series(LOWEST, lowest), pl.Series(HIGHEST, highest)]
             checksum = weighted.outcome["sums"]
-            fitted = Fitted(keys=population.design.cells, values=values, rows=weighted.rows, checksum=checksum)
+            fitted = ValuesByCell(keys=population.layout.cells, values=values, rows=weighted.rows, checksum=checksum)
         if on_fit is not None and record is not None:
             on_fit(record)  # only now, since NumPy has one thread while the rows are held
         return fitted
 
     @contextmanager
-    def _solved(self) -> Iterator[Weighted]:
+    def _solved(self) -> Iterator[SolvedWeights]:
         options = self._options
         margins = [(target, target.collect()) for target in self.targets]
         row_by_row = options.trim.given and self._weight is not None  # a cell's rows then reach a limit one by one
@@ -99,7 +99,7 @@ class Weighting:
             )
             if options.bounds.given and self._weight is None:
                 limiting.require_bounds_are_meant()
-            yield Weighted(
+            yield SolvedWeights(
                 limiting=limiting,
                 shifts=limiting.solve(),
                 rows=rows.sums["rows"],
@@ -114,7 +114,7 @@ class Weighting:
             columns = {hidden("old weight"): pl.repeat(1.0, pl.len())}
         checks = [rules.weights(column) for column in self._inputs]
         selection = Selection(by=self._keys, inputs=self._inputs, rules=checks, columns=columns)
-        return Reading(selection=selection, survey=add_old_weights)
+        return Reading(selection=selection, add_first_sums=add_old_weights)
 
 
 def _with(column: pl.Expr, rows: pl.LazyFrame) -> pl.LazyFrame:

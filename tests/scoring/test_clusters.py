@@ -11,7 +11,7 @@ from polars_calib.inputs.columns import find_keys
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.scoring.scores import Scoring
-from polars_calib.streaming import cell_sums
+from polars_calib.streaming import summing
 from polars_calib.streaming.sources import Eager
 
 CLUSTERED = {"cluster": "c", "confidence": 0.9}
@@ -87,7 +87,7 @@ def test_estimates_stay_and_groups_and_forecasters_are_scored_apart(call, rows, 
         for part in rows.sort("g").partition_by("g")
         for name in "pq"
     ]
-    monkeypatch.setattr(cell_sums, "FEW_DENSE_VALUES", 50_000)
+    monkeypatch.setattr(summing, "FEW_DENSE_VALUES", 50_000)
     found = call(rows, "score", ["p", "q"], "y", by="g", **options, **CLUSTERED)
     assert_frame_equal(found, pl.concat(alone))
     plain = rows.calib.score(["p", "q"], "y", by="g", **options)

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import polars_calib as calib  # noqa: F401
 from polars_calib.solver import blocks
 from polars_calib.solver.kept_blocks import KeptBlocks
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 ROWS = 4800
 LAYOUTS = {
@@ -113,8 +113,8 @@ def test_runs_follow_a_partitions_cells_to_their_shared_numbers(frame):
     numbers = np.array([700, 3, 256, 0, 9, 512, 8, 1])
     cells, p = frame["g"].to_numpy(), frame["p"].to_numpy()
     block = blocks.Block(p[None], None, cells).sorted(len(numbers)).renumbered(numbers)
-    totals = Totals()
-    block.add(totals, "p", block.values[0], 701)
+    running = RunningSums()
+    block.add(running, "p", block.values[0], 701)
     assert block.runs is not None
     assert np.array_equal(block.per_row(np.arange(701)), block.cells)
-    np.testing.assert_allclose(totals.result(701)["p"], np.bincount(numbers[cells], p, 701), rtol=1e-12)
+    np.testing.assert_allclose(running.result(701)["p"], np.bincount(numbers[cells], p, 701), rtol=1e-12)

@@ -48,7 +48,9 @@ def frame():
 def fix_sample(monkeypatch, p):
     """Which rows a real sample takes depends on where Polars cuts its batches."""
     block = Block(np.stack([1 - np.array(p), p]), None, None)
-    monkeypatch.setattr(rows.Rows, "sample", lambda whole, survey: rows.Rows.of(block, whole.keys, survey))
+    monkeypatch.setattr(
+        rows.Rows, "sample", lambda whole, add_first_sums: rows.Rows.of(block, whole.keys, add_first_sums)
+    )
 
 
 def best_shift(frame, target, weight=None):

@@ -13,6 +13,7 @@ import polars as pl
 import pytest
 
 import polars_calib as calib
+from polars_calib.storage.fits import changed_names
 
 INF, NAN = float("inf"), float("nan")
 CLASSES = ["a", "b", "c"]
@@ -95,7 +96,7 @@ def numbers(frame, names):
 
 def check(run, fit, rows):
     rows = rows.with_row_index("row")
-    names = [fit.options["alias"]] if fit.method == "weights" else fit.numbers
+    names = [fit.options["alias"]] if fit.method == "weights" else changed_names(fit)
     expected = applied(fit, rows, names)
     assert any(row is not None for row in expected)
     for columns in (None, ["row"]):

@@ -6,7 +6,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_calib as calib
-from polars_calib.streaming import slot_sums
+from polars_calib.streaming import bin_sums
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def rows():
 @pytest.mark.parametrize("dense_values", [2000, 100_000, 10**8])
 @pytest.mark.parametrize("by", [[], ["g"]])
 def test_each_groups_loss_stays_with_its_forecaster(call, rows, tiny_memory, monkeypatch, by, dense_values):
-    monkeypatch.setattr(slot_sums, "MOST_DENSE_VALUES", dense_values)
+    monkeypatch.setattr(bin_sums, "MOST_DENSE_VALUES", dense_values)
     scores = call(rows, "score", ["p", "q"], "y", by=by, weight="w", trials="trials")
     for name in ("p", "q"):
         p, events, trials, weight = pl.col(name), pl.col("y"), pl.col("trials"), pl.col("w")

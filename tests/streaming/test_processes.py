@@ -3,8 +3,8 @@
 import pytest
 
 MANY_PLANS = """
-    from polars_calib.streaming import slot_sums, spool
-    slot_sums.MOST_DENSE_VALUES = slot_sums.MOST_WAITING_VALUES = spool.MEMORY_BYTES = 2000
+    from polars_calib.streaming import bin_sums, spool
+    bin_sums.MOST_DENSE_VALUES = bin_sums.MOST_WAITING_VALUES = spool.MEMORY_BYTES = 2000
     pl.Config.set_streaming_chunk_size(500)
     rng = np.random.default_rng(0)
     rows = pl.LazyFrame({"p": rng.random(5000), "y": rng.random(5000) < 0.5, "g": rng.integers(0, 50, 5000)})

@@ -16,8 +16,8 @@ from polars_calib.inputs.columns import Column, names_of, require_room, schema_o
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_between, require_confidence
 from polars_calib.keys import numbered_rows
+from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.counting import check_positive
-from polars_calib.scoring.observing import Observing, Stream
 from polars_calib.scoring.segments.features import Levels, coded
 from polars_calib.scoring.segments.selection import Finding, Selector
 from polars_calib.scoring.segments.tables import Records, Table, cell_numbers
@@ -77,22 +77,22 @@ class Search:
         return replace(self.forecasts, top_label=self.forecasts.labels is not None)
 
     @cached_property
-    def _observing(self) -> Observing:
-        return Observing.of(self._scored, [])
+    def _binary_forecasts(self) -> BinaryForecasts:
+        return BinaryForecasts.of(self._scored, [])
 
     @cached_property
     def _terms(self) -> dict[tuple[int, str], pl.Expr]:
         """By forecaster and name. A forecaster of counts has two streams, which add up."""
         terms: dict[tuple[int, str], pl.Expr] = {}
-        for stream in self._observing.streams:
-            for name, term in self._terms_of(stream).items():
-                key = stream.forecaster, name
+        for binary in self._binary_forecasts.binaries:
+            for name, term in self._terms_of(binary).items():
+                key = binary.forecaster, name
                 terms[key] = terms[key] + term if key in terms else term
         return terms
 
-    def _terms_of(self, stream: Stream) -> dict[str, pl.Expr]:
-        rows = self._observing.expressions(stream)
-        n = times(indicator(rows.forecast.is_not_null() & rows.outcome.is_not_null()), rows.copies)
+    def _terms_of(self, binary: BinaryColumns) -> dict[str, pl.Expr]:
+        rows = self._binary_forecasts.expressions(binary)
+        n = times(indicator(rows.forecast.is_not_null() & rows.outcome.is_not_null()), rows.trials)
         # No factor could move a certain forecast, so its failure would never be explained.
         p = pl.when(rows.forecast == 0).then(NEVER).when(rows.forecast == 1).then(1 - 1e-9).otherwise(rows.forecast)
         p, y, weight = p.fill_null(0.0), rows.outcome.fill_null(0.0), times(n, rows.weight)
@@ -115,7 +115,7 @@ class Search:
 
     @property
     def _selection(self) -> Selection:
-        observed = self._observing.selection
+        observed = self._binary_forecasts.selection
         return replace(
             observed,
             inputs=[*observed.inputs, *self.features, *self.cluster],
@@ -186,7 +186,7 @@ class Search:
             size = math.prod(each.count for each in own)
             sums = {name: np.bincount(cells, values, size) for name, values in self._sums(summed, forecaster).items()}
             share = 1 / len(self._scored.names) / len(of_depth) / of_depth[len(axes)]
-            tables.append(Table(axes=axes, levels=own, records=records, cell_sums=sums, share=share))
+            tables.append(Table(axes=axes, levels=own, records=records, summing=sums, share=share))
         return tables
 
     def _row(self, finding: Finding) -> tuple[Any, ...]:

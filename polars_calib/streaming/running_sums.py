@@ -20,7 +20,7 @@ def _add_at(sums: Array, cells: Array, values: Array) -> None:
         np.add.at(sums[row], cells, values[row])
 
 
-class Totals:
+class RunningSums:
     """Named arrays of sums whose last axis is the cell. They grow as new cells appear."""
 
     def __init__(self) -> None:

@@ -12,21 +12,21 @@ from polars_calib.arrays import Array, Sums
 from polars_calib.frames import Schema, each, hidden
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, names_of
-from polars_calib.inputs.margins import Target
+from polars_calib.inputs.margins import TargetTable
 from polars_calib.solver import kernels
 from polars_calib.solver.blocks import Block
-from polars_calib.solver.design import Design
+from polars_calib.solver.layout import MarginLayout
 from polars_calib.solver.rows import Rows
-from polars_calib.streaming.totals import Totals
+from polars_calib.streaming.running_sums import RunningSums
 
 # Whether a row has a result. It is false if the targets rule the row out, and null if nothing applies to it.
-MOVED = hidden("moved")
+HAS_RESULT = hidden("has result")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class RakeProblem:
     rows: Rows
-    design: Design
+    layout: MarginLayout
     totals: Array  # of the solver's classes by levels; NaN is no target
     tol: float
     steps: int | None
@@ -34,23 +34,23 @@ class Task:
     @property
     def weight(self) -> Array:
         """Of each level."""
-        return self.design.gather(self.rows.sums["weight"])
+        return self.layout.sum_by_level(self.rows.sums["weight"])
 
 
-class Solved(NamedTuple):
+class FittedParameters(NamedTuple):
     parameters: Array  # by level
     after: Array  # the sums of the solver's classes, by cell
     totals: Array | None = None  # if they were to be found, not given
 
 
 @dataclass(frozen=True)
-class Form(ABC):
+class RakeMethod(ABC):
     classes: Classes
 
-    one_pass: ClassVar[bool] = False  # whether the survey's sums are all that it needs
+    one_pass: ClassVar[bool] = False  # whether the first pass's sums are all that it needs
     counts_events: ClassVar[bool] = False  # whether its targets are numbers of rows
 
-    def check(self, targets: Sequence[Target]) -> None:  # noqa: B027
+    def check(self, targets: Sequence[TargetTable]) -> None:  # noqa: B027
         """Raise if it cannot serve these targets."""
 
     # For the solver:
@@ -64,7 +64,7 @@ class Form(ABC):
         return labels
 
     @property
-    def read(self) -> list[Column]:
+    def columns_read(self) -> list[Column]:
         """The columns for `variables`. One that comes twice makes room for its complement."""
         return self.classes.columns * 2 if self.classes.binary else self.classes.columns
 
@@ -75,12 +75,12 @@ class Form(ABC):
             np.subtract(1, values[0], out=values[1])
         return values
 
-    def survey(self, block: Block, totals: Totals, size: int) -> None:
+    def add_first_sums(self, block: Block, running: RunningSums, size: int) -> None:
         """What the first pass adds up."""
-        kernels.add_columns(block, totals, size)
+        kernels.add_columns(block, running, size)
 
     def before(self, sums: Sums) -> Array:
-        """The sums of the solver's classes, from those of the survey."""
+        """The sums of the solver's classes, from those of the first pass."""
         return sums["sums"]
 
     @property
@@ -89,7 +89,7 @@ class Form(ABC):
         return names_of(self.classes.columns)
 
     @abstractmethod
-    def solve(self, task: Task) -> Solved: ...
+    def solve(self, task: RakeProblem) -> FittedParameters: ...
 
     # For the plan:
 
@@ -104,12 +104,14 @@ class Form(ABC):
 
     @abstractmethod
     def results(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        """Add `MOVED` and the results to rows that have their columns of the `table`."""
+        """Add `HAS_RESULT` and the results to rows that have their columns of the `table`."""
 
-    def _where_moved(self, rows: pl.LazyFrame, moved: pl.Expr, results: pl.Expr) -> pl.LazyFrame:
+    def _result_or_given(self, rows: pl.LazyFrame, moved: pl.Expr, results: pl.Expr) -> pl.LazyFrame:
         """The last step of `results`: other rows keep their "given" probabilities."""
         given = each(self.classes.names("given"))
-        return rows.with_columns(moved.alias(MOVED)).with_columns(pl.when(MOVED).then(results).otherwise(given))
+        return rows.with_columns(moved.alias(HAS_RESULT)).with_columns(
+            pl.when(HAS_RESULT).then(results).otherwise(given)
+        )
 
 
 def series_of(names: list[str], values: Array) -> list[pl.Series]:

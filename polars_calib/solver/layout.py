@@ -1,4 +1,8 @@
-"""How cells, the distinct combinations of all keys, fall into the levels of each margin."""
+"""The rows as a contingency table, and its margins.
+
+With targets by county and by age, a cell is one age in one county. Each county and each age is a level of its margin.
+With a single margin, cells and levels are both just its groups.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array, compacted, linked, sum_by
 from polars_calib.frames import select
-from polars_calib.inputs.margins import Target
+from polars_calib.inputs.margins import TargetTable
 from polars_calib.keys import describe, find_rows, keyed_table, numbered_rows, ranks_of, sort_order
 
 MOST_SWEEPS = 500
@@ -25,7 +29,7 @@ class Levels:
     of_cell: Array
     span: slice  # its place among the levels of all margins
 
-    def match(self, target: Target, frame: pl.DataFrame) -> tuple[Array, Array]:
+    def match(self, target: TargetTable, frame: pl.DataFrame) -> tuple[Array, Array]:
         """Each level's row of the targets or -1, and its checked values or NaN."""
         rows = find_rows(select(self.keys, target.keys), select(frame, target.keys))
         found = np.flatnonzero(rows >= 0)
@@ -34,7 +38,7 @@ class Levels:
         return rows, values
 
 
-class Design:
+class MarginLayout:
     """Arrays over levels hold all margins side by side in their last axis."""
 
     def __init__(self, cells: pl.DataFrame, margins: Sequence[Sequence[str]]) -> None:
@@ -79,13 +83,13 @@ class Design:
     def _members_by_level(self) -> Any:
         return self.members.T
 
-    def spread(self, by_level: Array) -> Array:
+    def sum_by_cell(self, by_level: Array) -> Array:
         """For each cell, the sum over its levels."""
         if self.single:
             return by_level
         return _product(self.members, by_level)
 
-    def gather(self, by_cell: Array) -> Array:
+    def sum_by_level(self, by_cell: Array) -> Array:
         """For each level, the sum over its cells."""
         if self.single:
             return by_cell
@@ -149,9 +153,9 @@ class Overlap:
         return f"in {describe(self.margins[side].keys, np.flatnonzero(self.sets[side] == index))}"
 
 
-def align(design: Design, check: Callable[[Overlap], None], adjust: Callable[[Overlap], bool]) -> None:
+def align(layout: MarginLayout, check: Callable[[Overlap], None], adjust: Callable[[Overlap], bool]) -> None:
     """Make each margin agree with all before it. `adjust` says whether it had to, as it may undo another's work."""
-    for overlaps in design.overlaps():
+    for overlaps in layout.overlaps():
         for overlap in overlaps:
             check(overlap)
         for _ in range(MOST_SWEEPS):

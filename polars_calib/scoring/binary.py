@@ -1,4 +1,4 @@
-"""From a row's forecasts and outcome to binary observations, as expressions."""
+"""Restates any forecast as yes-or-no forecasts: one for each column, each class, or the top label."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,28 +16,28 @@ from polars_calib.scoring.terms import Observations
 from polars_calib.streaming.passes import Selection
 
 WEIGHT = hidden("weight")
-MATES = hidden("mates")
+OTHER_TRIALS = hidden("other trials")
 
-type _Outcomes = list[tuple[pl.Expr, pl.Expr | None]]  # for each stream, whether the event happened and how many times
+type _Outcomes = list[tuple[pl.Expr, pl.Expr | None]]  # whether the event happened, and in how many trials
 
 
-class Stream(NamedTuple):
-    """The columns of one forecaster's observations. One whose forecast or event is null counts as missing."""
+class BinaryColumns(NamedTuple):
+    """The names of one yes-or-no forecast's columns. A row whose forecast or event is null counts as missing."""
 
     forecaster: int
     forecast: str
     event: str
-    copies: str | None = None
-    joint_loss: str | None = None
+    trials: str | None = None
+    all_class_loss: str | None = None
     log_forecast: str | None = None
 
 
 @dataclass(frozen=True)
-class Observing:
-    """A selection, and the streams in it. A forecaster of counts has two: its non-events and its events."""
+class BinaryForecasts:
+    """With `trials`, a forecaster has two `binaries`: one for the events in each row, and one for the non-events."""
 
     selection: Selection
-    streams: list[Stream]
+    binaries: list[BinaryColumns]
 
     @classmethod
     def of(
@@ -45,44 +45,44 @@ class Observing:
         forecasts: Forecasts,
         by: Sequence[Column],
         *,
-        joint_loss: Loss | None = None,
+        all_class_loss: Loss | None = None,
         also_top_label: bool = False,
-        mates: bool = False,
+        other_trials: bool = False,
         where: pl.Expr | None = None,
-    ) -> Observing:
+    ) -> BinaryForecasts:
         forecasters = _forecasters(forecasts, also_top_label)
         columns = {}
-        streams: list[Stream] = []
+        binaries: list[BinaryColumns] = []
         for place, (probability, outcomes) in enumerate(forecasters):
-            for event, copies in outcomes:
-                stream = Stream(place, hidden(f"forecast {place}"), hidden(f"event {len(streams)}"))
-                columns[stream.forecast] = probability
-                columns[stream.event] = event
-                if copies is not None:
-                    stream = stream._replace(copies=hidden(f"copies {len(streams)}"))
-                    columns[str(stream.copies)] = copies
-                streams.append(stream)
+            for event, trials in outcomes:
+                binary = BinaryColumns(place, hidden(f"forecast {place}"), hidden(f"event {len(binaries)}"))
+                columns[binary.forecast] = probability
+                columns[binary.event] = event
+                if trials is not None:
+                    binary = binary._replace(trials=hidden(f"trials {len(binaries)}"))
+                    columns[str(binary.trials)] = trials
+                binaries.append(binary)
         if forecasts.weight is not None:
             columns[WEIGHT] = forecasts.weight.floats
-        if mates:
-            columns[MATES] = _mates(forecasts)
+        if other_trials:
+            columns[OTHER_TRIALS] = _other_trials(forecasts)
         if forecasts.labels is not None and not forecasts.top_label:
-            streams = _with_class_columns(forecasts, streams, columns, joint_loss)
+            binaries = _with_class_columns(forecasts, binaries, columns, all_class_loss)
         steps = _steps(forecasts, with_top=forecasts.top_label or also_top_label)
         selection = Selection(
             by=by, inputs=forecasts.inputs, rules=forecasts.rules, steps=steps, where=where, columns=columns
         )
-        return cls(selection, streams)
+        return cls(selection, binaries)
 
-    def expressions(self, stream: Stream) -> Observations:
+    def expressions(self, binary: BinaryColumns) -> Observations:
         return Observations(
-            forecast=pl.col(stream.forecast),
-            outcome=indicator(pl.col(stream.event)),
+            forecast=pl.col(binary.forecast),
+            outcome=indicator(pl.col(binary.event)),
             weight=self._optional(WEIGHT),
-            copies=self._optional(stream.copies),
-            joint_loss=self._optional(stream.joint_loss),
-            mates=self._optional(MATES),
-            log_forecast=self._optional(stream.log_forecast),
+            trials=self._optional(binary.trials),
+            all_class_loss=self._optional(binary.all_class_loss),
+            other_trials=self._optional(OTHER_TRIALS),
+            log_forecast=self._optional(binary.log_forecast),
         )
 
     def _optional(self, name: str | None) -> pl.Expr | None:
@@ -91,7 +91,7 @@ class Observing:
         return pl.col(name)
 
 
-def _mates(forecasts: Forecasts) -> pl.Expr:
+def _other_trials(forecasts: Forecasts) -> pl.Expr:
     """How many other trials share a trial's row, or -1 if the row has both events and non-events."""
     assert forecasts.trials is not None
     events, trials = forecasts.outcome.floats, forecasts.trials.floats
@@ -119,26 +119,26 @@ def _steps(forecasts: Forecasts, *, with_top: bool) -> list[dict[str, pl.Expr]]:
 
 
 def _with_class_columns(
-    forecasts: Forecasts, streams: list[Stream], columns: dict[str, pl.Expr], joint_loss: Loss | None
-) -> list[Stream]:
+    forecasts: Forecasts, binaries: list[BinaryColumns], columns: dict[str, pl.Expr], all_class_loss: Loss | None
+) -> list[BinaryColumns]:
     """Add to `columns` each forecast's loss over all its classes, and the exact logarithms of those from logits."""
-    streams = list(streams)
+    binaries = list(binaries)
     for number, model in enumerate(forecasts.models):
         losses = []
         for place, column in enumerate(model, number * len(model)):
-            stream = streams[place]._replace(joint_loss=hidden(f"joint loss of {number}"))
+            binary = binaries[place]._replace(all_class_loss=hidden(f"all-class loss of {number}"))
             if column.log_source is not None:
-                stream = stream._replace(log_forecast=hidden(f"log forecast {place}"))
-                columns[str(stream.log_forecast)] = column.log
-            streams[place] = stream
-            if joint_loss is not None:
-                log_forecast = columns.get(str(stream.log_forecast))
+                binary = binary._replace(log_forecast=hidden(f"log forecast {place}"))
+                columns[str(binary.log_forecast)] = column.log
+            binaries[place] = binary
+            if all_class_loss is not None:
+                log_forecast = columns.get(str(binary.log_forecast))
                 losses.append(
-                    joint_loss.exactly(columns[stream.forecast], indicator(columns[stream.event]), log_forecast)
+                    all_class_loss.exactly(columns[binary.forecast], indicator(columns[binary.event]), log_forecast)
                 )
         if losses:
-            columns[str(stream.joint_loss)] = pl.sum_horizontal(losses, ignore_nulls=False)
-    return streams
+            columns[str(binary.all_class_loss)] = pl.sum_horizontal(losses, ignore_nulls=False)
+    return binaries
 
 
 def _forecasters(forecasts: Forecasts, also_top_label: bool) -> list[tuple[pl.Expr, _Outcomes]]:

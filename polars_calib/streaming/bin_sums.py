@@ -1,4 +1,4 @@
-"""Adds up rows by a whole number, their *slot*: into an array while that is small enough, and otherwise by sorting."""
+"""Adds up rows by the number of their bin: into an array while that is small enough, and otherwise by sorting."""
 
 import threading
 from collections.abc import Sequence
@@ -8,55 +8,55 @@ import numpy as np
 
 from polars_calib.arrays import Array, run_starts, stable_order
 
-ROWS_PER_VISIT = 8  # how many rows wait for each slot before they are added
+ROWS_PER_VISIT = 8  # how many rows wait for each bin before they are added
 MOST_QUEUED_VALUES = 6_000_000
-MOST_DENSE_VALUES = 64_000_000  # past this, only the slots that occur take memory
-MOST_WAITING_VALUES = 48_000_000  # of such slots' rows, before they are added up
+MOST_DENSE_VALUES = 64_000_000  # past this, only the bins that occur take memory
+MOST_WAITING_VALUES = 48_000_000  # of such bins' rows, before they are added up
 
 
-class Slots(NamedTuple):
+class Binned(NamedTuple):
     """Rows, or their sums."""
 
-    slots: Array
+    bins: Array
     terms: Sequence[Array | None]  # None counts the rows
 
     @classmethod
     @np.errstate(all="ignore")
-    def sum_of(cls, parts: Sequence[Slots]) -> Slots:
-        """Each slot once, and in order. Where few slots repeat, a sort is faster than a `group_by`."""
-        slots = np.concatenate([part.slots for part in parts])
-        order = stable_order(slots)
-        slots = slots.take(order)
-        starts = run_starts(slots)
+    def sum_of(cls, parts: Sequence[Binned]) -> Binned:
+        """Each bin once, and in order. Where few bins repeat, a sort is faster than a `group_by`."""
+        bins = np.concatenate([part.bins for part in parts])
+        order = stable_order(bins)
+        bins = bins.take(order)
+        starts = run_starts(bins)
         sums = []
         for place in range(len(parts[0].terms)):
             values = np.concatenate([part.values_of(place) for part in parts])
             sums.append(np.add.reduceat(values.take(order), starts))
-        return cls(slots.take(starts), sums)
+        return cls(bins.take(starts), sums)
 
     @classmethod
-    def used_in(cls, sums: Array) -> Slots:
-        """From an array of terms by slots, whose first term is 0 only in an empty slot."""
+    def used_in(cls, sums: Array) -> Binned:
+        """From an array of terms by bins, whose first term is 0 only in an empty bin."""
         used = np.flatnonzero(sums[0] != 0)
         return cls(used, [of_term.take(used) for of_term in sums])
 
-    def between(self, start: int, stop: int) -> Slots:
-        """Of slots in order, those in a range, numbered from its start."""
-        rows = slice(*np.searchsorted(self.slots, [start, stop]))
-        return Slots(self.slots[rows] - start, [None if term is None else term[rows] for term in self.terms])
+    def between(self, start: int, stop: int) -> Binned:
+        """Of bins in order, those in a range, numbered from its start."""
+        rows = slice(*np.searchsorted(self.bins, [start, stop]))
+        return Binned(self.bins[rows] - start, [None if term is None else term[rows] for term in self.terms])
 
     def values_of(self, place: int) -> Array:
         values = self.terms[place]
-        return np.ones(len(self.slots)) if values is None else values
+        return np.ones(len(self.bins)) if values is None else values
 
     @np.errstate(all="ignore")  # a log loss may be infinite, and so may the difference of two
     def add_to(self, sums: Array) -> None:
-        """Add the rows to a small array of terms by slots."""
+        """Add the rows to a small array of terms by bins."""
         for of_term, term in zip(sums, self.terms, strict=True):
             if term is None:
-                of_term += np.bincount(self.slots, minlength=len(of_term))
+                of_term += np.bincount(self.bins, minlength=len(of_term))
             else:
-                np.add.at(of_term, self.slots, term)
+                np.add.at(of_term, self.bins, term)
 
 
 def fit_an_array(values: int) -> bool:
@@ -64,30 +64,30 @@ def fit_an_array(values: int) -> bool:
 
 
 class DenseSums:
-    """An array of terms by slots, which grows as needed. Threads may share one."""
+    """An array of terms by bins, which grows as needed. Threads may share one."""
 
     def __init__(self, terms: int) -> None:
         self._sums = np.zeros((terms, 0))
-        self.size = 0  # how many of its slots are in use
+        self.size = 0  # how many of its bins are in use
         self._lock = threading.Lock()
         self._waiting: list[_Waiting] = []
         self._waiting_rows = 0
         self._waiting_lock = threading.Lock()  # of its own, so that rows can queue while others are added
 
     @np.errstate(all="ignore")
-    def add_nearby(self, rows: Slots, start: int, stop: int) -> None:
-        """Take rows that lie in a short range of slots, and are numbered from its start."""
+    def add_nearby(self, rows: Binned, start: int, stop: int) -> None:
+        """Take rows that lie in a short range of bins, and are numbered from its start."""
         sums = np.zeros((len(rows.terms), stop - start))
         rows.add_to(sums)
         with self._lock:
             self._make_room(stop)
             self._sums[:, start:stop] += sums
 
-    def add_scattered(self, rows: Slots, size: int, *, kind: int) -> None:
-        """Take rows that may lie anywhere below `size`. Those of one `kind` share their slots."""
+    def add_scattered(self, rows: Binned, size: int, *, kind: int) -> None:
+        """Take rows that may lie anywhere below `size`. Those of one `kind` share their bins."""
         with self._waiting_lock:
             self._waiting.append(_Waiting(kind, size, rows))
-            self._waiting_rows += len(rows.slots)
+            self._waiting_rows += len(rows.bins)
             if self._waiting_rows < min(ROWS_PER_VISIT * size, MOST_QUEUED_VALUES // len(rows.terms)):
                 return
             waiting, self._waiting = self._waiting, []
@@ -96,14 +96,14 @@ class DenseSums:
 
     @np.errstate(all="ignore")
     def _add(self, waiting: Sequence[_Waiting]) -> None:
-        """Adding several batches to the same slots in turn keeps those in the processor's cache."""
+        """Adding several batches to the same bins in turn keeps those in the processor's cache."""
         in_turn = sorted(waiting, key=lambda batch: batch.kind)
         with self._lock:
             self._make_room(max((batch.size for batch in waiting), default=0))
             for place, of_term in enumerate(self._sums):
                 for batch in in_turn:
                     term = batch.rows.terms[place]
-                    np.add.at(of_term, batch.rows.slots, 1.0 if term is None else term)
+                    np.add.at(of_term, batch.rows.bins, 1.0 if term is None else term)
 
     def _make_room(self, size: int) -> None:
         terms, old_size = self._sums.shape
@@ -119,36 +119,36 @@ class DenseSums:
         self._add(self._waiting)
         self._waiting = []
 
-    def between(self, start: int, stop: int) -> Slots:
-        """The slots that occur in a range, numbered from its start."""
-        return Slots.used_in(self._sums[:, start : min(stop, self.size)])
+    def between(self, start: int, stop: int) -> Binned:
+        """The bins that occur in a range, numbered from its start."""
+        return Binned.used_in(self._sums[:, start : min(stop, self.size)])
 
 
 class _Waiting(NamedTuple):
     kind: int
     size: int
-    rows: Slots
+    rows: Binned
 
 
 class SparseSums:
-    """Rows by slot, which are added up whenever those that wait outnumber the sums so far."""
+    """Rows by bin, which are added up whenever those that wait outnumber the sums so far."""
 
     def __init__(self) -> None:
-        self.parts: list[Slots] = []
+        self.parts: list[Binned] = []
         self._waiting = 0
         self._summed = 0
         self._lock = threading.Lock()
 
-    def add(self, rows: Slots) -> None:
-        rows = Slots.sum_of([rows])  # sorted while it fits the cache, so that merging reads each part in order
+    def add(self, rows: Binned) -> None:
+        rows = Binned.sum_of([rows])  # sorted while it fits the cache, so that merging reads each part in order
         with self._lock:
             self.parts.append(rows)
-            self._waiting += len(rows.slots)
+            self._waiting += len(rows.bins)
             if self._waiting <= max(self._summed, MOST_WAITING_VALUES // (len(rows.terms) + 1)):
                 return
             parts, self.parts = self.parts, []
             self._waiting = 0
-        sums = Slots.sum_of(parts)
+        sums = Binned.sum_of(parts)
         with self._lock:
             self.parts.append(sums)
-            self._summed = len(sums.slots)
+            self._summed = len(sums.bins)

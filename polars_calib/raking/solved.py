@@ -9,12 +9,12 @@ import polars as pl
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, formulas_of, names_of
-from polars_calib.raking.forms import Form, Solved
-from polars_calib.raking.goals import Goals, Status
-from polars_calib.solver.design import Design
+from polars_calib.raking.matching import MatchedTargets, Status
+from polars_calib.raking.methods import FittedParameters, RakeMethod
+from polars_calib.solver.layout import MarginLayout
 from polars_calib.storage.fits import FitRecord, status_name, vector_option
 from polars_calib.streaming.passes import log
-from polars_calib.streaming.transforms import Fitted, result_name
+from polars_calib.streaming.transforms import ValuesByCell, result_name
 from polars_calib.text import counted
 
 CHECKED_CLASSES = 8  # each result depends on all classes, so a few of them show any change
@@ -43,70 +43,70 @@ def row_checksum(classes: Classes, targeted: int) -> pl.Expr:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Raked:
-    form: Form
+class SolvedRake:
+    method: RakeMethod
     keep_order: bool | str
     by: list[Column]
     targeted: int  # how many of the first class columns have targets
-    design: Design
-    sums: Sums  # of the survey, by cell
-    goals: Goals
-    solved: Solved
+    layout: MarginLayout
+    sums: Sums  # of the first pass, by cell
+    matched: MatchedTargets
+    solved: FittedParameters
 
     @property
     def _raked(self) -> Array:
-        return np.asarray(self.goals.status == Status.RAKED)
+        return np.asarray(self.matched.status == Status.RAKED)
 
     @property
     def _idle(self) -> Array:
         """The cells that no margin moves."""
-        return np.asarray(self.design.spread(self._raked) == 0)
+        return np.asarray(self.layout.sum_by_cell(self._raked) == 0)
 
     @property
     def _missing(self) -> Array:
         return self.sums.get("missing", np.zeros_like(self.sums["rows"]))
 
     @np.errstate(invalid="ignore")
-    def fitted(self) -> Fitted:
+    def fitted(self) -> ValuesByCell:
         """For the `FittedTransform`."""
-        parameters = self.design.spread(np.where(self._raked, self.solved.parameters, 0))
+        parameters = self.layout.sum_by_cell(np.where(self._raked, self.solved.parameters, 0))
         factors = _checksum_factors(self.targeted)
         checksum = np.einsum("j,jn->n", factors, self.solved.after[: len(factors)])  # `dot` would wake NumPy's threads
-        return Fitted(
-            keys=self.design.cells,
-            values=self.form.table(np.where(self._idle, np.nan, parameters)),
+        return ValuesByCell(
+            keys=self.layout.cells,
+            values=self.method.table(np.where(self._idle, np.nan, parameters)),
             rows=self.sums["rows"] + self._missing,
             checksum=np.where(self._idle, np.nan, checksum),
         )
 
     def log_skipped(self) -> None:
-        rows = self.design.gather(self.sums["rows"])
+        rows = self.layout.sum_by_level(self.sums["rows"])
         parts = []
         for status, reason in _REASONS.items():
-            skipped = rows[(self.goals.status == status) & (rows > 0)]
+            skipped = rows[(self.matched.status == status) & (rows > 0)]
             if len(skipped):
                 parts.append(f"{counted(len(skipped), 'group')} with {counted(int(skipped.sum()), 'row')} {reason}")
         if self._missing.any():
             parts.append(f"{counted(int(self._missing.sum()), 'row')} without a prediction")
         sentences = []
         if parts:
-            opening = "Left unchanged" if self.design.single else "Left out of a margin"
+            opening = "Left unchanged" if self.layout.single else "Left out of a margin"
             sentences.append(f"{opening}: {'; '.join(parts)}.")
-        incomplete = np.count_nonzero(self.goals.incomplete & self._raked)
+        incomplete = np.count_nonzero(self.matched.incomplete & self._raked)
         if incomplete:
             sentences.append(f"Raked without their null targets: {counted(int(incomplete), 'group')}.")
         if sentences:
             log.warning("%s", " ".join(sentences))
 
     def record(self) -> FitRecord:
-        classes = self.form.classes
+        classes = self.method.classes
         parameters = np.where(self._raked, self.solved.parameters, np.nan)
         return FitRecord(
             method="rake",
             columns=names_of(classes.columns),
-            margins=[levels.keys.columns for levels in self.design.margins],
-            table=self.design.table(dict(zip(self.form.parameters, parameters, strict=True)), self.goals.listed),
-            diagnostics=self.design.table(self._diagnostics()),
+            margins=[levels.keys.columns for levels in self.layout.margins],
+            table=self.layout.table(dict(zip(self.method.parameters, parameters, strict=True)), self.matched.listed),
+            diagnostics=self.layout.table(self._diagnostics()),
             floor=classes.floor,
             options=vector_option(classes.columns)
             | ({} if self.keep_order is False else {"keep_order": self.keep_order}),
@@ -114,20 +114,20 @@ class Raked:
         )
 
     def _diagnostics(self) -> dict[str, Array | pl.Series]:
-        gather, totals = self.design.gather, self.goals.totals
-        before = self.form.before(self.sums)
-        after = gather(np.where(self._idle, before, self.solved.after))
-        weight = gather(self.sums["weight"])
-        shares = divide(np.stack([gather(before), after, totals], axis=1)[: self.targeted], weight)
-        names = share_columns(names_of(self.form.classes.columns[: self.targeted]))
+        sum_by_level, totals = self.layout.sum_by_level, self.matched.totals
+        before = self.method.before(self.sums)
+        after = sum_by_level(np.where(self._idle, before, self.solved.after))
+        weight = sum_by_level(self.sums["weight"])
+        shares = divide(np.stack([sum_by_level(before), after, totals], axis=1)[: self.targeted], weight)
+        names = share_columns(names_of(self.method.classes.columns[: self.targeted]))
         gaps = np.where(totals > 0, divide(np.abs(after - totals), totals, 0), 0)
         diagnostics: dict[str, Array | pl.Series] = {
-            "rows": gather(self.sums["rows"]).astype(np.int64),
+            "rows": sum_by_level(self.sums["rows"]).astype(np.int64),
             "weight": weight,
             **dict(zip(names, shares.reshape(len(names), -1), strict=True)),
             "gap": gaps.max(axis=0),
-            status_name(names_of(self.by)): pl.Series([status.text for status in Status]).gather(self.goals.status),
+            status_name(names_of(self.by)): pl.Series([status.text for status in Status]).gather(self.matched.status),
         }
-        if self.form.classes.nullable:
-            diagnostics["n_missing"] = gather(self._missing).astype(np.int64)
+        if self.method.classes.nullable:
+            diagnostics["n_missing"] = sum_by_level(self._missing).astype(np.int64)
         return diagnostics

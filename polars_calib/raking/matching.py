@@ -10,12 +10,12 @@ import polars as pl
 from polars_calib.arrays import Array, Sums
 from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import select
-from polars_calib.inputs.margins import Target
+from polars_calib.inputs.margins import TargetTable
 from polars_calib.keys import describe, of_the_first, unused_keys
 from polars_calib.raking.class_totals import TargetSums, fill_implied
-from polars_calib.raking.forms import Form
+from polars_calib.raking.methods import RakeMethod
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
-from polars_calib.solver.design import Design, Levels
+from polars_calib.solver.layout import Levels, MarginLayout
 from polars_calib.text import counted
 
 
@@ -31,7 +31,7 @@ class Status(IntEnum):
 
 
 @dataclass(frozen=True)
-class Goals:
+class MatchedTargets:
     """All by level. The solver may yet find that some are out of reach."""
 
     totals: Array  # the sum that each of the solver's classes must reach, or NaN
@@ -46,18 +46,18 @@ class Goals:
 
 @dataclass(frozen=True, kw_only=True)
 class Matching:
-    form: Form
+    method: RakeMethod
     options: RakeOptions
-    design: Design
-    sums: Sums  # of the survey
+    layout: MarginLayout
+    sums: Sums  # of the first pass
 
-    def goals(self, targets: Sequence[Target], frames: Sequence[pl.DataFrame]) -> Goals:
-        design = self.design
-        places = {column.name: place for place, column in enumerate(self.form.classes.columns)}
-        count, weight = design.gather(self.sums["rows"]), design.gather(self.sums["weight"])
-        shares = np.full((len(self.form.labels), design.size), np.nan)
-        listed, refused, incomplete = np.zeros((3, design.size), bool)
-        for target, frame, levels in zip(targets, frames, design.margins, strict=True):
+    def match(self, targets: Sequence[TargetTable], frames: Sequence[pl.DataFrame]) -> MatchedTargets:
+        layout = self.layout
+        places = {column.name: place for place, column in enumerate(self.method.classes.columns)}
+        count, weight = layout.sum_by_level(self.sums["rows"]), layout.sum_by_level(self.sums["weight"])
+        shares = np.full((len(self.method.labels), layout.size), np.nan)
+        listed, refused, incomplete = np.zeros((3, layout.size), bool)
+        for target, frame, levels in zip(targets, frames, layout.margins, strict=True):
             span = levels.span
             rows, values = levels.match(target, frame)
             listed[span] = rows >= 0
@@ -72,7 +72,7 @@ class Matching:
         }
         status = np.select(list(reasons.values()), list(reasons), Status.RAKED)
         fill_implied(shares)
-        return Goals(np.where(weight > 0, shares * weight, np.nan), status, listed, incomplete)
+        return MatchedTargets(np.where(weight > 0, shares * weight, np.nan), status, listed, incomplete)
 
     def _require_targets(self, levels: Levels, their_keys: pl.DataFrame, rows: Array, count: Array) -> None:
         """`rows` are each level's row of the targets, or -1."""
@@ -91,14 +91,14 @@ class Matching:
             raise InputError(f'{problem} Add the target, or pass `unmatched="keep"` to leave those rows unchanged.')
 
     def _shares(
-        self, target: Target, levels: Levels, values: Array, count: Array, weight: Array
+        self, target: TargetTable, levels: Levels, values: Array, count: Array, weight: Array
     ) -> tuple[Array, Array]:
         """One margin's shares, and the levels whose targets are refused as out of reach."""
         values = np.where(count > 0, values, np.nan)
-        complete = len(target.columns) == len(self.form.classes.columns) > 1
+        complete = len(target.columns) == len(self.method.classes.columns) > 1
         if self.options.missing == "keep":
             values[:, _says_nothing(target.kind, values, complete=complete)] = np.nan
-        if self.form.counts_events:
+        if self.method.counts_events:
             _require_whole(values[0], levels)
         summed = TargetSums(target, values, weight, complete=complete)
         refused = summed.wrong
@@ -107,11 +107,11 @@ class Matching:
         return np.where(refused, np.nan, summed.shares), refused
 
     def _require_tolerated(self, summed: TargetSums, levels: Levels) -> None:
-        """A gap in some groups may pass. Targets that are wrong throughout are in the wrong unit or of another kind."""
+        """Some groups may be skipped. Targets that are wrong throughout are in the wrong unit or of another kind."""
         mistaken = summed.wrong & ~summed.out_of_reach
         if mistaken.any():
             raise InputError(summed.complaint(levels.keys, mistaken))
-        error = InfeasibleError if self.form.counts_events else InputError
+        error = InfeasibleError if self.method.counts_events else InputError
         complaint = summed.complaint(levels.keys, summed.wrong) + self._what_the_weight_is(summed, levels)
         wrong, sound = np.count_nonzero(summed.wrong), np.count_nonzero(~summed.wrong & (summed.total > 0))
         if wrong > 1 and not sound:
@@ -122,8 +122,10 @@ class Matching:
             raise error(f"{complaint} {KEEP_UNREACHABLE}")
 
     def _what_the_weight_is(self, summed: TargetSums, levels: Levels) -> str:
-        notes = " The weight is the number of rows." if self.form.counts_events else ""
-        missing = self.design.gather(self.sums.get("missing", 0 * self.sums["rows"]))[levels.span][summed.wrong][0]
+        notes = " The weight is the number of rows." if self.method.counts_events else ""
+        missing = self.layout.sum_by_level(self.sums.get("missing", 0 * self.sums["rows"]))[levels.span][summed.wrong][
+            0
+        ]
         if missing and summed.target.kind == "totals":
             notes += f" The weight leaves out {counted(int(missing), 'row')} without a prediction."
         return notes

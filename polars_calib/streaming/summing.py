@@ -1,0 +1,250 @@
+"""Adds up expressions by group and bucket.
+
+This is a weighted histogram. Each bucket has two bins, one for its non-events and one for its events.
+
+Without groups, each batch is summed by bin, and a `group_by` adds up those sums. With thousands of shuffled groups,
+the memory of a streaming `group_by` grows with the rows, so there all batches are added into arrays.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from polars_calib.arrays import Array, run_starts, sum_by
+from polars_calib.frames import frame_of, hidden
+from polars_calib.streaming.bin_sums import Binned, DenseSums, SparseSums, fit_an_array
+from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
+from polars_calib.streaming.running_sums import RunningSums
+from polars_calib.streaming.threads import in_threads
+
+BUCKET = "bucket"
+FEW_DENSE_VALUES = 4_000_000  # the largest array for buckets that are known to stay mostly empty
+MOST_COUNTED_BINS = 16_384  # a batch within so few is summed on its own first, which is faster and more exact
+MOST_PLANNED_COLUMNS = 64  # more would take too much memory at once, so the contributions then take turns
+MOST_GROUPED_BUCKETS = 4096  # that a `group_by` adds up; with more, its memory grows with the rows
+MOST_MASKED_BUCKETS = 2  # for so few, plain sums are twice as fast
+BINS_PER_SLICE = 1000  # on average, so that cutting many parts costs little
+FIRST_LOOK = 64  # rows
+_BIN = "bin"
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """Which bin a row adds to, and what it adds. Each forecaster has one."""
+
+    bin_number: pl.Expr  # 2 * bucket, plus 1 for an event, which gives the events' part of every sum at no cost
+    terms: Mapping[str, pl.Expr | None]  # None counts the rows; the first term is 0 only in an empty bucket
+    first_bucket: int = 0  # of those that it adds to
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summing:
+    """Gives a table of `group`, `bucket`, each term's sum, and the sums over events alone that are asked for."""
+
+    contributions: Sequence[Contribution]  # all with the same terms
+    buckets: int  # in each group
+    event_parts: Mapping[str, str]  # from a term to the name of its sum over events
+    planned: bool = True  # False if the batches come from no plan that could work out the contributions
+    sparse: bool = False  # whether most buckets of a group stay empty, so that only those that occur should take memory
+    total_only: str | None = None  # a term that matters only as each contribution's total, which is cheaper to add up
+
+    @classmethod
+    def by_group(cls, terms: Mapping[str, pl.Expr | None]) -> Summing:
+        """One bucket for each group. The selection needs a key or a term that is not constant, to have any rows."""
+        return cls(contributions=[Contribution(pl.lit(0), terms)], buckets=1, event_parts={})
+
+    @property
+    def terms(self) -> list[str]:
+        return list(self.contributions[0].terms)
+
+    @property
+    def terms_by_bin(self) -> int:
+        return sum(name != self.total_only for name in self.terms)
+
+    @property
+    def _in_plan(self) -> bool:
+        few = len(self.contributions) == 1 or len(self.contributions) * (len(self.terms) + 1) <= MOST_PLANNED_COLUMNS
+        return self.planned and few
+
+    def _columns(self, place: int) -> dict[str, pl.Expr]:
+        contribution = self.contributions[place]
+        columns = {_BIN: contribution.bin_number, **contribution.terms}
+        return {_column_name(name, place): values for name, values in columns.items() if values is not None}
+
+    def select(self, selection: Selection) -> Selection:
+        """The selection for `collector`."""
+        if not self._in_plan:
+            return selection
+        columns: dict[str, pl.Expr] = {}
+        for place in range(len(self.contributions)):
+            columns |= self._columns(place)
+        return replace(selection, steps=[*selection.steps, selection.columns], columns=columns)
+
+    def rows_of(self, batch: pl.DataFrame, place: int) -> tuple[Binned, Array | None]:
+        """A copy of one contribution's bins with their terms, and apart from those the term that is `total_only`."""
+        if not self._in_plan:
+            batch = batch.select(**self._columns(place))
+        bins = batch.get_column(_column_name(_BIN, place))
+        columns = [batch.get_column(_column_name(name, place), default=None) for name in self.terms]
+        terms = [None if column is None else column.to_numpy() for column in columns]
+        total_only = terms.pop(self.terms.index(self.total_only)) if self.total_only else None
+        return Binned(bins.to_numpy().astype(np.intp), terms), total_only
+
+    def with_totals(self, summed: Binned, totals: Array) -> Binned:
+        """Add the `total_only` term, given as contributions by groups. Each goes to its first bin that has rows."""
+        if not self.total_only:
+            return summed
+        contribution, group = np.nonzero(totals)
+        first_buckets = np.array([each.first_bucket for each in self.contributions])
+        counted = np.flatnonzero(summed.values_of(0))
+        first_bins = 2 * (group * self.buckets + first_buckets[contribution])
+        places = counted[np.searchsorted(summed.bins[counted], first_bins)]
+        terms = list(summed.terms)
+        terms.insert(self.terms.index(self.total_only), sum_by(places, totals[contribution, group], len(summed.bins)))
+        return Binned(summed.bins, terms)
+
+    def collector(self) -> BucketCollector:
+        return BucketCollector(self)
+
+    def as_pass(self, selection: Selection) -> Pass:
+        """The contributions may use the selection's columns."""
+        summed = self.select(selection)
+        terms = {name: pl.col(name) for name in [*self.terms, *self.event_parts.values()]}
+        merging = replace(
+            self,
+            contributions=[Contribution(pl.col(BUCKET) * 2, terms)],
+            event_parts={},
+            planned=False,
+            total_only=None,
+        )
+        native = not selection.by and self.buckets <= MOST_GROUPED_BUCKETS
+        return Pass(
+            selection=summed,
+            collector=self.collector,
+            merger=merging.collector,
+            aggregate=partial(self._aggregate, selection) if native else None,
+        )
+
+    def _aggregate(self, selection: Selection, rows: pl.LazyFrame) -> pl.LazyFrame:
+        if len(self.contributions) == 1 and self.buckets <= MOST_MASKED_BUCKETS:
+            return self._masked_sums(selection.plan(rows))
+        schema = {_BIN: pl.Int64, **dict.fromkeys(self.terms, pl.Float64)}
+        by_batch = self.select(selection).plan(rows).map_batches(self._by_bin, streamable=True, schema=schema)
+        return self._by_bucket(by_batch)
+
+    def _by_bin(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """One batch's sums, for the bins that occur."""
+        if batch.height > BATCH_ROWS:  # a long running sum loses digits
+            return pl.concat(map(self._by_bin, batch.iter_slices(BATCH_ROWS)))
+        sums = np.zeros((self.terms_by_bin, 2 * self.buckets))
+        totals = np.zeros((len(self.contributions), 1))
+        for place in range(len(self.contributions)):
+            rows, total_only = self.rows_of(batch, place)
+            rows.add_to(sums)
+            if total_only is not None:
+                totals[place] = total_only.sum()
+        used = self.with_totals(Binned.used_in(sums), totals)
+        return frame_of([pl.Series(_BIN, used.bins), *map(pl.Series, self.terms, used.terms, strict=True)])
+
+    def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        (contribution,) = self.contributions
+        one = pl.lit(1.0, pl.Float64)  # `pl.len()` wraps at 32 bits
+        terms = {name: one if term is None else term for name, term in contribution.terms.items()}
+        rows = rows.select(contribution.bin_number.alias(_BIN), **terms)
+        bin_number = pl.col(_BIN)
+        buckets = []
+        for bucket in range(self.buckets):
+            is_in_bucket, is_event = bin_number.is_between(2 * bucket, 2 * bucket + 1), bin_number == 2 * bucket + 1
+            sums = {name: pl.when(is_in_bucket).then(name).sum() for name in self.terms}
+            parts = {part: pl.when(is_event).then(name).sum() for name, part in self.event_parts.items()}
+            place = {BUCKET: pl.lit(bucket, pl.Int64), GROUP: pl.lit(0, pl.Int64)}
+            buckets.append(pl.struct(values.alias(name) for name, values in (sums | parts | place).items()))
+        table = rows.select(sums=pl.concat_list(buckets)).explode("sums").unnest("sums")
+        return table.filter(pl.col(self.terms[0]) != 0)
+
+    def _by_bucket(self, bins: pl.LazyFrame) -> pl.LazyFrame:
+        """From one group's terms by bin to the table."""
+        is_event = pl.col(_BIN) % 2 == 1
+        parts = {part: pl.when(is_event).then(pl.col(name)) for name, part in self.event_parts.items()}
+        buckets = bins.select((pl.col(_BIN) // 2).alias(BUCKET), *self.terms, **parts)
+        return buckets.group_by(BUCKET).sum().with_columns(pl.lit(0, pl.Int64).alias(GROUP))
+
+
+class BucketCollector:
+    """Threads may share one."""
+
+    def __init__(self, summing: Summing) -> None:
+        self._summing = summing
+        self._dense = DenseSums(summing.terms_by_bin)
+        self._sparse = SparseSums()
+        self._totals = RunningSums()  # under each contribution's place
+
+    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+        width = 2 * self._summing.buckets
+        values = count * width * self._summing.terms_by_bin
+        dense = values <= FEW_DENSE_VALUES if self._summing.sparse else fit_an_array(values)
+        numbers = np.zeros(1, np.intp) if groups is None else groups
+        nearby = _range_of(numbers, most=MOST_COUNTED_BINS // width) if dense else None
+        if nearby and nearby.start:
+            numbers = numbers - nearby.start
+        offsets = numbers * width
+        for place in range(len(self._summing.contributions)):
+            rows, total_only = self._summing.rows_of(batch, place)
+            if total_only is not None:
+                self._totals.add(str(place), groups, total_only, count)
+            np.add(rows.bins, offsets, out=rows.bins)
+            if nearby:
+                self._dense.add_nearby(rows, nearby.start * width, nearby.stop * width)
+            elif dense:
+                self._dense.add_scattered(rows, count * width, kind=place)
+            else:
+                self._sparse.add(rows)
+
+    def result(self, count: int) -> pl.DataFrame:
+        """A few groups at a time, so that the work fits the processor's cache and threads can share it."""
+        self._dense.flush()
+        totals = np.zeros((len(self._summing.contributions), count))
+        for place, by_group in self._totals.result(count).items():
+            totals[int(place)] = by_group
+        parts = self._sparse.parts
+        bins = self._dense.size + sum(len(part.bins) for part in parts)
+        pieces = 1 + bins // max(BATCH_ROWS, BINS_PER_SLICE * len(parts))
+        step = 1 + count // pieces
+        groups = [slice(first, first + step) for first in range(0, max(count, 1), step)]
+        return pl.concat(map(pl.DataFrame, in_threads(partial(self._columns, totals), groups)))
+
+    def _columns(self, totals: Array, groups: slice) -> dict[str, Array]:
+        """The table of these groups."""
+        width = 2 * self._summing.buckets
+        start, stop = groups.start * width, groups.stop * width
+        summed = self._dense.between(start, stop)
+        if self._sparse.parts:
+            summed = Binned.sum_of([summed, *(part.between(start, stop) for part in self._sparse.parts)])
+        summed = self._summing.with_totals(summed, totals[:, groups])
+        buckets = summed.bins >> 1  # the bins are in order, so a bucket's two are neighbours
+        starts = run_starts(buckets)
+        is_event = (summed.bins & 1).astype(bool)
+        place = np.cumsum(np.diff(buckets, prepend=-1) > 0) - 1
+        sums, parts = {}, {}
+        for term, name in enumerate(self._summing.terms):
+            values = summed.values_of(term)
+            sums[name] = sum_by(place, values, len(starts))
+            if name in self._summing.event_parts:
+                parts[self._summing.event_parts[name]] = sum_by(place, np.where(is_event, values, 0), len(starts))
+        group, bucket = np.divmod(buckets[starts], self._summing.buckets)
+        return {BUCKET: bucket, **sums, **parts, GROUP: group + groups.start}
+
+
+def _column_name(term: str, place: int) -> str:
+    return hidden(f"{term} of contribution {place}")
+
+
+def _range_of(groups: Array, *, most: int) -> range | None:
+    """From the first group to the last, unless those are more than `most`. A few rows usually show that they are."""
+    if np.ptp(groups[:FIRST_LOOK]) >= most:
+        return None
+    found = range(groups.min(), groups.max() + 1)
+    return found if len(found) <= most else None
