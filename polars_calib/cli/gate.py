@@ -14,6 +14,7 @@ from polars_calib.text import listing
 
 FAILED = 3
 CONFIDENCE = 0.99  # stricter than usual, since a gate tests many groups, and does so every day
+FEW_ROWS = 4  # of scores, beyond which the default confidence rises with their number
 _NOISY = ("calibration", "calibration_index", "ece")
 _NOISE_ADVICE = "Small groups fail by chance alone. To allow for that, use --fail-above calibration_lower=LIMIT."
 
@@ -64,6 +65,17 @@ def passes(
             by_chance = with_intervals().select(_within_noise(name, limits[name])).to_series()
         _report(rows.with_columns(by_chance=by_chance.gather(rows["row"])), keys, name, limits[name])
     return all(rows.is_empty() for rows in breaches.values())
+
+
+def may_fail_by_numbers(table: pl.DataFrame, limits: Mapping[str, float]) -> bool:
+    """Whether some lower end is over its limit, as it would be by chance in one of so many rows."""
+    needs_stricter = table.height > FEW_ROWS and all(name.endswith("_lower") for name in limits)
+    return needs_stricter and any(_breaches(table, name, limit).height for name, limit in limits.items())
+
+
+def confidence_for_all(rows: int) -> float:
+    """At which all these rows together raise no more false alarms than `FEW_ROWS` would (Bonferroni)."""
+    return 1 - (1 - CONFIDENCE) * FEW_ROWS / rows
 
 
 def segments_pass(

@@ -54,22 +54,30 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
       polars-calib score games.csv --forecast p --outcome won --by season
     """
     data, arguments = load_forecasts(given)
-    if gate.needs_intervals(fail_above):
-        arguments.setdefault("confidence", gate.CONFIDENCE)
+    chooses_confidence = gate.needs_intervals(fail_above) and "confidence" not in arguments
+    if chooses_confidence:
+        arguments["confidence"] = gate.CONFIDENCE
     with terminal.progress():  # a cluster does the work at once
         result = Calib(data).score(**arguments)
     labels = [*given["by"], "forecast"]
     gate.require_testable(fail_above, result.collect_schema().names()[len(labels) :], arguments)
     table = _deliver(result, output, labels=labels)
 
+    def scored_again(confidence: float) -> pl.DataFrame:
+        changed: dict[str, Any] = {**arguments, "confidence": confidence}
+        with terminal.progress():
+            return Calib(data).score(**changed).lazy().collect()
+
     @cache
     def with_intervals() -> pl.DataFrame:
-        if "confidence" in arguments:
-            return table
-        with terminal.progress():
-            return Calib(data).score(**arguments, confidence=gate.CONFIDENCE).lazy().collect()
+        return table if "confidence" in arguments else scored_again(gate.CONFIDENCE)
 
-    if not gate.passes(table, labels, fail_above, with_intervals):
+    judged = table
+    if chooses_confidence and gate.may_fail_by_numbers(table, fail_above):
+        judged = scored_again(gate.confidence_for_all(table.height))
+    if not gate.passes(judged, labels, fail_above, with_intervals):
+        if judged is not table:
+            terminal.complain(f"These figures allow for testing {table.height:,} scores at once.")
         raise click.exceptions.Exit(gate.FAILED)
 
 

@@ -59,7 +59,7 @@ class Partitioned(Source):
     ) -> pl.DataFrame:
         if summing.merger is not None:
             return finish(self, self.run_pass(summing))
-        keys = summing.selection.keys_shown_in(schema)
+        keys = summing.selection.separable_keys(schema)
         shares = whole_groups.shares_of(summing, keys, self.threads)
         jobs = [partial(whole_groups.summarise_whole, share, finish) for share in shares]
         return whole_groups.in_order(self._on_whole_groups(summing, jobs), keys)

@@ -27,7 +27,7 @@ PARAMETERS = {
     "temperature": ["temperature"],
     "vector": ["temperature", "bias"],  # for each class
 }
-OWN_FLOOR = "smoothing_floor"  # a further parameter, which a fit has only if some group needs it
+LIMITS = ["least_result", "most_result"]  # further parameters, which a fit has only if some curve is steep
 NOTHING_TO_FIT = "There is nothing to fit: no row has a forecast, an outcome and a weight above 0."
 MULTICLASS = ["temperature", "vector"]
 _GROUP, _PIECE, _KEPT = hidden("group"), hidden("piece"), hidden("kept")
@@ -55,13 +55,13 @@ def parameter_names(method: str, columns: Sequence[str]) -> list[str]:
 
 
 def stored_parameters(fit: FitRecord) -> list[str]:
-    """The `parameter_names`, and after them `OWN_FLOOR` if this fit has it."""
+    """The `parameter_names`, and after them the `LIMITS` if this fit has them."""
     names = parameter_names(fit.method, fit.columns)
-    return [*names, OWN_FLOOR] if has_own_floor(fit) else names
+    return [*names, *LIMITS] if has_limits(fit) else names
 
 
-def has_own_floor(fit: FitRecord) -> bool:
-    return OWN_FLOOR in fit.table.columns and OWN_FLOOR not in fit.by
+def has_limits(fit: FitRecord) -> bool:
+    return all(name in fit.table.columns and name not in fit.by for name in LIMITS)
 
 
 def _parameters(count: int) -> list[pl.Expr]:
@@ -90,14 +90,26 @@ def _scaled(method: str, columns: Sequence[Column], rows: pl.LazyFrame) -> pl.La
     return with_exponentials(rows, results, names=names, results=names).with_columns(results / pl.col(TOTAL))
 
 
-def _floored(rows: pl.LazyFrame, classes: int, floor: pl.Expr) -> pl.LazyFrame:
-    """Several classes pay for the lift in proportion to what they have above the floor."""
-    results = each(hidden_names("result", classes))
+def _limited(rows: pl.LazyFrame, columns: Sequence[Column], least: pl.Expr, most: pl.Expr) -> pl.LazyFrame:
+    """Keep the results within a steep curve's limits. A class that had no chance still gets none."""
+    if len(columns) == 1:
+        return rows.with_columns(pl.col(result_name(0)).clip(least, most))
+    return _lifted(rows, [least * (column.log > -np.inf) for column in columns])
+
+
+def _floored(rows: pl.LazyFrame, classes: int, floor: float) -> pl.LazyFrame:
     if classes == 1:
-        return rows.with_columns(results.clip(floor, 1 - floor))
-    above = (results - floor).clip(lower_bound=0)
-    kept = ((1 - classes * floor) / pl.sum_horizontal(above)).fill_nan(0)
-    return rows.with_columns(kept.alias(_KEPT)).with_columns(above * pl.col(_KEPT) + floor)
+        return rows.with_columns(pl.col(result_name(0)).clip(floor, 1 - floor))
+    return _lifted(rows, [pl.lit(floor, pl.Float64)] * classes)
+
+
+def _lifted(rows: pl.LazyFrame, floors: Sequence[pl.Expr]) -> pl.LazyFrame:
+    """Lift each class to its floor. The others pay for that, in proportion to what they have above theirs."""
+    names = hidden_names("result", len(floors))
+    rows = rows.with_columns((pl.col(name) - floor).clip(0) for name, floor in zip(names, floors, strict=True))
+    kept = ((1 - pl.sum_horizontal(floors)) / pl.sum_horizontal(each(names))).fill_nan(0)
+    rows = rows.with_columns(kept.alias(_KEPT))
+    return rows.with_columns(pl.col(name) * pl.col(_KEPT) + floor for name, floor in zip(names, floors, strict=True))
 
 
 class _Lines:
@@ -145,7 +157,8 @@ class _Applying:
     table: pl.DataFrame  # a row for each group
     overall: list[float] | None  # the parameters for any other group
     curve: Curve
-    floor: pl.Expr | None
+    limits: list[pl.Expr]  # none, or the least and the most
+    floor: float
     unmatched: str
 
     def __call__(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -158,7 +171,9 @@ class _Applying:
             checks.append(must_be_in_fit(self.by, found))
         logs = [column.log_source for column in self.columns if column.log_source is not None]
         rows = self.curve(self.columns, guard(rows, rules.as_schema(checks), derived=logs))
-        if self.floor is not None:
+        if self.limits:
+            rows = _limited(rows, self.columns, *self.limits)
+        if self.floor:
             rows = _floored(rows, len(self.columns), self.floor)
         if self.overall is not None and self.by:
             return logging_once(rows, unless=found, message=_GIVEN_OVERALL)
@@ -166,13 +181,6 @@ class _Applying:
             return rows
         results = each(hidden_names("result", len(self.columns)))
         return rows.with_columns(pl.when(found).then(results).otherwise(rules.clipped(each_as_floats(self.columns))))
-
-
-def _floor_of(fit: FitRecord) -> pl.Expr | None:
-    if has_own_floor(fit):
-        own = _parameters(len(stored_parameters(fit)))[-1]
-        return pl.max_horizontal(own, fit.floor)
-    return pl.lit(fit.floor, pl.Float64) if fit.floor else None
 
 
 def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: str) -> Transform:
@@ -195,7 +203,8 @@ def applying_curves(fit: FitRecord, schema: Schema, *, suffix: str, unmatched: s
         table=stored_table(keys, by, frame_of(values)),
         overall=overall and [overall[name] for name in names],
         curve=curve,
-        floor=_floor_of(fit),
+        limits=_parameters(len(names))[-len(LIMITS) :] if has_limits(fit) else [],
+        floor=fit.floor,
         unmatched=unmatched,
     )
     may_skip = unmatched == "keep" and overall is None

@@ -19,7 +19,8 @@ from polars_calib.scoring.terms import Terms
 from polars_calib.streaming.passes import GROUP, with_keys
 from polars_calib.streaming.sources import Source
 
-HEAVIER = 1.5  # how many times as much one outcome's rows must weigh for that outcome to count as sampled
+EVEN = 0.6  # sampling gives an outcome's rows about one weight, whereas a table of counts gives them all sorts
+LEAST_ADDED = 0.9  # rows; a step whose forecasts expect no whole row of the other outcome is left alone
 
 
 def fit_isotonic(source: Source, forecasts: Forecasts, by: list[Column]) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -55,14 +56,19 @@ def _unseen_weights(steps: pl.DataFrame, groups: int) -> tuple[Array, Array]:
     """For each step, the weight of the non-events and of the events that sampling may have hidden from it.
 
     If a log keeps one non-event in 50, its highest forecasts are often all events, though 49 non-events may have been
-    dropped among them. Such a step is given those 49, so that it does not come out as 100%.
+    dropped among them. Such a step is given those 49, so as not to end at 100%. If its forecasts call an event
+    likely, it gets at most as many as they expect.
     """
     sums = BucketSums(steps.with_columns(kept="n", event_kept="events"), groups, forecasters=1)
     sampling = Sampling(sums)
     of_other, of_event = sampling.row_weights
-    lacks_others = sampling.thinned & (sums["events"] == sums["n"]) & (of_other > HEAVIER * of_event)
-    lacks_events = sampling.thinned & (sums["events"] == 0) & (of_event > HEAVIER * of_other)
-    return np.where(lacks_others, of_other - of_event, 0), np.where(lacks_events, of_event - of_other, 0)
+    even_others, even_events = (evenness[sums.owner] > EVEN for evenness in sampling.evenness)
+    odds, weight = sampling.likely_odds, sums["weight"]
+    others = np.minimum(of_other - of_event, np.where(odds > 1, weight / odds, np.inf))
+    events = np.minimum(of_event - of_other, np.where(odds < 1, weight * odds, np.inf))
+    lacks_others = sampling.thinned & (sums["events"] == sums["n"]) & even_others & (others > LEAST_ADDED * of_event)
+    lacks_events = sampling.thinned & (sums["events"] == 0) & even_events & (events > LEAST_ADDED * of_other)
+    return np.where(lacks_others, others, 0), np.where(lacks_events, events, 0)
 
 
 def _cut_again(steps: pl.DataFrame, *, added_others: Array, added_events: Array) -> pl.DataFrame:

@@ -12,17 +12,16 @@ from polars_calib.inputs.columns import Column, formulas_of, names_of, require_r
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_between, require_choice
 from polars_calib.recalibration.curves import (
+    LIMITS,
     MULTICLASS,
     NOTHING_TO_FIT,
-    OWN_FLOOR,
     PARAMETERS,
     features,
     parameter_names,
 )
 from polars_calib.recalibration.isotonic import fit_isotonic
 from polars_calib.recalibration.likelihoods import Curves, Likelihood, Logistic, Temperature
-from polars_calib.recalibration.outcome_weights import add_weights_by_outcome
-from polars_calib.recalibration.pooling import fit_pooled
+from polars_calib.recalibration.pooling import add_weights_by_outcome, fit_pooled
 from polars_calib.recalibration.vector_scaling import VectorScaling
 from polars_calib.scoring.counting import check_positive
 from polars_calib.solver.blocks import Block
@@ -51,7 +50,7 @@ def fit_recalibration(
     if pool and method == "isotonic":
         raise InputError('`pool=True` needs a curve with parameters, which "isotonic" is not. Try "beta".')
     names = parameter_names(method, forecasts.names)
-    require_room(by, [*names, *forecasts.names, "rows", "weight", "smoothed", OWN_FLOOR])
+    require_room(by, [*names, *forecasts.names, "rows", "weight", "smoothed", *LIMITS])
     options = vector_option(forecasts.columns)
     if method == "isotonic":
         table, diagnostics = fit_isotonic(source, forecasts, by)
@@ -103,6 +102,9 @@ def _parametric(
             likelihood = kind(rows)
             curves = likelihood.curves(likelihood.solve(), classes)
     names = parameter_names(method, forecasts.names)
+    all_curves = [curves] if overall is None else [curves, overall]
+    if any((each.limits != [[0], [1]]).any() for each in all_curves):
+        names = [*names, *LIMITS]
     groups = {GROUP: np.arange(rows.keys.height)}
     sizes = {"rows": rows.sums["trials"].astype(np.int64), "weight": rows.sums["weight"], "smoothed": curves.smoothed}
     table = with_keys(rows.keys, pl.DataFrame(groups | _columns(curves, names)))
@@ -113,10 +115,8 @@ def _parametric(
 
 
 def _columns(curves: Curves, names: list[str]) -> dict[str, Array]:
-    columns = dict(zip(names, curves.parameters, strict=True))
-    if curves.floor.any():
-        columns[OWN_FLOOR] = curves.floor
-    return columns
+    """The limits are left out unless they are among the names."""
+    return dict(zip(names, [*curves.parameters, *curves.limits], strict=False))
 
 
 def _add_first_sums(
@@ -129,11 +129,11 @@ def _add_first_sums(
         block.add(running, "trials", trials, size)
     if block.weight is not None:
         with np.errstate(over="ignore"):
-            squared = block.weight**2 / trials
+            squared, inverse = block.weight**2 / trials, trials / block.weight
+        running.raise_to("max_inverse_weight", block.cells, inverse, size)
         block.add(running, "squared_weight", squared, size)
-        if pool or kind is Logistic:
+        if pool:
             add_weights_by_outcome(kind.outcomes(block), squared, block, running, size)
-        block.add(running, "fractional_weights", (block.weight != np.floor(block.weight)) * 1.0, size)
     kind.add_first_sums(block, running, size)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InputError
 from polars_calib.keys import describe
-from polars_calib.recalibration.outcome_weights import typical_weights
 from polars_calib.solver import newton
 from polars_calib.solver.blocks import Block, Kernel
 from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
@@ -17,7 +16,8 @@ from polars_calib.streaming.running_sums import RunningSums
 
 TOL = 1e-9
 NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
-CLOSE = 1  # forecasts that span less than this in log odds need a steep curve to tell them apart
+CLOSE = 1  # in log odds; a slope that rests on so narrow a range of forecasts may be far too steep beyond it
+STEEP = 3
 FIRST_PASSES = 100  # enough to see a slope run off below 0
 NUDGE = 1e-5  # a change of log odds that stands for an infinitely small one
 OFFSET = 1000  # makes any feature positive, for running maxima that start at 0
@@ -28,7 +28,7 @@ class Curves(NamedTuple):
 
     parameters: Array
     smoothed: Array
-    floor: Array  # how far the results must stay from 0 and 1
+    limits: Array  # the least and the most that a result may be; 0 and 1 unless the curve is steep
 
 
 class Prior(NamedTuple):
@@ -96,29 +96,28 @@ class Likelihood(newton.Problem):
         return self.rows.sum(self.kernel(x, curvature), active)
 
     def curves(self, x: Array, classes: int) -> Curves:
-        """A smoothed curve through close forecasts is so steep that it needs a floor for the forecasts beyond them."""
-        needs_floor = self.smoothed & self.has_close_forecasts
-        floor = np.where(needs_floor, self._least_smoothed_outcome(classes), 0)
-        return Curves(self.parameters(x), self.smoothed, floor)
-
-    @property
-    @abstractmethod
-    def has_close_forecasts(self) -> Array:
-        """By group, whether its slope rests on forecasts that are `CLOSE`."""
+        """A steep curve through close forecasts would give 0 or 1 just outside them, so its results get limits."""
+        parameters = self.parameters(x)
+        is_steep, least, most = self._steepness(x, classes)
+        return Curves(parameters, self.smoothed, np.where(is_steep, [least, most], [[0.0], [1.0]]))
 
     @abstractmethod
-    def _least_smoothed_outcome(self, classes: int) -> Array: ...
+    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
+        """By group: whether the curve is `STEEP` over `CLOSE` forecasts, and the limits that it then gets."""
 
     @property
-    def weights_are_counts(self) -> bool:
-        """Whole numbers may say how many rows each row stands for. Other weights cannot, so their unit is arbitrary."""
-        return not self.sums.get("fractional_weights", np.zeros(0)).any()
+    def rows_in_weight(self) -> Array:
+        """By group, how many rows a unit of weight counts as in smoothing.
+
+        Weights are read as counts, but rescaled if they average under 1, or if even the lightest of all is over 1.
+        """
+        in_lightest = self.sums.get("max_inverse_weight", np.ones(1)).max()
+        return np.maximum(divide(self.sums["trials"], self.sums["weight"], 1), min(in_lightest, 1))
 
     @property
-    def row_weight(self) -> Array:
-        """By group, the weight that counts as one row in smoothing."""
-        mean = divide(self.sums["weight"], self.sums["trials"], 1)
-        return np.minimum(mean, 1) if self.weights_are_counts else mean
+    def least_share(self) -> Array:
+        """By group, the share of each outcome that smoothing spreads over the classes."""
+        return 1 / (self.sums["weight"] * self.rows_in_weight + 2)
 
     @property
     def evidence(self) -> Array:
@@ -262,26 +261,17 @@ class Logistic(Likelihood):
 
     def _own_smoothing(self) -> Array:
         """Platt's targets: what a non-event counts as, and how much more an event does."""
-        of_event, of_other = self._imagined_weights()
-        low = of_event / (self.sums["others"] + 2 * of_event)
-        high = 1 - of_other / (self.sums["events"] + 2 * of_other)
+        low = 1 / (self.sums["others"] * self.rows_in_weight + 2)
+        high = 1 - 1 / (self.sums["events"] * self.rows_in_weight + 2)
         return np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]])
 
-    def _imagined_weights(self) -> Array:
-        """Smoothing imagines an event among the non-events, and the reverse. Each weighs what such rows do."""
-        if self.weights_are_counts:
-            return np.stack([self.row_weight, self.row_weight])
-        typical = typical_weights(self.sums)
-        return np.where((typical > 0) & np.isfinite(typical), typical, self.row_weight)
-
-    @property
-    def has_close_forecasts(self) -> Array:
-        width = ((self.ends[1] - self.ends[0]) * self.unit).sum(axis=0)  # beta's two features add up to the log odds
-        return np.asarray((width < CLOSE) & (self.sums["events"] > 0) & (self.sums["others"] > 0))
-
-    def _least_smoothed_outcome(self, classes: int) -> Array:
-        low, span = self.smoothing
-        return np.minimum(low, 1 - low - span)
+    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
+        """The curve stays level beyond the forecasts that it saw."""
+        low, high = self.ends
+        width = ((high - low) * self.unit).sum(axis=0)  # beta's two features add up to the log odds
+        rise = np.abs((x[1:] * (high - low)).sum(axis=0))
+        least, most = np.sort([_logistic(x, low), _logistic(x, high)], axis=0)
+        return (width < CLOSE) & (width > NO_RANGE) & (rise > STEEP * width), least, most
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         count = len(x)
@@ -371,14 +361,13 @@ class Temperature(Likelihood):
 
     def _own_smoothing(self) -> Array:
         """The share of each outcome that is spread over the classes."""
-        return self.smoothed / (self.sums["weight"] / self.row_weight + 2)
+        return self.smoothed * self.least_share
 
-    @property
-    def has_close_forecasts(self) -> Array:
-        return np.asarray(self.sums["max_range"] < CLOSE)
+    def is_steep(self, x: Array) -> Array:
+        return np.asarray((self.sums["max_range"] < CLOSE) & (x[0] > STEEP * self.unit))
 
-    def _least_smoothed_outcome(self, classes: int) -> Array:
-        return self.smoothing / classes
+    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
+        return self.is_steep(x), self.least_share / classes, np.ones(self.size)
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         error, variance = sums["error"] / self.unit, sums["variance"] / self.unit**2

@@ -6,10 +6,11 @@ Under a normal law, many groups that agree would force that spread to 0, and pul
 
 import numpy as np
 
-from polars_calib.arrays import Array
+from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.recalibration.likelihoods import Curves, Likelihood, Prior
-from polars_calib.recalibration.outcome_weights import typical_weights
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.rows import Rows
+from polars_calib.streaming.running_sums import RunningSums
 
 TAIL = 4  # the degrees of freedom of the t
 ROUNDS = 2  # each estimates the spread around the groups' latest curves, and then fits them again
@@ -31,8 +32,7 @@ def fit_pooled(kind: type[Likelihood], rows: Rows, classes: int) -> tuple[Curves
             precision = _precision(*_evidence_at(groups, x, mean, evidence))
             groups.prior = Prior(mean, np.moveaxis(precision, 0, -1) / evidence)
             x = groups.solve(x)
-    overall_curve = overall.curves(centre, classes)
-    return Curves(groups.parameters(x), groups.smoothed, np.repeat(overall_curve.floor, size)), overall_curve
+    return groups.curves(x, classes), overall.curves(centre, classes)
 
 
 def _evidence(groups: Likelihood, overall: Likelihood, centre: Array) -> Array:
@@ -44,10 +44,30 @@ def _evidence(groups: Likelihood, overall: Likelihood, centre: Array) -> Array:
     of_any_row = groups.evidence
     if "outcome_weight" not in groups.sums or np.count_nonzero(overall.sums["outcome_weight"]) < 2:
         return of_any_row
-    weights = typical_weights(groups.sums)
+    weights = _typical_weights(groups.sums)
     parts = [chances * (1 - chances) ** 2 for chances in overall.telling_chances(centre)]
     costs = [(part * weights).sum(axis=0) / part.sum() for part in parts]
     return (1 / np.max(costs, axis=0))[groups.problem_of_level]
+
+
+def add_weights_by_outcome(
+    outcomes: Array, squared_weight: Array, block: Block, running: RunningSums, size: int
+) -> None:
+    """The sums for `_typical_weights`."""
+    block.add(running, "outcome_weight", times(outcomes, block.weight), size)
+    with np.errstate(invalid="ignore"):
+        block.add(running, "outcome_squared_weight", outcomes * squared_weight, size)
+
+
+def _typical_weights(sums: Sums) -> Array:
+    """Outcomes by groups, with 0 for an outcome that no group has.
+
+    Where a group lacks an outcome, that gets its weight in all groups, or more if this group's other rows are heavier.
+    """
+    weights, squares = sums["outcome_weight"], sums["outcome_squared_weight"]
+    in_all_groups = divide(squares.sum(axis=1, keepdims=True), weights.sum(axis=1, keepdims=True), 0)
+    heavier = divide(squares.sum(axis=0), (weights * in_all_groups).sum(axis=0), 1)
+    return np.where(weights > 0, divide(squares, weights, 0), in_all_groups * np.maximum(heavier, 1))
 
 
 def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:

@@ -39,15 +39,20 @@ class VectorScaling(Likelihood):
         self.smoothed = ((self.sums["events"] == 0) & (self.sums["possible"] > 0)).any(axis=0)
 
     @cached_property
-    def _temperature(self) -> Temperature:
+    def _shared_power(self) -> tuple[Array, Array]:
+        """By group, the power that temperature scaling finds, and whether it is steep."""
         rows = self.rows.view(_for_temperature, Temperature.add_first_sums)
-        counts = {name: sums for name, sums in self.sums.items() if name in ("trials", "fractional_weights")}
-        return Temperature(rows.with_sums(counts))
+        counts = {name: sums for name, sums in self.sums.items() if name in ("trials", "max_inverse_weight")}
+        temperature = Temperature(rows.with_sums(counts))
+        x = temperature.solve()
+        power = 1 / temperature.parameters(x)[0]
+        return np.where(power > 0, power, 1 / np.maximum(self.sums["max_range"].max(axis=0), 1)), temperature.is_steep(
+            x
+        )
 
-    @cached_property
+    @property
     def _unit(self) -> Array:
-        power = 1 / self._temperature.parameters(self._temperature.solve())[0]
-        return np.where(power > 0, power, 1 / np.maximum(self.sums["max_range"].max(axis=0), 1))
+        return self._shared_power[0]
 
     @property
     def _range(self) -> Array:
@@ -55,7 +60,7 @@ class VectorScaling(Likelihood):
 
     def for_groups(self, rows: Rows) -> Likelihood:
         groups: Any = super().for_groups(rows)
-        groups._unit = np.repeat(self._unit, groups.size)
+        groups._shared_power = tuple(np.repeat(values, groups.size) for values in self._shared_power)
         return groups
 
     @staticmethod
@@ -87,14 +92,10 @@ class VectorScaling(Likelihood):
         return partial(_add_sums, self._by_class(x), self._unit, self.smoothing)
 
     def _own_smoothing(self) -> Array:
-        return self.smoothed / (self.sums["weight"] / self.row_weight + 2)
+        return self.smoothed * self.least_share
 
-    @property
-    def has_close_forecasts(self) -> Array:
-        return self._temperature.has_close_forecasts
-
-    def _least_smoothed_outcome(self, classes: int) -> Array:
-        return self.smoothing / classes
+    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
+        return self._shared_power[1], self.least_share / classes, np.ones(self.size)
 
     def plain_model(self, x: Array, sums: Sums) -> newton.Model:
         def product(direction: Array, active: Array) -> Array:

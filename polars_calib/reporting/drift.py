@@ -7,15 +7,41 @@ import polars as pl
 lazy from scipy.sparse import csr_array
 lazy from scipy.special import chdtrc, ndtr, ndtri, stdtr, stdtrit
 
-from polars_calib.arrays import Array, divide
+from polars_calib.arrays import Array
 from polars_calib.frames import floats
 
 DRAWS = 4000  # of the largest statistic, if nothing changed
 PLAUSIBLE = 7.35  # the 95% point of the likelihood ratio between the best place for a change and the true one
 FEWEST_EXPECTED = 10  # of each outcome on each side of a change, for the normal approximation
-FEWEST_PERIODS = 8  # from which their scatter can be told from a change
-FITTED = 3  # numbers that describe a change: two ratios, and a period
-SCATTER_LEVEL = 0.2  # the p-value below which the periods count as scattering more than their rows explain
+FEWEST_PERIODS = 6  # from which their own errors can be told from a change
+SCATTER_LEVEL = 0.25  # the p-value below which the periods count as having errors of their own
+UNUSUAL = 5  # standard deviations, beyond which a step between two periods is an event and no part of their scatter
+
+
+class Scatter(NamedTuple):
+    """How much a period's true ratio varies by chance, as each day's does in a real log."""
+
+    variance: float = 0.0
+    freedom: float = np.inf  # of that estimate
+
+    @classmethod
+    def of(cls, ratio: Array, noise: Array, *, last_before: int) -> Scatter:
+        """From the steps between neighbours, so that a trend, a change or an outage does not count as scatter."""
+        known = np.isfinite(ratio + noise) & (noise > 0)
+        if np.count_nonzero(known) < FEWEST_PERIODS:
+            return cls()
+        steps, step_noise = np.diff(ratio[known]), noise[known][1:] + noise[known][:-1]
+        is_tested = np.arange(len(steps)) == np.count_nonzero(known[: last_before + 1]) - 1
+        steps, step_noise = steps[~is_tested], step_noise[~is_tested]
+        squares = (steps - np.median(steps)) ** 2
+        rough = step_noise + max(np.median(squares) / 0.455 - np.median(step_noise), 0)  # 0.455 is chi-square's median
+        usual = squares < UNUSUAL**2 * rough
+        count = np.count_nonzero(usual)
+        squares, step_noise, weights = squares[usual] * count / (count - 1), step_noise[usual], rough[usual] ** -2
+        freedom = (count - 1) * 2 / 3  # neighbouring steps share a period
+        if chdtrc(freedom, freedom * np.mean(squares / step_noise)) > SCATTER_LEVEL:
+            return cls()
+        return cls(max(float(np.average(squares - step_noise, weights=weights)) / 2, 0), freedom)
 
 
 class Change(NamedTuple):
@@ -110,48 +136,41 @@ class Drift:
         own, pooled = self._row_squares(self._ratio), self._pooled_squares()
         sides = [is_before, 1 - is_before]
         before, after = (np.maximum(side @ own, side @ pooled) for side in sides)
-        variances = (1 - share) ** 2 * before + share**2 * after
         testable = self._has_enough(sides[0], before) & self._has_enough(sides[1], after)
         if not testable.any():
             return None
+        variances = (1 - share) ** 2 * before + share**2 * after
+        by_period = np.maximum(own, pooled)
+        scatter = Scatter()
+        if not self._clustered:
+            last_before = int(np.argmax(np.where(testable, gaps**2 / variances, -np.inf)))
+            scatter = Scatter.of(observed / expected, by_period / expected**2, last_before=last_before)
+        scattered = scatter.variance * expected**2
+        variances += contrasts**2 @ scattered
         fits = np.where(testable, gaps**2 / variances, -np.inf)
         likeliest = int(np.argmax(fits))
 
-        covariance = self._cluster_covariance() if self._clustered else np.diag(np.maximum(own, pooled))
+        covariance = self._cluster_covariance() if self._clustered else np.diag(by_period + scattered)
         if not np.isfinite(covariance).all():
             return None
-        ratios = [float(side[likeliest] @ observed / (side[likeliest] @ expected)) for side in sides]
-        ratio_by_period = np.where(is_before[likeliest], *ratios)
-        design_effect = self._design_effect(ratio_by_period)
-        scatter = self._scatter(ratio_by_period, np.maximum(own, pooled) * design_effect)
         covariance = contrasts @ covariance @ contrasts.T
         if self._clustered:
             variances = np.maximum(variances, covariance.diagonal())
             covariance = covariance + np.diag(variances - covariance.diagonal())
         largest = np.abs(gaps / np.sqrt(variances))[testable].max()
-        if scatter > 1:  # it is estimated from the periods, so the statistic has the tails of Student's t
-            largest = -ndtri(stdtr(len(expected) - FITTED, -largest / np.sqrt(scatter)))
+        if scatter.variance:  # it is estimated, so the statistic has the tails of Student's t
+            largest = -ndtri(stdtr(scatter.freedom, -largest))
+        ratios = [float(side[likeliest] @ observed / (side[likeliest] @ expected)) for side in sides]
         p_value = _chance_of_a_larger(largest, covariance[np.ix_(testable, testable)])
-        leeway = PLAUSIBLE * scatter * design_effect
-        plausible = np.flatnonzero(fits >= fits[likeliest] - leeway)
+        plausible = np.flatnonzero(fits >= fits[likeliest] - PLAUSIBLE * self._design_effect(likeliest, ratios))
         period, earliest, latest = self._periods["period"].gather(np.array([likeliest, *plausible[[0, -1]]]) + 1)
         return Change(period, earliest, latest, ratios[0], ratios[1], p_value)
 
-    def _scatter(self, ratio: Array, variance: Array) -> float:
-        """How many times their variance the periods scatter around these ratios, or 1 if chance may explain it.
-
-        In real logs each day has an error of its own, which a large log would otherwise take for a lasting change.
-        """
-        squares = (self["observed"] - ratio * self["expected"]) ** 2
-        freedom = len(ratio) - FITTED
-        if len(ratio) < FEWEST_PERIODS or chdtrc(freedom, divide(squares, variance, 0).sum()) > SCATTER_LEVEL:
-            return 1.0
-        return max(float(squares.sum() / variance.sum()) * len(ratio) / freedom, 1.0)
-
-    def _design_effect(self, ratio: Array) -> float:
+    def _design_effect(self, last_before: int, ratios: list[float]) -> float:
         """How much more the clusters vary than independent rows would, once the change is taken out."""
         if not self._clustered:
             return 1.0
+        ratio = np.where(np.arange(self._periods.height) <= last_before, *ratios)
         residuals = self._residuals("observed", "expected", ratio[self._place])
         return float(np.fmax((residuals**2).sum() / self._row_squares(ratio).sum(), 1))
 

@@ -13,7 +13,7 @@ from polars_calib.scoring.sampling import Sampling
 
 ROWS_FOR_OWN_RATE = 10
 FEW_EXPECTED = 10  # rows, of which none may turn up by chance
-FEW_ROWS = 20  # in a bucket, below which each way in which they can fall is worked out
+FEW_ROWS = 19.5  # in a bucket, below which each way that they can fall is worked out; not whole, because of rounding
 
 
 def log_bias(forecast: Array, size: Array) -> Array:
@@ -71,13 +71,11 @@ class SampledBias:
         event_rows, other_rows = self._events / of_event, self._others / of_other
 
         # Start from the forecast, with the bias that all buckets share, and move toward the bucket's own rate.
-        forecast, expected = sums["mean_forecast"], sums.total("forecast_sum")
-        surplus_odds = sums.total(self._events) / expected * (sums.weight - expected) / sums.total(self._others)
-        lifted = forecast * surplus_odds[sums.owner]
-        guess = np.nan_to_num(lifted / (lifted + 1 - forecast), nan=0.5)
+        odds = sampling.likely_odds
+        guess = 1 / (1 + 1 / odds)
         rarer_rows = np.minimum(event_rows, other_rows)
         rate = guess + (sums["observed"] - guess) * rarer_rows / (rarer_rows + ROWS_FOR_OWN_RATE)
-        self._buckets = _Buckets(forecast, rate, guess / (1 - guess), event_rows + other_rows, of_event, of_other)
+        self._buckets = _Buckets(sums["mean_forecast"], rate, odds, event_rows + other_rows, of_event, of_other)
         self.emptied = self._buckets.is_emptied(self._events, self._others)  # then its whole error counts as noise
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import numpy as np
 lazy from scipy.sparse import csr_array
-lazy from scipy.special import chdtri
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.scoring.bias import SampledBias
@@ -18,6 +17,7 @@ from polars_calib.scoring.uncertainty import (
     losses_if_each_occurs,
     near_zero,
     normal_quantile,
+    skew_allowance,
     skill_floor,
     unseen,
     wald,
@@ -128,7 +128,7 @@ class _Calibration:
         variance = split.of_forecasters.variance(influence)
         bias = estimate - self._proven
         floor = np.maximum(self._variance_of_products(), self._claimed_variance())
-        lower, _ = near_zero(estimate, bias, variance, floor * _skew_allowance(bias, floor, confidence), t)
+        lower, _ = near_zero(estimate, bias, variance, floor * skew_allowance(bias, floor, confidence), t)
 
         # A bucket of one cluster rules out no fault beyond the noise that its forecast claims.
         forecast = sums["mean_forecast"]
@@ -163,10 +163,3 @@ class _Calibration:
             squares[some] = (matrix[some] @ transposed).power(2).sum(axis=1)
         with_itself = clusters.total(clusters.by_unit(values**2) ** 2)
         return 2 * np.maximum(sum_by(owner, squares, len(with_itself)) - with_itself, 0)
-
-
-def _skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:
-    """A factor on the noise's variance, since buckets that move together make it a chi-square of few degrees."""
-    freedom = np.clip(divide(2 * mean**2, variance, 1), 1, 1e6)
-    quantile = (chdtri(freedom, (1 - confidence) / 2) - freedom) / np.sqrt(2 * freedom)
-    return np.maximum(quantile / normal_quantile(confidence), 1) ** 2

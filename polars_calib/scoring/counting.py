@@ -50,7 +50,7 @@ class Counting:
     @cached_property
     def _binary_forecasts(self) -> BinaryForecasts:
         all_class_loss = self.terms.loss if self.sums_classes and self.terms.confidence else None
-        return BinaryForecasts.of(
+        found = BinaryForecasts.of(
             self.forecasts,
             [*self.by, *self._cluster_keys],
             all_class_loss=all_class_loss,
@@ -58,6 +58,8 @@ class Counting:
             other_trials=self.terms.weighted_trials,
             where=self.where,
         )
+        learns_sampling = self.terms.weighted and self.terms.confidence  # from all groups, for those of one outcome
+        return replace(found, selection=replace(found.selection, needs_all_groups=learns_sampling))
 
     def as_pass(self, source: Source) -> Pass:
         if not isinstance(self.scheme, FixedScheme):

@@ -46,7 +46,8 @@ def rollup(source: Source, by: list[Column], confidence: float | None) -> Any:
             return pl.DataFrame(schema=dict(schema))
         return with_keys(stored.keys, pl.concat(_scores(part, rule, confidence) for part in _by_model(stored)))
 
-    return source.summary_of_rows(Selection(by=by, inputs=[], rules=[], columns=columns), finish, schema)
+    selection = Selection(by=by, inputs=[], rules=[], columns=columns, needs_all_groups=confidence is not None)
+    return source.summary_of_rows(selection, finish, schema)
 
 
 def _rule_of(schema: Schema) -> str:

@@ -34,6 +34,8 @@ class _Weights:
         self.of_event = divide(event_w2, event_weight)
         self.of_other = np.where(w2 > event_w2, divide(w2 - event_w2, self.others), np.nan)
 
+        self.evenness = (self.others / (n - events) / self.of_other, event_weight / events / self.of_event)
+
         # The events' weight beyond their share, and its variance if they were a random choice of the rows.
         spread = w2 - weight * weight / n
         self.pairs = divide(events * (n - events), n, 0)
@@ -58,6 +60,29 @@ class Sampling:
         differ = whole.excess**2 > EVIDENT**2 * whole.excess_variance
         few_mixed_buckets = self._sums.total(self._buckets.pairs) < whole.pairs / 3
         return has_both & (self._differ_within_buckets() | (differ & few_mixed_buckets))
+
+    def hidden_outcome_weight(self) -> Array:
+        """For each forecaster in each group, how many of its rows one row of the outcome that it lacks would weigh.
+
+        Such a group cannot show that the outcome was sampled, but the other groups can. This is 1 unless they do.
+        """
+        sums, whole = self._sums, self._whole
+        lacks_events = (sums.total("event_kept") == 0) & (sums.weight > 0)
+        lacks_others = (whole.others == 0) & (sums.weight > 0)
+        if sums.groups < 2 or not (lacks_events | lacks_others).any():
+            return np.ones(len(lacks_events))
+
+        def over_groups(values: Array) -> Array:
+            return np.tile(sums.by_class(np.nan_to_num(values)).sum(axis=0), sums.groups)
+
+        # Each bucket's excess in standard errors, since the groups' weights may have different units.
+        excess = divide(self._buckets.excess, np.sqrt(self._buckets.excess_variance), 0)
+        is_evident = over_groups(sums.total(excess)) ** 2 > EVIDENT**2 * over_groups(sums.total(excess != 0))
+        log_ratio = np.log(whole.of_event / whole.of_other)
+        pairs = np.where(np.isfinite(log_ratio), whole.pairs, 0)
+        ratio = np.exp(divide(over_groups(pairs * log_ratio), over_groups(pairs), 0))
+        heavier = np.select([lacks_events, lacks_others], [ratio, 1 / ratio], 1)
+        return np.where(is_evident, np.maximum(heavier, 1), 1)
 
     def _differ_within_buckets(self) -> Array:
         sums, buckets = self._sums, self._buckets
@@ -93,6 +118,21 @@ class Sampling:
         return np.where(self.thinned, own, self._buckets.pooled_size)
 
     @property
+    def evenness(self) -> tuple[Array, Array]:
+        """Of each forecaster's non-events and events: their effective number over their real one."""
+        return self._whole.evenness
+
+    @cached_property
+    def likely_odds(self) -> Array:
+        """Of an event in each bucket, from its forecasts and the bias that all buckets share."""
+        sums = self._sums
+        expected = sums.total("forecast_sum")
+        bias = sums.total("event_weight") / expected * (sums.weight - expected) / sums.total(self.other_weight)
+        forecast = (sums["forecast_sum"] / sums["weight"]).clip(0, 1)
+        odds = forecast * bias[sums.owner] / (1 - forecast)
+        return np.where(np.isnan(odds), 1, odds)
+
+    @property
     def other_weight(self) -> Array:
         """Of all the non-events in each bucket."""
         return self._buckets.others
@@ -123,14 +163,31 @@ class Sampling:
 
 @np.errstate(all="ignore")
 def sampled_sums(buckets: pl.DataFrame, groups: int, forecasters: int) -> BucketSums:
-    """The buckets' sums, in the units in which they were sampled.
-
-    If weights depend on the outcome though some rows of `trials` have both outcomes, then whole rows were sampled. The
-    trials of a row with one outcome came or went together, so they count as fewer and heavier ones.
-    """
+    """The buckets' sums, in the units in which they were sampled."""
     sums = BucketSums(buckets, groups, forecasters)
-    if "same_row_products" not in buckets.schema:
+    if "level_squares" not in buckets.schema:  # there are no weights
         return sums
+    if "same_row_products" in buckets.schema:
+        sums = _by_sampled_rows(sums)
+    return _with_hidden_outcomes(sums)
+
+
+def _with_hidden_outcomes(sums: BucketSums) -> BucketSums:
+    """A group that lacks a sampled outcome tells as little as if its other rows had been sampled alike."""
+    heavier = Sampling(sums).hidden_outcome_weight()[sums.owner]
+    if (heavier == 1).all():
+        return sums
+    powers = {**dict.fromkeys(SECOND_ORDER, 1), "kept": -1, "fourth_cumulant": 3}
+    powers |= {f"event_{name}": power for name, power in powers.items() if f"event_{name}" in sums.table.schema}
+    scaled = {name: sums[name] * heavier**power for name, power in powers.items()}
+    return BucketSums(sums.table.with_columns(**scaled), sums.groups, sums.forecasters)
+
+
+def _by_sampled_rows(sums: BucketSums) -> BucketSums:
+    """If weights depend on the outcome though some rows of `trials` have both, then whole rows were sampled.
+
+    The trials of a row with one outcome came or went together, so they count as fewer and heavier ones.
+    """
     by_rows = Sampling(sums).by_outcome & (sums.total("in_mixed_rows") > 0)
 
     def split(name: str) -> Array:
@@ -143,4 +200,4 @@ def sampled_sums(buckets: pl.DataFrame, groups: int, forecasters: int) -> Bucket
     scaled = {name: split(name) * trials_together for name in SECOND_ORDER} | {"kept": split("kept") / trials_together}
     columns = {name: parts.sum(axis=0) for name, parts in scaled.items()}
     columns |= {f"event_{name}": parts[1] for name, parts in scaled.items()}
-    return BucketSums(sums.table.with_columns(**columns), groups, forecasters)
+    return BucketSums(sums.table.with_columns(**columns), sums.groups, sums.forecasters)

@@ -6,6 +6,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import chdtri
 
 from polars_calib.arrays import Array, Sums, divide
 from polars_calib.scoring.bias import SampledBias, log_bias
@@ -159,7 +160,7 @@ def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, conf
     if decomposition.recalibrates:  # the buckets were chosen by looking at the outcomes
         bias = nothing
     elif not decomposition.sums_classes:
-        ends |= _bucket_parts(noise, scores, z)
+        ends |= _bucket_parts(noise, scores, confidence)
     columns = end_columns(loss, scores, ends, size > ONE_ROW)
     return columns | {"calibration_debiased": scores["calibration"] - bias, "calibration_p_value": p_value}
 
@@ -228,7 +229,8 @@ def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     }
 
 
-def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
+def _bucket_parts(noise: _Noise, scores: Sums, confidence: float) -> dict[str, Interval]:
+    z = normal_quantile(confidence)
     loss, base_rate = noise.loss, scores["base_rate"]
     bias = noise.mean(noise.entropy_bias())
     base_bias = _base_bias(loss, base_rate, noise.sampling.size(base_rate))
@@ -241,20 +243,29 @@ def _bucket_parts(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     classification_variance = noise.variance(on_classification) + floor + _unseen_outcomes(noise, scores, z)
     remainder_variance = np.where(noise.too_sparse, np.nan, noise.variance(on_remainder))
     return {
-        "calibration": _calibration(noise, scores["calibration"], noise.variance(on_calibration), floor, z),
+        "calibration": _calibration(noise, scores["calibration"], noise.variance(on_calibration), floor, confidence),
         "resolution": near_zero(scores["resolution"], bias - base_bias, noise.variance(on_resolution), floor, z),
         "classification": wald(scores["classification"] + bias, classification_variance, z),
         "within_bucket": wald(scores["within_bucket"], remainder_variance, z, least=-np.inf),
     }
 
 
-def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, z: float) -> Interval:
+def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, confidence: float) -> Interval:
     """Buckets of one row prove no fault, and rule none out. So there is a lower end however many there are."""
+    z = normal_quantile(confidence)
     bias = noise.divergence_bias(cautious=True)
-    lower, _ = near_zero(estimate, noise.sums.total(noise.share * bias), variance, floor, z)
+    most_bias = noise.sums.total(noise.share * bias)
+    lower, _ = near_zero(estimate, most_bias, variance, floor * skew_allowance(most_bias, floor, confidence), z)
     least_bias = np.minimum(bias, noise.entropy_bias())
     _, upper = near_zero(estimate, noise.mean(least_bias), variance, floor, z)
     return lower, upper
+
+
+def skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:
+    """A factor on the noise's variance. Few buckets, or ones that move together, give it a chi-square's long tail."""
+    freedom = np.clip(divide(2 * mean**2, variance, 1), 1, 1e6)
+    quantile = (chdtri(freedom, (1 - confidence) / 2) - freedom) / np.sqrt(2 * freedom)
+    return np.maximum(quantile / normal_quantile(confidence), 1) ** 2
 
 
 def near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: Array | float) -> Interval:

@@ -5,7 +5,7 @@ import numpy as np
 from polars_calib.arrays import run_starts
 from polars_calib.frames import floats, select
 from polars_calib.keys import distinct
-from polars_calib.recalibration.curves import EDGE, MULTICLASS, PARAMETERS, has_own_floor, stored_parameters
+from polars_calib.recalibration.curves import EDGE, MULTICLASS, PARAMETERS, parameter_names, stored_parameters
 from polars_calib.sql.arithmetic import LOG_OF_ZERO, clip, exp, finite, is_log_of_zero, softmax, times
 from polars_calib.sql.groups import Group, Groups
 from polars_calib.sql.reading import Results, read_probabilities
@@ -16,19 +16,22 @@ from polars_calib.storage.fits import FitRecord
 
 def recalibration(steps: Steps, groups: Groups, fit: FitRecord) -> Results:
     given, logs, valid = read_probabilities(steps, fit)
-    floor = number(fit.floor) if fit.floor else None
+    limits: list[str] = []
     if fit.method == "isotonic":
-        results = _isotonic(steps, groups, fit, given[0])
+        values, conditions = _isotonic(steps, groups, fit, given[0])
     else:
-        group = _parameters(steps, groups, fit)
-        if has_own_floor(fit):
-            *parameters, own_floor = group.parameters
-            group = Group(group.found, parameters)
-            floor = steps.let("floor", clip(own_floor, fit.floor, None))
+        found, parameters = _parameters(steps, groups, fit)
+        count = len(parameter_names(fit.method, fit.columns))
+        group, limits = Group(found, parameters[:count]), parameters[count:]
         is_multiclass = fit.method in MULTICLASS
-        results = _scaled(steps, logs, group) if is_multiclass else _logistic(steps, fit.method, given[0], group)
-    values = results.values if floor is None else _floored(steps, results.values, floor)
-    return Results(values, [valid, *results.conditions])
+        values, conditions = (
+            _scaled(steps, logs, group) if is_multiclass else _logistic(steps, fit.method, given[0], group)
+        )
+    if limits:
+        values = _limited(steps, values, logs, *limits)
+    if fit.floor:
+        values = _floored(steps, values, fit.floor)
+    return Results(values, [valid, *conditions])
 
 
 def _parameters(steps: Steps, groups: Groups, fit: FitRecord) -> Group:
@@ -96,9 +99,20 @@ def _isotonic(steps: Steps, groups: Groups, fit: FitRecord, p: str) -> Results:
     return Results([steps.let("curve", clip(line, None, high))], [group.found])
 
 
-def _floored(steps: Steps, results: list[str], floor: str) -> list[str]:
+def _limited(steps: Steps, results: list[str], logs: list[str], least: str, most: str) -> list[str]:
     if len(results) == 1:
-        return [clip(results[0], floor, f"1 - {floor}")]
-    above = [steps.let("above", clip(f"{q} - {floor}", 0, None)) for q in results]
-    kept = steps.let("kept", f"COALESCE((1 - {len(results)} * {floor}) / NULLIF({joined('+', above)}, 0), 0)")
-    return [f"{times(part, kept)} + {floor}" for part in above]
+        return [steps.let("limited", clip(results[0], least, most))]
+    floors = [steps.let("floor", f"CASE WHEN {is_log_of_zero(log)} THEN 0 ELSE {least} END") for log in logs]
+    return _lifted(steps, results, floors)
+
+
+def _floored(steps: Steps, results: list[str], floor: float) -> list[str]:
+    if len(results) == 1:
+        return [clip(results[0], floor, 1 - floor)]
+    return _lifted(steps, results, [number(floor)] * len(results))
+
+
+def _lifted(steps: Steps, results: list[str], floors: list[str]) -> list[str]:
+    above = [steps.let("above", clip(f"{q} - {floor}", 0, None)) for q, floor in zip(results, floors, strict=True)]
+    kept = steps.let("kept", f"COALESCE((1 - ({joined('+', floors)})) / NULLIF({joined('+', above)}, 0), 0)")
+    return [steps.let("lifted", f"{times(part, kept)} + {floor}") for part, floor in zip(above, floors, strict=True)]

@@ -70,7 +70,7 @@ def summarise(
 
 def _inner_keys(selection: Selection, schema: Schema) -> Schema:
     """The keys that the result shows, under their `key_names`."""
-    shown = selection.keys_shown_in(schema)
+    shown = selection.separable_keys(schema)
     return {name: key.dtype for name, key in zip(key_names(len(shown)), shown, strict=True)}
 
 

@@ -39,6 +39,7 @@ class Selection:
     steps: Sequence[Mapping[str, pl.Expr]] = ()  # columns to add first, each step after the one before
     where: pl.Expr | None = None
     columns: Mapping[str, pl.Expr] = field(default_factory=dict)
+    needs_all_groups: bool = False  # whether one group's result may depend on the others, so none may be left out
 
     @property
     def keys(self) -> Schema:
@@ -48,8 +49,10 @@ class Selection:
     def read(self) -> list[Column]:
         return [*self.by, *self.inputs]
 
-    def keys_shown_in(self, result: Schema) -> list[Column]:
-        """The first keys, with which a result starts. Clusters are keys too, but no result shows them."""
+    def separable_keys(self, result: Schema) -> list[Column]:
+        """The keys by which a result may be filtered or divided early. Clusters are keys that no result shows."""
+        if self.needs_all_groups:
+            return []
         return [key for key, name in zip(self.by, result, strict=False) if key.name == name]
 
     def plan(self, rows: pl.LazyFrame, *, coded: bool = True) -> pl.LazyFrame:

@@ -10,7 +10,7 @@ lazy from scipy.special import stdtrit
 
 from polars_calib.arrays import Array, divide, times
 from polars_calib.errors import InputError
-from polars_calib.frames import TEXT, floats, frame_of, hidden, indicator
+from polars_calib.frames import TEXT, floats, frame_of, hidden, indicator, one_or_zero
 from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, holds_numbers, names_of, require_room, schema_of
 from polars_calib.inputs.margins import TargetTable, all_keys
@@ -106,6 +106,8 @@ class Estimation:
         known = indicator(column.values.is_not_null())
         dy = times(y, d)
         terms = {"rows": known, "dy": dy, "ddyy": dy * dy}
+        if holds_numbers(column.dtype):
+            terms["not 0 or 1"] = one_or_zero((column.floats != 0) & (column.floats != 1))
         if d is not None:
             terms |= {"count": indicator(column.values.is_not_null() & (d > 0)), "d": known * d}
             terms |= {"dd": known * d * d, "ddy": dy * d}
@@ -139,10 +141,7 @@ class Estimation:
         return with_keys(domains, pl.concat(parts))
 
     def _holds_shares(self, records: _Records, column: Column) -> bool:
-        """Whole numbers do if they equal their squares, and so are all 0 or 1."""
-        if not column.dtype.is_integer() or column.name in self.origins:
-            return not holds_numbers(column.dtype)
-        return np.allclose(records.sums("ddy", column), records.sums("ddyy", column), rtol=1e-12, atol=0)
+        return not holds_numbers(column.dtype) or not records.sums("not 0 or 1", column).any()
 
     def _far_origins(self, records: _Records) -> dict[str, float]:
         """Sums of squares would lose the spread of values such as timestamps to rounding."""
@@ -231,19 +230,20 @@ class Estimation:
         t = stdtrit(np.maximum(freedom, 1), (1 + self.confidence) / 2)
         lower, upper = mean - t * se, mean + t * se
         if is_share:
-            size = np.minimum(effective_size(weight, domains.sum(design.ratio**2 * dd)), freedom + 1)
-            least, most = _with_few_answers(mean.clip(0, 1), se, t, size_if_unanimous=size)
+            rows = effective_size(weight, domains.sum(design.ratio**2 * dd))
+            least, most = _with_few_answers(mean.clip(0, 1), se, t, rows=rows, clusters=freedom + 1)
             lower, upper = np.minimum(lower, least), np.maximum(upper, most)
         n = domains.sum(moments.rows).astype(np.int64)
         return {"n": n, "mean": mean, "se": se, "lower": lower, "upper": upper}
 
 
-def _with_few_answers(share: Array, se: Array, t: Array, *, size_if_unanimous: Array) -> tuple[Array, Array]:
+def _with_few_answers(share: Array, se: Array, t: Array, *, rows: Array, clusters: Array) -> tuple[Array, Array]:
     """The range that the interval must include. Where one side has few answers, the standard error is a poor guide."""
     rarer = np.minimum(share, 1 - share)
     is_unanimous = rarer < 1e-12
-    size = np.where(is_unanimous, size_if_unanimous, divide(share * (1 - share), se**2, np.inf))
-    has_few = rarer * size < FEW_ANSWERS
+    size = np.minimum(np.where(is_unanimous, clusters, divide(share * (1 - share), se**2, np.inf)), rows)
+    is_fixed = ~is_unanimous & (se < 1e-8)  # by the strata or the margins
+    has_few = (rarer * size < FEW_ANSWERS) & ~is_fixed
     lower, upper = wilson(share, size, t)
     return np.where(has_few, lower, share), np.where(has_few, upper, share)
 

@@ -1,3 +1,4 @@
+import numpy as np
 import polars as pl
 import pytest
 
@@ -18,6 +19,18 @@ def test_the_lower_end_needs_no_other_option(shell):
     shell(f"{SMALL} --forecast calibrated --fail-above calibration_lower=0.005")
     complaint = shell(f"{SMALL} --forecast backwards --fail-above calibration_lower=0.005", 3)
     assert all(f"segment={place}," in complaint for place in range(3, 13)) and "noise" not in complaint
+
+
+def test_many_calibrated_groups_pass_together(shell):
+    rng = np.random.default_rng(0)
+    p = rng.choice([0.2, 0.5, 0.8], 400_000)
+    rows = pl.DataFrame({"g": np.arange(len(p)) // 200, "p": p, "y": rng.random(len(p)) < p})
+    rows.write_parquet("many.parquet")
+    command = "score many.parquet --forecast p --outcome y --by g --fail-above calibration_lower=0 -o out.parquet"
+    assert "Failed" in shell(f"{command} --confidence 0.99", 3)
+    shell(command)
+    rows.with_columns(y=pl.col("y") & (pl.col("g") != 7)).write_parquet("many.parquet")
+    assert shell(command, 3).count("Failed") == 1
 
 
 @pytest.mark.parametrize("limit", ["calibration=0.01", "calibration_index=2", "ece=0.05"])

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 from pytest import approx
 from sklearn.isotonic import IsotonicRegression
 
@@ -37,3 +38,17 @@ def test_it_is_the_plain_fit_of_the_log_with_the_dropped_rows_added():
     fit = log.calib.fit_recalibration("p", "y", method="isotonic", weight="w")
     peer = IsotonicRegression().fit([*log["p"], log["p"].last()], [*log["y"], 0], [*log["w"], 9])
     assert log.calib.apply(fit)["p"].to_numpy() == approx(peer.predict(log["p"]))
+
+
+def test_a_step_that_was_forecast_as_nearly_certain_stays_so():
+    log = pl.DataFrame({"p": [0.01, 0.01, 0.99], "y": [1, 0, 1], "w": [1, 50, 1]})[np.arange(300) // 100]
+    assert log.calib.fit_recalibration("p", "y", method="isotonic", weight="w").table["calibrated"].last() == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_table_of_counts_gives_the_fit_of_its_rows(seed):
+    rng = np.random.default_rng(seed)
+    p = rng.beta(1, 12, 5000).round(2)
+    rows = pl.DataFrame({"p": p, "y": rng.random(len(p)) < p})
+    counted = rows.group_by("p", "y").len("w").calib.fit_recalibration("p", "y", method="isotonic", weight="w")
+    assert_frame_equal(counted.table, rows.calib.fit_recalibration("p", "y", method="isotonic").table)

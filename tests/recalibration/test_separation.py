@@ -54,32 +54,47 @@ def test_a_steep_smoothed_curve_is_no_surer_beyond_its_forecasts(call, method, p
     assert found["q"].to_list() == approx([1 / 3, 2 / 3, 2 / 3 if pool else 0.9])
 
 
-def test_only_the_group_with_close_forecasts_gets_that_floor(call):
+def test_only_the_group_with_close_forecasts_gets_limits(call):
     rows = pl.DataFrame({"g": ["close"] * 2 + ["apart"] * 2, "p": [0.1, 0.101, 0.2, 0.8], "y": [0, 1] * 2})
     fit = rows.calib.fit_recalibration("p", "y", method="logistic", by="g", floor=0.01)
     found = call({"g": ["close", "apart", "apart"], "p": [1e-9, 1 / 17, 1e-9]}, "apply", fit)
     assert found["p"].to_list() == approx([1 / 3, 1 / 5, 0.01])
 
 
+@pytest.mark.parametrize("method", ["logistic", "beta"])
+@pytest.mark.parametrize(
+    "p, y", [([0.1] * 200 + [0.101], [0] * 200 + [1]), ([0.1, 0.1005, 0.101, 0.1015], [0, 1, 0, 1])]
+)
+def test_any_steep_curve_through_close_forecasts_stays_level_beyond_them(call, method, p, y):
+    fit = pl.DataFrame({"p": p, "y": y}).calib.fit_recalibration("p", "y", method=method)
+    far_below, lowest, highest, far_above = call({"p": [0.05, p[0], p[-1], 0.2]}, "apply", fit)["p"]
+    assert (far_below, far_above) == approx((lowest, highest)) and 0.001 < lowest < highest < 0.9
+
+
 @pytest.mark.parametrize("method", ["temperature", "vector"])
-def test_nor_is_a_classifier_that_was_barely_sure(call, method):
-    rows = pl.DataFrame({"a": [0.5001, 0.4999], "b": [0.4999, 0.5001], "y": ["a", "b"]})
-    fit = rows.calib.fit_recalibration({"a": "a", "b": "b"}, "y", method=method)
-    assert call({"a": [0.6], "b": [0.4]}, "apply", fit).row(0) == approx((7 / 8, 1 / 8))
+def test_a_barely_sure_classifier_is_held_back_and_keeps_its_zeros(call, method):
+    rows = pl.DataFrame({"a": [0.5001, 0.4999], "b": [0.4999, 0.5001], "c": 0.0, "y": ["a", "b"]})
+    fit = rows.calib.fit_recalibration({name: name for name in "abc"}, "y", method=method)
+    assert call({"a": [0.6], "b": [0.4], "c": [0.0]}, "apply", fit).row(0) == approx((11 / 12, 1 / 12, 0))
 
 
-@pytest.mark.parametrize("method", ["logistic", "beta", "temperature"])
-@pytest.mark.parametrize("weight, copies", [(2e6 + 0.5, 1), (1e-3, 1), (3, 3)])
-def test_only_whole_weights_are_counts_of_rows(method, weight, copies):
+@pytest.mark.parametrize("method", ["logistic", "beta", "temperature", "vector"])
+@pytest.mark.parametrize("weight", [2e6, 50.0001, 1e-3])
+def test_the_unit_of_equal_weights_does_not_change_the_smoothing(method, weight):
     rows = pl.DataFrame({"p": [0.2, 0.3, 0.7, 0.8], "y": [0, 0, 1, 1], "w": weight}).with_columns(q=1 - pl.col("p"))
     forecast = "p" if method in ("logistic", "beta") else {1: "p", 0: "q"}
-    weighted = rows.calib.fit_recalibration(forecast, "y", method=method, weight="w")
-    repeated = pl.concat([rows] * copies).calib.fit_recalibration(forecast, "y", method=method)
-    assert rows.calib.apply(weighted)["p"].to_list() == approx(rows.calib.apply(repeated)["p"].to_list(), abs=1e-6)
+    weighted, plain = (rows.calib.fit_recalibration(forecast, "y", method=method, weight=name) for name in ("w", None))
     assert weighted.diagnostics["smoothed"].item()
+    assert rows.calib.apply(weighted)["p"].to_list() == approx(rows.calib.apply(plain)["p"].to_list(), abs=1e-6)
 
 
-def test_a_sampled_group_without_events_is_smoothed_by_one_event_of_the_usual_weight():
+def test_weights_that_start_at_1_are_counts():
     rows = pl.DataFrame({"g": [0, 0, 0, 1, 1], "p": 0.01, "y": [1, 0, 0, 0, 0], "w": [1.0, *[1 / 0.03] * 4]})
     fit = rows.calib.fit_recalibration("p", "y", method="logistic", by="g", weight="w")
     assert rows.calib.apply(fit)["p"].last() == approx(1 / (2 / 0.03 + 2))
+
+
+def test_trials_are_counts_whatever_their_size():
+    rows = pl.DataFrame({"p": [0.2, 0.8], "y": [0, 1000], "n": 1000})
+    fit = rows.calib.fit_recalibration("p", "y", method="logistic", trials="n")
+    assert rows.calib.apply(fit)["p"].to_list() == approx([1 / 1002, 1001 / 1002])

@@ -10,9 +10,10 @@ PERIODS, START = 30, 18
 LOGS = ["plain", "heavy weights", "sampled", "users", "days", "days, not named"]
 
 
-def experiment(rng, log, factor, rows=20_000, periods=PERIODS):
+def experiment(rng, log, factor):
     """Forecasts that are 10% too high throughout. From `START` on, the events' rate is multiplied by `factor`."""
-    period = rng.integers(0, periods, rows)
+    rows = 20_000
+    period = rng.integers(0, PERIODS, rows)
     p = rng.uniform(0.02, 0.2, rows) * (0.7 + 0.6 * period / PERIODS)
     rate = p / 1.1 * np.where(period >= START, factor, 1)
     weight, cluster = np.ones(rows), np.zeros(rows, int)
@@ -64,3 +65,30 @@ def test_a_change_is_found_and_placed(log, runs=100):
     covered = np.mean([change.earliest <= START <= change.latest for change in found])
     print(log, len(found) / runs, near, covered)
     assert len(found) >= 0.85 * runs and near >= 0.6 and covered >= 0.9
+
+
+def p_value_of_a_large_log(rng, rows, ratios):
+    """Each period has this many forecasts of 10%, and its own true ratio."""
+    rows = np.broadcast_to(rows, len(ratios))
+    events = rng.binomial(rows, 0.1 * ratios)
+    sums = {"n": rows, "weight": rows, "observed": events, "expected": 0.1 * rows, "w2": rows}
+    sums |= {"w2_forecast": 0.1 * rows, "w2_forecast_squared": 0.01 * rows}
+    sums |= {"event_w2": events, "event_w2_forecast": 0.1 * events}
+    return Drift(pl.DataFrame(sums).with_columns(period=pl.int_range(pl.len())), clustered=False).change().p_value
+
+
+@pytest.mark.parametrize("rows", [[100_000] * 7, [100_000] * 30, [100_000] * 5 + [10_000] * 25])
+def test_each_days_own_error_is_no_change(rows):
+    rng = np.random.default_rng(2)
+    p_values = [p_value_of_a_large_log(rng, rows, rng.normal(1, 0.05, len(rows))) for _ in range(200)]
+    assert np.mean(np.array(p_values) < 0.05) < 0.075
+
+
+@pytest.mark.parametrize(
+    "ratios",
+    [[1] * 5 + [0] + [1] * 12 + [0.8] * 12, [1] * 10 + [0.5] * 10 + [1] * 10, np.linspace(1, 0.5, 8)],
+    ids=["after an outage", "that ends again", "that is gradual"],
+)
+def test_a_change_that_is_no_single_step_is_no_scatter(ratios):
+    rng = np.random.default_rng(3)
+    assert all(p_value_of_a_large_log(rng, 100_000, np.array(ratios)) < 0.05 for _ in range(20))

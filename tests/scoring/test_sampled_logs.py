@@ -195,3 +195,35 @@ def test_a_weight_of_0_is_a_dropped_row():
     options = {"by": "g", "weight": "w", "confidence": 0.95}
     found, expected = (each.calib.score("p", "y", **options) for each in (rows, rows.filter(pl.col("w") > 0)))
     assert_frame_equal(found.drop("n"), expected.drop("n"))
+
+
+@pytest.mark.parametrize("log", [Log(-3, 300, events_kept=0.1), Log(-3, 60, others_kept=0.02)])
+def test_a_group_of_one_outcome_learns_of_the_sampling_from_the_others(log):
+    found = scores(log, 0)
+    assert found["base_rate"].is_in([0.0, 1.0]).mean() > 0.1
+    assert (found["calibration_p_value"] < 0.05).mean() < 0.075
+    assert (found["calibration_lower"] > 0).mean() < 0.06
+
+
+def test_an_outage_in_one_group_of_a_sampled_log_is_still_found():
+    rows = kept(true_forecasts(-2, groups=5), pl.when("y").then(0.1).otherwise(1.0)).filter(
+        (pl.col("g") > 0) | ~pl.col("y")
+    )
+    assert rows.calib.score("p", "y", by="g", weight="w", confidence=0.95)["calibration_p_value"][0] < 1e-3
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_later_filter_does_not_hide_the_other_groups(stored):
+    rows = sampled(Log(-3, 300, events_kept=0.1), 0)
+    options = {"by": "g", "weight": "w", "confidence": 0.95}
+    expected = rows.calib.score("p", "y", **options).filter(base_rate=0).head(1)
+    found = rows.lazy().calib.score("p", "y", **options)
+    if stored:
+        found = rows.calib.buckets("p", "y", **options).lazy().calib.rollup(by="g", confidence=0.95)
+    assert_frame_equal(found.filter(g=expected["g"].item()).collect(), expected)
+
+
+def test_the_unit_of_the_weights_changes_nothing():
+    rows = sampled(Log(-1, 1000, events_kept=0.1), 0).with_columns(tenth=pl.col("w") / 10)
+    found = [rows.calib.score("p", "y", by="g", weight=name, confidence=0.95) for name in ("w", "tenth")]
+    assert_frame_equal(*(each.select("calibration_debiased", "calibration_p_value") for each in found), abs_tol=1e-10)

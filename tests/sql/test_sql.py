@@ -236,13 +236,13 @@ def test_many_classes(run):
 
 @pytest.mark.parametrize("method", ["logistic", "beta", "temperature", "vector"])
 @pytest.mark.parametrize("pool, floor", [(False, 0), (False, 0.2), (True, 0)])
-def test_the_floor_of_a_steep_smoothed_curve(run, method, pool, floor):
-    past = pl.DataFrame({"g": list("xxyy"), "a": [0.49, 0.51, 0.45 if pool else 0.1, 0.55], "y": [0, 1, 0, 1]})
+def test_the_limits_of_a_steep_curve(run, method, pool, floor):
+    past = pl.DataFrame({"g": list("xxyy"), "a": [0.49, 0.51, 0.47 if pool else 0.1, 0.53], "y": [0, 1, 0, 1]})
     today = pl.DataFrame({"g": list("xxxyyz"), "a": [0.0, 0.501, 0.9, 0.01, 0.5, 0.7]})
     past, today = (rows.with_columns(b=1 - pl.col("a")) for rows in (past, today))
     forecast = "a" if method in ("logistic", "beta") else {1: "a", 0: "b"}
     fit = past.calib.fit_recalibration(forecast, "y", method=method, by="g", pool=pool, floor=floor)
-    assert "smoothing_floor" in fit.table.columns
+    assert "least_result" in fit.table.columns
     check(run, fit, today)
 
 

@@ -138,7 +138,7 @@ def test_a_question_that_nobody_answered_keeps_its_row(call):
     assert found["column", "n", "mean", "se"].rows() == [("vote", 0, None, None)]
 
 
-@pytest.mark.parametrize("dtype", [pl.Boolean, pl.Int8])
+@pytest.mark.parametrize("dtype", [pl.Boolean, pl.Int8, pl.Float64])
 @pytest.mark.parametrize("share", [0.02, 0.1, 0.98])
 def test_intervals_cover_a_share_of_few_answers(call, dtype, share):
     rng = np.random.default_rng(0)
@@ -149,7 +149,7 @@ def test_intervals_cover_a_share_of_few_answers(call, dtype, share):
     assert found["lower"].min() >= 0 and found["upper"].max() <= 1
 
 
-@pytest.mark.parametrize("answer", [True, 1])
+@pytest.mark.parametrize("answer", [True, 1, 1.0])
 def test_a_unanimous_sample_gets_wilsons_interval(call, answer):
     found = call({"yes": [answer] * 5000}, "estimate", "yes")
     expected = stats.binomtest(5000, 5000).proportion_ci(method="wilson")
