@@ -25,6 +25,11 @@ def times(values: Any, factor: Any | None) -> Any:
     return values if factor is None else values * factor
 
 
+def every_pair(first: int, second: int) -> tuple[Array, Array]:
+    """Each number below `first` with each below `second`, in order."""
+    return np.divmod(np.arange(first * second), second)
+
+
 def run_starts(*columns: Array) -> Array:
     """The positions at which any of the columns takes a new value."""
     changed = np.zeros(len(columns[0]), bool)

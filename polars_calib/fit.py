@@ -1,4 +1,4 @@
-"""`Fit`: what users can do with a fitted rake or recalibration."""
+"""`Fit`: what users can do with a fitted rake, weighting or recalibration."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,7 +14,7 @@ from polars_calib.storage.fits import FitRecord, PathOrFile, raked_groups, read_
 lazy from polars_calib.renaming import renamed_fit
 lazy from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart
 lazy from polars_calib.sql.query import fit_as_sql
-lazy from polars_calib.weights.balance import balance
+lazy from polars_calib.weights.shares import balance
 
 
 class Fit(FitRecord):

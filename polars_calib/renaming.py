@@ -14,7 +14,7 @@ from polars_calib.raking.solved import share_columns
 from polars_calib.recalibration.curves import parameter_names
 from polars_calib.storage.fits import FitRecord, changed_names, status_name
 from polars_calib.text import listing, no_such_column
-from polars_calib.weights.balance import LEVEL_COLUMNS
+from polars_calib.weights.shares import LEVEL_COLUMNS
 
 
 def renamed_fit(fit: FitRecord, mapping: Mapping[str, str]) -> FitRecord:

@@ -1,5 +1,6 @@
 """The columns that hold class probabilities, and what they must hold."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -50,6 +51,10 @@ class Classes:
         if not self.nullable:
             return rule
         return replace(rule, holds=rule.holds | self.is_missing)
+
+    def are_all_in(self, names: Sequence[str]) -> bool:
+        """Whether these class columns are all of several, so that their shares must make a whole."""
+        return len(names) == len(self.columns) > 1
 
     def names(self, role: str) -> list[str]:
         """Of one hidden column for each class."""

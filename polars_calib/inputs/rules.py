@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from polars_calib.arrays import Array
 from polars_calib.errors import CalibError, InputError
 from polars_calib.inputs.columns import Column, each_as_floats, names_of
 from polars_calib.inputs.unpacking import LEAST, TOTAL
@@ -65,6 +66,13 @@ def clipped(probability: pl.Expr) -> pl.Expr:
     # Polars skips a branch that no row takes, which makes this five times as fast as `clip` alone.
     outside = probability.reinterpret(dtype=pl.UInt64) > _BITS_OF_ONE  # one test, since a minus sign is the top bit
     return pl.when(outside).then(probability.clip(0, 1)).otherwise(probability)
+
+
+def agree(first: Array, second: Array, count: Array | int) -> Array:
+    """Whether two sums, of `count` published totals in all, differ by no more than rounding."""
+    larger = np.maximum(first, second)
+    by_unit = np.minimum(0.5 * count, rounding(count) * larger)
+    return np.abs(first - second) <= np.maximum(by_unit, 1e-3 * larger)
 
 
 def rounding(count: Any) -> Any:

@@ -11,7 +11,7 @@ from polars_calib.inputs.columns import IntoColumn
 from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.lengths import with_lengths
+from polars_calib.streaming.lengths import lists_as_vectors
 from polars_calib.streaming.sources import Eager, Lazy, Source
 lazy from polars_calib.partitions.partitions import Partitions, source_of
 
@@ -45,13 +45,13 @@ def find_forecasts(
     top_label: bool = False,
 ) -> Forecasts:
     """The columns that these arguments name, with their types checked."""
-    forecast = with_lengths(source, forecast, "forecast")
+    forecast = lists_as_vectors(source, forecast, "forecast")
     return Forecasts.find(
         source.schema, forecast, outcome, weight=weight, trials=trials, positive=positive, top_label=top_label
     )
 
 
-def with_fit(on_fit: Callable[[Fit], object] | None) -> Callable[[FitRecord], object] | None:
+def as_record_callback(on_fit: Callable[[Fit], object] | None) -> Callable[[FitRecord], object] | None:
     """The jobs call back with a `FitRecord`, and the user's function expects a `Fit`."""
     if on_fit is None:
         return None

@@ -7,8 +7,8 @@ import polars as pl
 from polars_calib.fit import Fit, as_fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys, find_numbers
 from polars_calib.inputs.vectors import Vector
-from polars_calib.namespace.base import Namespace, with_fit
-from polars_calib.streaming.lengths import with_lengths
+from polars_calib.namespace.base import Namespace, as_record_callback
+from polars_calib.streaming.lengths import lists_as_vectors
 lazy from polars_calib.inputs.margins import Margin, Targets
 lazy from polars_calib.raking.flips import rank_flips
 lazy from polars_calib.raking.options import RakeOptions
@@ -131,7 +131,7 @@ class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             tol=tol,
             reconcile=reconcile,
         )
-        return Rake(self._source, targets, options).transform(with_fit(on_fit))
+        return Rake(self._source, targets, options).transform(as_record_callback(on_fit))
 
     def fit_rake(
         self,
@@ -311,7 +311,7 @@ class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         └───────┴────────┴───────┘
         """
         source = self._source
-        classes = with_lengths(source, classes, "class")
+        classes = lists_as_vectors(source, classes, "class")
         options = RakeOptions(
             classes=classes,
             by=by,

@@ -9,7 +9,7 @@ from polars_calib.inputs.forecasts import Forecast, Forecasts, Multiclass
 from polars_calib.inputs.models import Models
 from polars_calib.namespace.base import Namespace, find_forecasts
 from polars_calib.scoring.schemes import Graded, Scheme
-from polars_calib.streaming.lengths import with_lengths
+from polars_calib.streaming.lengths import lists_as_vectors
 lazy from polars_calib.scoring.bucket_table import bucket_table
 lazy from polars_calib.scoring.comparison import Comparison, baseline_first
 lazy from polars_calib.scoring.losses import loss_named
@@ -272,7 +272,10 @@ class ScoringMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         └──────────┴────────────┴────────┴────────┴─────────┘
         """
         source = self._source
-        forecasts, baseline = with_lengths(source, forecasts, "forecasts"), with_lengths(source, baseline, "baseline")
+        forecasts, baseline = (
+            lists_as_vectors(source, forecasts, "forecasts"),
+            lists_as_vectors(source, baseline, "baseline"),
+        )
         found = baseline_first(source.schema, forecasts, baseline, outcome)
         labels, columns = found if isinstance(found, Models) else (None, found)
         comparison = Comparison(

@@ -8,7 +8,7 @@ from polars_calib.errors import InputError
 from polars_calib.fit import Fit, as_fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_columns, find_keys, find_optional_number
 from polars_calib.inputs.options import require_choice
-from polars_calib.namespace.base import Namespace, with_fit
+from polars_calib.namespace.base import Namespace, as_record_callback
 lazy from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
 lazy from polars_calib.weights.estimate import Estimation
 lazy from polars_calib.weights.options import Bounds, Limits, WeightOptions
@@ -106,7 +106,7 @@ class WeightMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             alias=alias,
             tol=tol,
         )
-        return Weighting(self._source, margins, options).transform(with_fit(on_fit))
+        return Weighting(self._source, margins, options).transform(as_record_callback(on_fit))
 
     def poststratify(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 from polars_calib.partitions.parts import Part, Reply, on_worker
 from polars_calib.partitions.tasks import TASKS_AHEAD, results_of
-from polars_calib.streaming.sources import Kept
+from polars_calib.streaming.sources import WorkerResults
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class DaskCluster:
 
 
 @dataclass(frozen=True)
-class KeptReplies(Kept):
+class KeptReplies(WorkerResults):
     """Dask holds each partition's reply for as long as its future lives, and runs later tasks where it is."""
 
     cluster: DaskCluster

@@ -14,7 +14,8 @@ from polars_calib.partitions.allocator import reusing_memory
 from polars_calib.partitions.plan_paths import require_same_files
 from polars_calib.storage.datasets import naming_damage
 from polars_calib.storage.versions import Version
-from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, Written
+from polars_calib.streaming.fitted_transforms import FittedTransform, ValuesByCell, Written
+from polars_calib.streaming.transforms import Transform
 
 
 class FittedStep(NamedTuple):

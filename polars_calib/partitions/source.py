@@ -13,9 +13,10 @@ import polars as pl
 from polars_calib.errors import CalibError
 from polars_calib.frames import Schema
 from polars_calib.inputs.columns import Column, formulas_of, row_by_row
+from polars_calib.streaming.fitted_transforms import FittedTransform, ValuesByCell
 from polars_calib.streaming.passes import Grouped, Pass, merge, run_pass
-from polars_calib.streaming.sources import FinishPass, Kept, Source, Step
-from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell
+from polars_calib.streaming.sources import FinishPass, Source, Step, WorkerResults
+from polars_calib.streaming.transforms import Transform
 lazy from polars_calib.partitions import whole_groups
 lazy from polars_calib.partitions.dask_cluster import DaskCluster
 lazy from polars_calib.partitions.parts import FittedStep, Part, Reply
@@ -39,30 +40,28 @@ class Partitioned(Source):
         self.require_row_by_row(expressions_of(columns))
         return self.map(itertools.repeat(job))
 
-    def keep(self, job: Job[Any], columns: Sequence[Column]) -> Kept | None:
+    def keep(self, job: Job[Any], columns: Sequence[Column]) -> WorkerResults | None:
         cluster = DaskCluster.behind(self.executor)
         if cluster is None:
             return None
         self.require_row_by_row(expressions_of(columns))
         return cluster.keep(self._tasks(itertools.repeat(job)), self.parts[0])
 
-    def run_pass(self, summing: Pass) -> Grouped[pl.DataFrame]:
-        selection = summing.selection
-        if summing.merger is None:
-            [gathered] = self._on_whole_groups(summing, [partial(whole_groups.run_on_whole, summing)])
+    def run_pass(self, pass_: Pass) -> Grouped[pl.DataFrame]:
+        selection = pass_.selection
+        if pass_.merger is None:
+            [gathered] = self._on_whole_groups(pass_, [partial(whole_groups.run_on_whole, pass_)])
             return gathered
-        tables = self.each(partial(run_pass, selection, summing.collector), selection.read)
-        return merge(selection.keys, summing.merger(), tables)
+        tables = self.each(partial(run_pass, selection, pass_.collector), selection.read)
+        return merge(selection.keys, pass_.merger(), tables)
 
-    def summary(
-        self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None
-    ) -> pl.DataFrame:
-        if summing.merger is not None:
-            return finish(self, self.run_pass(summing))
-        keys = summing.selection.separable_keys(schema)
-        shares = whole_groups.shares_of(summing, keys, self.threads)
+    def summary(self, pass_: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None) -> pl.DataFrame:
+        if pass_.merger is not None:
+            return finish(self, self.run_pass(pass_))
+        keys = pass_.selection.separable_keys(schema)
+        shares = whole_groups.shares_of(pass_, keys, self.threads)
         jobs = [partial(whole_groups.summarise_whole, share, finish) for share in shares]
-        return whole_groups.in_order(self._on_whole_groups(summing, jobs), keys)
+        return whole_groups.in_order(self._on_whole_groups(pass_, jobs), keys)
 
     def transform(self, transform: Transform) -> Any:
         self.require_row_by_row(expressions_of(transform.inputs))
@@ -107,16 +106,16 @@ class Partitioned(Source):
         cluster = DaskCluster.behind(self.executor)
         return self.executor if cluster is None else cluster.executor
 
-    def _on_whole_groups[Result](self, summing: Pass, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
+    def _on_whole_groups[Result](self, pass_: Pass, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
         """Run jobs that each read all the partitions."""
-        columns = summing.selection.read
+        columns = pass_.selection.read
         self.require_row_by_row(expressions_of(columns))
         in_place = replace(self, executor=InPlace(), for_user=None, client_directory=self._directory)
         try:
             return list(run_tasks(self._impure_executor, [partial(job, in_place) for job in jobs]))
         except CalibError as error:
             if error.fault is not None:  # the jobs overlap, so their counts of bad rows do not add up
-                list(self.each(partial(whole_groups.check_rows, summing.selection), columns))
+                list(self.each(partial(whole_groups.check_rows, pass_.selection), columns))
             raise
 
 

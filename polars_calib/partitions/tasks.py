@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from polars_calib.errors import CalibError
+from polars_calib.logs import logger
 from polars_calib.partitions.parts import on_worker
-from polars_calib.streaming.passes import log
 
 TASKS_AHEAD = 256
 
@@ -67,7 +67,7 @@ def results_of[Result](futures: Iterable[Future[Result]]) -> Iterator[Result]:
                 raise
             fault = error.fault if fault is None else fault + error.fault
             continue
-        log.debug("partition %d done", done)
+        logger.debug("partition %d done", done)
         if fault is None:
             yield result
     if fault is not None:

@@ -18,40 +18,40 @@ from polars_calib.streaming.sources import FinishPass, Source
 MOST_SHARES = 8  # each reads all the rows, so more would only add to the reading
 
 
-def run_on_whole(summing: Pass, source: Source) -> Grouped[pl.DataFrame]:
+def run_on_whole(pass_: Pass, source: Source) -> Grouped[pl.DataFrame]:
     """On a worker, where the source runs its jobs in place."""
-    selection = summing.selection
-    running = RunningPass(selection.keys, summing.collector())
-    for _ in source.each(partial(_feed, summing, running), selection.read):
+    selection = pass_.selection
+    running = RunningPass(selection.keys, pass_.collector())
+    for _ in source.each(partial(_feed, pass_, running), selection.read):
         pass
     return running.finish()
 
 
-def _feed(summing: Pass, running: RunningPass[pl.DataFrame], rows: pl.LazyFrame) -> None:
-    for_each_batch(running.coded(summing.selection.plan(rows, coded=False)), running.add)
+def _feed(pass_: Pass, running: RunningPass[pl.DataFrame], rows: pl.LazyFrame) -> None:
+    for_each_batch(running.coded(pass_.selection.plan(rows, coded=False)), running.add)
 
 
-def summarise_whole(summing: Pass, finish: FinishPass, source: Source) -> pl.DataFrame:
-    return finish(source, run_on_whole(summing, source))
+def summarise_whole(pass_: Pass, finish: FinishPass, source: Source) -> pl.DataFrame:
+    return finish(source, run_on_whole(pass_, source))
 
 
 def check_rows(selection: Selection, rows: pl.LazyFrame) -> None:
     for_each_batch(selection.plan(rows, coded=False), lambda _: None)
 
 
-def shares_of(summing: Pass, keys: Sequence[Column], threads: int) -> list[Pass]:
+def shares_of(pass_: Pass, keys: Sequence[Column], threads: int) -> list[Pass]:
     """Passes that each take some of the groups, by a hash of these keys."""
     count = min(threads, MOST_SHARES)
     if not keys or count == 1:
-        return [summing]
+        return [pass_]
     # A category's hash follows its number, which differs from process to process.
     values = [key.values.cast(pl.String) if isinstance(key.dtype, TEXT) else key.values for key in keys]
     share = pl.struct(key.alias(str(place)) for place, key in enumerate(values)).hash() % count
-    selection = summing.selection
+    selection = pass_.selection
     passes = []
     for own in range(count):
         where = share == own if selection.where is None else (share == own) & selection.where
-        passes.append(replace(summing, selection=replace(selection, where=where)))
+        passes.append(replace(pass_, selection=replace(selection, where=where)))
     return passes
 
 

@@ -8,7 +8,7 @@ import polars as pl
 from polars_calib.arrays import Array, divide
 from polars_calib.frames import Schema, each, hidden, renamed
 from polars_calib.raking.class_totals import with_rest_shared
-from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem, series_of
+from polars_calib.raking.methods import RakeMethod, RakeSolution, SolverInput, series_of
 from polars_calib.solver.blocks import Block
 from polars_calib.streaming.running_sums import RunningSums
 
@@ -23,24 +23,25 @@ class AllOrders(RakeMethod):
 
     one_pass = True
 
-    def add_first_sums(self, block: Block, running: RunningSums, size: int) -> None:
-        super().add_first_sums(block, running, size)
-        running.widen("values", block.cells, block.values, size)
+    def add_first_sums(self, block: Block, running: RunningSums, n_cells: int) -> None:
+        super().add_first_sums(block, running, n_cells)
+        running.add_extreme("min_values", block.cells, block.values, n_cells)
+        running.add_extreme("max_values", block.cells, block.values, n_cells)
 
     @property
     def parameters(self) -> list[str]:
         return [*super().parameters, SLOPE]
 
-    def solve(self, task: RakeProblem) -> FittedParameters:
-        sums, weight = task.rows.sums, task.weight
-        totals = with_rest_shared(task.totals, sums["sums"], weight)
-        target, mean = divide(totals, weight), divide(sums["sums"], weight)
-        least, most = RunningSums.ends(sums, "values")
+    def solve(self, inputs: SolverInput) -> RakeSolution:
+        sums, weight = inputs.rows.sums, inputs.weight
+        totals = with_rest_shared(inputs.totals, sums["reached"], weight)
+        target, mean = divide(totals, weight), divide(sums["reached"], weight)
+        least, most = sums["min_values"], sums["max_values"]
         reach = np.concatenate([mean - least, most - mean])
         room = np.concatenate([target, 1 - target])
         slope = np.where(reach > ROUNDING, divide(room, reach), 1).min(axis=0).clip(0, 1)
         intercepts = (target - slope * mean)[: len(self.classes.columns)]
-        return FittedParameters(np.vstack([intercepts, slope]), after=np.where(np.isnan(totals), sums["sums"], totals))
+        return RakeSolution(np.vstack([intercepts, slope]), after=np.where(np.isnan(totals), sums["reached"], totals))
 
     @property
     def _names(self) -> list[str]:
@@ -68,5 +69,5 @@ class AllOrders(RakeMethod):
             rescale = pl.when(_OUTSIDE).then(pl.when(is_beyond).then(rescale).otherwise(1.0))
             rows = rows.with_columns(rescale.alias(_RESCALE))
             inside = (q * pl.col(_RESCALE)).clip(0, 1)
-        moved = pl.when(pl.all_horizontal(q.is_not_null())).then(True)
-        return self._result_or_given(rows, moved, pl.when(_OUTSIDE).then(inside).otherwise(q))
+        has_result = pl.when(pl.all_horizontal(q.is_not_null())).then(True)
+        return self._result_or_given(rows, has_result, pl.when(_OUTSIDE).then(inside).otherwise(q))

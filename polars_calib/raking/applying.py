@@ -96,14 +96,14 @@ def applying_rake(fit: FitRecord, schema: Schema, *, suffix: str, skipping: Skip
 
 def _skips(fit: FitRecord, classes: Classes, skipping: SkipOptions) -> dict[str, pl.Expr]:
     """The reasons for which this fit, with these options, may leave a row unchanged."""
-    moved = pl.col(HAS_RESULT)
+    has_result = pl.col(HAS_RESULT)
     skips = {}
     if skipping.missing == "keep":
         skips["without a prediction"] = classes.is_missing
     if skipping.unmatched == "keep" or fit.table[fit.columns[0]].has_nulls():
-        skips["in groups that the fit did not rake"] = moved.is_null() & ~classes.is_missing
+        skips["in groups that the fit did not rake"] = has_result.is_null() & ~classes.is_missing
     if skipping.unreachable == "keep":
-        skips["that the targets rule out"] = moved.eq_missing(False)
+        skips["that the targets rule out"] = has_result.eq_missing(False)
     return skips
 
 

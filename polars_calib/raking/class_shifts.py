@@ -31,10 +31,10 @@ class ClassShifts(Balancing):
         self.exact_curvature = len(totals) <= FEW_CLASSES or (len(totals) <= MOST_DENSE_CLASSES and self._hessians_fit)
 
     def run(self, steps: int | None) -> ShiftsAndSums:
-        columns = self._rows.sums["sums"]
+        columns = self._rows.sums["reached"]
         absent = self.free & (self.layout.sum_by_level(columns) == 0)
         if absent.any():
-            self._check_sets(absent * 1.0, np.ones(self.size, bool))
+            self._check_sets(absent * 1.0, np.ones(self.n_problems, bool))
         if steps is not None:
             return self._iterate(steps, columns)
         start = self._sampled_start()
@@ -46,39 +46,39 @@ class ClassShifts(Balancing):
         """The shifts that a sample needs, which are about three digits of the answer."""
         if not self.layout.single:
             return None
-        sample = self._rows.sample(kernels.add_columns)
-        if sample is None or not sample.sums["sums"][self.free].all():
+        sample = self._rows.sample(kernels.add_unshifted)
+        if sample is None or not sample.sums["reached"][self.free].all():
             return None
         totals = self.totals * divide(sample.sums["weight"], self._rows.sums["weight"])
         problem = ClassShifts(sample, self.layout, totals, self._labels, SAMPLE_TOLERANCE)
         try:
-            solution = newton.solve(problem, problem.start(sample.sums["sums"]), SAMPLE_TOLERANCE, SAMPLE_PASSES)
+            solution = newton.solve(problem, problem.start(sample.sums["reached"]), SAMPLE_TOLERANCE, SAMPLE_PASSES)
         except InfeasibleError:  # the rows that make it possible may not be in the sample
             return None
         if not (solution.gap <= SAMPLE_TOLERANCE).all():
             return None
         return solution.x
 
-    def centred(self, shifts: Array, weight: Array) -> Array:
+    def centre_later_margins(self, shifts: Array, weight: Array) -> Array:
         """Make later margins average 0. Where all levels have targets, an amount can move between margins freely."""
         first, *later = self.layout.margins
         for margin in later:
             problem_of_level, own = self.problem_of_level[margin.span], shifts[:, margin.span]
             mass = self.free[:, margin.span] * weight[margin.span]
-            moment = sum_by(problem_of_level, np.where(mass > 0, own, 0) * mass, self.size)
-            pinned = sum_by(self.problem_of_level, np.isnan(self.totals) & (weight > 0), self.size) > 0
-            mean = np.where(pinned, 0, divide(moment, sum_by(problem_of_level, mass, self.size), 0))
+            moment = sum_by(problem_of_level, np.where(mass > 0, own, 0) * mass, self.n_problems)
+            pinned = sum_by(self.problem_of_level, np.isnan(self.totals) & (weight > 0), self.n_problems) > 0
+            mean = np.where(pinned, 0, divide(moment, sum_by(problem_of_level, mass, self.n_problems), 0))
             own -= mean[:, problem_of_level]
             shifts[:, first.span] += mean[:, self.problem_of_level[first.span]]
         return shifts
 
     def _iterate(self, steps: int, sums: Array) -> ShiftsAndSums:
         x = np.zeros_like(self.totals)
-        everything = np.ones(self.size, bool)
+        everything = np.ones(self.n_problems, bool)
         for margin in self.layout.margins * steps:
-            step = np.where(self.totals == 0, -np.inf, self.scaling(self.layout.sum_by_level(sums)))
+            step = np.where(self.totals == 0, -np.inf, self.ipf_step(self.layout.sum_by_level(sums)))
             x[:, margin.span] += step[:, margin.span]
-            sums = self.measure(x, everything, curvature=False)["sums"]
+            sums = self.measure(x, everything, curvature=False)["reached"]
         return ShiftsAndSums(x, sums)
 
     def measure(self, x: Array, active: Array, *, curvature: bool) -> Sums:
@@ -87,14 +87,14 @@ class ClassShifts(Balancing):
             kind = "pairs" if self.exact_curvature else "squares"
         kernel = partial(kernels.add_shifted, Factors.of(self.layout.sum_by_cell(x)), kind)
         sums = self._rows.sum(kernel, active[self.problem_of_cell])
-        stranded = sums.pop("stranded", np.zeros(0))
-        if stranded.any():
-            raise self._stranded(x, stranded)
+        ruled_out = sums.pop("ruled_out", np.zeros(0))
+        if ruled_out.any():
+            raise self._ruled_out(x, ruled_out)
         if kind == "pairs":
             sums["pairs"] = np.concatenate([sums.pop(f"pairs{j}") for j in range(len(x) - 1)])
         return sums
 
-    def _stranded(self, x: Array, weight: Array) -> OutOfReach:
+    def _ruled_out(self, x: Array, weight: Array) -> OutOfReach:
         cells = np.flatnonzero(weight)
         zero = np.flatnonzero(self.layout.sum_by_cell(x)[:, cells[0]] == -np.inf)
         to_blame = (self.layout.sum_by_level(weight) > 0) & (self.totals == 0).any(axis=0)
@@ -110,13 +110,13 @@ class ClassShifts(Balancing):
 
             def product(direction: Array, active: Array) -> Array:
                 kernel = partial(kernels.add_product, factors, direction)
-                return sums["sums"] * direction - self._rows.sum(kernel, active)["product"]
+                return sums["reached"] * direction - self._rows.sum(kernel, active)["product"]
 
-            return Curvature(self.layout.sum_by_level(sums["sums"] - sums["squares"]), product)
+            return Curvature(self.layout.sum_by_level(sums["reached"] - sums["squares"]), product)
         # The diagonal is the sum of the other entries. As sum(w q) - sum(w q^2) it would cancel where q is near 1.
         count = len(x)
         first, second = np.triu_indices(count, 1)
-        blocks = np.zeros((count, count, self.layout.size))
+        blocks = np.zeros((count, count, self.layout.n_levels))
         blocks[first, second] = blocks[second, first] = -self.layout.sum_by_level(sums["pairs"])
         blocks[range(count), range(count)] = -blocks.sum(axis=0)
         if self.layout.single:
@@ -124,22 +124,22 @@ class ClassShifts(Balancing):
         return Curvature.of_contrasts(blocks, np.eye(count)[first] - np.eye(count)[second], sums["pairs"])
 
     def extrapolate(self, sums: Sums, step: Array) -> Sums | None:
-        """Along a step of reach r, no probability's second derivative exceeds r^2 times that probability."""
+        """Along a step of length r, no probability's second derivative exceeds r^2 times that probability."""
         if not self.exact_curvature:
             return None
         by_cell = self.layout.sum_by_cell(step)
-        moved = sums["sums"].copy()
+        moved = sums["reached"].copy()
         for first, second, pair in zip(*np.triu_indices(len(step), 1), sums["pairs"], strict=True):
             flow = pair * (by_cell[first] - by_cell[second])
             moved[first] += flow
             moved[second] -= flow
-        return {"sums": moved}
+        return {"reached": moved}
 
     def use_exact_steps(self) -> None:
         super().use_exact_steps()
         self.exact_curvature |= self._hessians_fit
 
-    def reach(self, step: Array) -> Array:
+    def step_length(self, step: Array) -> Array:
         return self.by_problem(np.ptp(self.layout.sum_by_cell(step), axis=0))
 
     def most_possible(self, direction: Array, active: Array) -> Array:
@@ -149,8 +149,10 @@ class ClassShifts(Balancing):
         """Zeros are to blame if they hold the rows back, and the totals ask for no more than rows without any give."""
         by_cell = self.layout.sum_by_cell(np.where(self.totals == 0, -np.inf, direction))
         weight = self._rows.sums["weight"]
-        without_zeros = sum_by(self.problem_of_cell, np.where(weight > 0, by_cell.max(axis=0), 0) * weight, self.size)
-        with_zeros = sum_by(self.problem_of_cell, self.most_possible(by_cell, involved), self.size)
+        without_zeros = sum_by(
+            self.problem_of_cell, np.where(weight > 0, by_cell.max(axis=0), 0) * weight, self.n_problems
+        )
+        with_zeros = sum_by(self.problem_of_cell, self.most_possible(by_cell, involved), self.n_problems)
         noise = 1e-11 * self.total(np.abs(self.scale * direction))
         to_blame = (with_zeros < without_zeros - noise) & (self.total(self.scale * direction) < without_zeros + noise)
         if to_blame[involved].all():

@@ -1,4 +1,4 @@
-"""Turns shares, totals and ratios into the weighted sum that each class must reach in each level."""
+"""Checks that the targets add up, fills in those that are implied, and reconciles margins."""
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -9,11 +9,10 @@ import polars as pl
 from polars_calib.arrays import Array, divide
 from polars_calib.errors import CalibError, InfeasibleError, InputError
 from polars_calib.inputs.margins import TargetTable
-from polars_calib.inputs.rules import CLIP, rounding
+from polars_calib.inputs.rules import CLIP, agree, rounding
 from polars_calib.keys import describe, of_the_first
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.solver import kernels
-from polars_calib.solver.balancing import agree
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.layout import MarginLayout, Overlap
 from polars_calib.solver.rows import Rows
@@ -158,7 +157,7 @@ class Agreement:
         unknown = np.isnan(own)
         rest = divide(weight - np.nansum(own, axis=0), unknown.sum(axis=0), 0)
         block = Block(np.where(unknown, rest, own) / weight, weight, overlap.sets[1][levels])
-        rows = Rows.of(block, pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_columns)
+        rows = Rows.of(block, pl.DataFrame({"cell": np.arange(overlap.size)}), kernels.add_unshifted)
         goal = np.where(np.isnan(second) | (rows.sums["weight"] == 0), np.nan, first)
         try:
             shifts = ClassShifts(rows, MarginLayout(rows.keys, [["cell"]]), goal, self.labels, 1e-12).run(None).shifts

@@ -55,8 +55,8 @@ class Matching:
         layout = self.layout
         places = {column.name: place for place, column in enumerate(self.method.classes.columns)}
         count, weight = layout.sum_by_level(self.sums["rows"]), layout.sum_by_level(self.sums["weight"])
-        shares = np.full((len(self.method.labels), layout.size), np.nan)
-        listed, refused, incomplete = np.zeros((3, layout.size), bool)
+        shares = np.full((len(self.method.labels), layout.n_levels), np.nan)
+        listed, refused, incomplete = np.zeros((3, layout.n_levels), bool)
         for target, frame, levels in zip(targets, frames, layout.margins, strict=True):
             span = levels.span
             rows, values = levels.match(target, frame)
@@ -95,7 +95,7 @@ class Matching:
     ) -> tuple[Array, Array]:
         """One margin's shares, and the levels whose targets are refused as out of reach."""
         values = np.where(count > 0, values, np.nan)
-        complete = len(target.columns) == len(self.method.classes.columns) > 1
+        complete = self.method.classes.are_all_in(target.columns)
         if self.options.missing == "keep":
             values[:, _says_nothing(target.kind, values, complete=complete)] = np.nan
         if self.method.counts_events:
@@ -123,9 +123,8 @@ class Matching:
 
     def _what_the_weight_is(self, summed: TargetSums, levels: Levels) -> str:
         notes = " The weight is the number of rows." if self.method.counts_events else ""
-        missing = self.layout.sum_by_level(self.sums.get("missing", 0 * self.sums["rows"]))[levels.span][summed.wrong][
-            0
-        ]
+        by_level = self.layout.sum_by_level(self.sums["missing"])
+        missing = by_level[levels.span][summed.wrong][0]
         if missing and summed.target.kind == "totals":
             notes += f" The weight leaves out {counted(int(missing), 'row')} without a prediction."
         return notes

@@ -24,10 +24,10 @@ HAS_RESULT = hidden("has result")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RakeProblem:
+class SolverInput:
     rows: Rows
     layout: MarginLayout
-    totals: Array  # of the solver's classes by levels; NaN is no target
+    totals: Array  # what each class must sum to in each level; NaN is no target
     tol: float
     steps: int | None
 
@@ -37,7 +37,7 @@ class RakeProblem:
         return self.layout.sum_by_level(self.rows.sums["weight"])
 
 
-class FittedParameters(NamedTuple):
+class RakeSolution(NamedTuple):
     parameters: Array  # by level
     after: Array  # the sums of the solver's classes, by cell
     totals: Array | None = None  # if they were to be found, not given
@@ -65,23 +65,23 @@ class RakeMethod(ABC):
 
     @property
     def columns_read(self) -> list[Column]:
-        """The columns for `variables`. One that comes twice makes room for its complement."""
+        """The columns for `prepare`. One that comes twice makes room for its complement."""
         return self.classes.columns * 2 if self.classes.binary else self.classes.columns
 
-    def variables(self, values: Array) -> Array:
-        """What the solver keeps of the values that were `read`. Both are arrays with a column for each row."""
+    def prepare(self, values: Array) -> Array:
+        """What the solver keeps of `columns_read`. Both arrays have a column for each row."""
         values = self.classes.floored_matrix(values)
         if self.classes.binary:
             np.subtract(1, values[0], out=values[1])
         return values
 
-    def add_first_sums(self, block: Block, running: RunningSums, size: int) -> None:
+    def add_first_sums(self, block: Block, running: RunningSums, n_cells: int) -> None:
         """What the first pass adds up."""
-        kernels.add_columns(block, running, size)
+        kernels.add_unshifted(block, running, n_cells)
 
     def before(self, sums: Sums) -> Array:
         """The sums of the solver's classes, from those of the first pass."""
-        return sums["sums"]
+        return sums["reached"]
 
     @property
     def parameters(self) -> list[str]:
@@ -89,7 +89,7 @@ class RakeMethod(ABC):
         return names_of(self.classes.columns)
 
     @abstractmethod
-    def solve(self, task: RakeProblem) -> FittedParameters: ...
+    def solve(self, inputs: SolverInput) -> RakeSolution: ...
 
     # For the plan:
 
@@ -106,10 +106,10 @@ class RakeMethod(ABC):
     def results(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         """Add `HAS_RESULT` and the results to rows that have their columns of the `table`."""
 
-    def _result_or_given(self, rows: pl.LazyFrame, moved: pl.Expr, results: pl.Expr) -> pl.LazyFrame:
+    def _result_or_given(self, rows: pl.LazyFrame, has_result: pl.Expr, results: pl.Expr) -> pl.LazyFrame:
         """The last step of `results`: other rows keep their "given" probabilities."""
         given = each(self.classes.names("given"))
-        return rows.with_columns(moved.alias(HAS_RESULT)).with_columns(
+        return rows.with_columns(has_result.alias(HAS_RESULT)).with_columns(
             pl.when(HAS_RESULT).then(results).otherwise(given)
         )
 

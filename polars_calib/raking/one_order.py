@@ -11,12 +11,12 @@ from polars_calib.frames import Schema, each, hidden, renamed
 from polars_calib.inputs.columns import Column
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.raking.class_totals import with_rest_shared
-from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem, series_of
+from polars_calib.raking.methods import RakeMethod, RakeSolution, SolverInput, series_of
 from polars_calib.raking.shifting import centred, factors_of, scaled, shifted_probability
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import OutOfReach
 from polars_calib.solver.blocks import Block
-from polars_calib.solver.kernels import Factors, below_zero
+from polars_calib.solver.kernels import Factors, minus_max
 from polars_calib.streaming.softmax import IN_LOGS, TOTAL
 from polars_calib.streaming.transforms import result_name
 
@@ -42,7 +42,7 @@ class OneOrder(RakeMethod):
     def columns_read(self) -> list[Column]:
         return [self.classes.columns[place] for place in [*self._others, self.kept, self.kept]]
 
-    def variables(self, values: Array) -> Array:
+    def prepare(self, values: Array) -> Array:
         variables = self.classes.floored_matrix(values)
         others, (p, complement) = variables[_OTHERS], variables[_KEPT]
         if self.classes.floor:
@@ -53,34 +53,34 @@ class OneOrder(RakeMethod):
         return variables
 
     def before(self, sums: Sums) -> Array:
-        return np.insert(sums["sums"][_OTHERS], self.kept, sums["sums"][_KEPT][0], axis=0)
+        return np.insert(sums["reached"][_OTHERS], self.kept, sums["reached"][_KEPT][0], axis=0)
 
-    def solve(self, task: RakeProblem) -> FittedParameters:
-        kept_total = with_rest_shared(task.totals, self.before(task.rows.sums), task.weight)[self.kept]
-        totals = np.stack([kept_total, self._total_left(task, kept_total)])
+    def solve(self, inputs: SolverInput) -> RakeSolution:
+        kept_total = with_rest_shared(inputs.totals, self.before(inputs.rows.sums), inputs.weight)[self.kept]
+        totals = np.stack([kept_total, self._total_left(inputs, kept_total)])
         labels = [self.labels[self.kept], f"1 - {self.labels[self.kept]}"]
-        rows = task.rows.part(_KEPT)
-        first = ClassShifts(rows, task.layout, totals, labels, task.tol / 2).run(None)
-        shifts, after = self._rake_others(task, first.shifts, planned=totals[1], left=first.sums[1])
-        return FittedParameters(
+        rows = inputs.rows.part(_KEPT)
+        first = ClassShifts(rows, inputs.layout, totals, labels, inputs.tol / 2).run(None)
+        shifts, after = self._rake_others(inputs, first.shifts, planned=totals[1], left=first.sums[1])
+        return RakeSolution(
             parameters=np.insert(centred(shifts), self.kept, first.shifts[0] - first.shifts[1], axis=0),
             after=np.insert(after, self.kept, first.sums[0], axis=0),
         )
 
-    def _total_left(self, task: RakeProblem, kept_total: Array) -> Array:
-        of_others = task.totals[self._others].sum(axis=0)  # more exact than a difference, where all are known
-        return np.where(np.isnan(of_others), np.maximum(task.weight - kept_total, 0), of_others)
+    def _total_left(self, inputs: SolverInput, kept_total: Array) -> Array:
+        of_others = inputs.totals[self._others].sum(axis=0)  # more exact than a difference, where all are known
+        return np.where(np.isnan(of_others), np.maximum(inputs.weight - kept_total, 0), of_others)
 
     def _rake_others(
-        self, task: RakeProblem, kept_shifts: Array, *, planned: Array, left: Array
+        self, inputs: SolverInput, kept_shifts: Array, *, planned: Array, left: Array
     ) -> tuple[Array, Array]:
         if len(self._others) == 1:
-            return np.zeros((1, task.layout.size)), left[None]
-        rows = task.rows.view(partial(_within_what_is_left, Factors.of(kept_shifts)), kernels.add_columns)
-        totals = task.totals[self._others] * divide(rows.sums["weight"], planned)
+            return np.zeros((1, inputs.layout.n_levels)), left[None]
+        rows = inputs.rows.view(partial(_within_what_is_left, Factors.of(kept_shifts)), kernels.add_unshifted)
+        totals = inputs.totals[self._others] * divide(rows.sums["weight"], planned)
         labels = [self.labels[place] for place in self._others]
         try:
-            return ClassShifts(rows, task.layout, totals, labels, task.tol / 2).run(None)
+            return ClassShifts(rows, inputs.layout, totals, labels, inputs.tol / 2).run(None)
         except OutOfReach as error:
             kept = self.labels[self.kept]
             raise OutOfReach(
@@ -99,7 +99,7 @@ class OneOrder(RakeMethod):
 
     def table(self, parameters: Array) -> list[pl.Series]:
         kept_factor, kept_in_logs = factors_of(parameters[[self.kept]])
-        factors, in_logs = factors_of(below_zero(parameters[self._others]))
+        factors, in_logs = factors_of(minus_max(parameters[self._others]))
         columns = series_of(self.classes.names("factor"), np.insert(factors, self.kept, kept_factor[0], axis=0))
         return [*columns, pl.Series(IN_LOGS, in_logs), pl.Series(_KEPT_IN_LOGS, kept_in_logs)]
 

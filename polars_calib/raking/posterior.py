@@ -22,7 +22,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import Schema, hidden
 from polars_calib.inputs.margins import TargetTable
 from polars_calib.keys import describe, of_the_first
-from polars_calib.raking.methods import FittedParameters, RakeProblem
+from polars_calib.raking.methods import RakeSolution, SolverInput
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver import kernels
 from polars_calib.solver.balancing import OutOfReach
@@ -52,39 +52,39 @@ class Posterior(LogitShift):
         if not self.classes.binary:
             raise InputError(f"The exact posterior takes one probability column, not {listing(targets[0].columns)}.")
 
-    def add_first_sums(self, block: Block, running: RunningSums, size: int) -> None:
-        super().add_first_sums(block, running, size)
-        block.add(running, "certain", (block.values == 0)[::-1] * 1.0, size)
+    def add_first_sums(self, block: Block, running: RunningSums, n_cells: int) -> None:
+        super().add_first_sums(block, running, n_cells)
+        block.add(running, "certain", (block.values == 0)[::-1] * 1.0, n_cells)
 
-    def solve(self, task: RakeProblem) -> FittedParameters:
-        counts = np.round(task.totals)  # of events and of non-events
-        open_counts = counts - task.rows.sums["certain"]
-        self._require_possible(task, counts, open_counts)
+    def solve(self, inputs: SolverInput) -> RakeSolution:
+        counts = np.round(inputs.totals)  # of events and of non-events
+        open_counts = counts - inputs.rows.sums["certain"]
+        self._require_possible(inputs, counts, open_counts)
         is_open = (open_counts > 0).all(axis=0)
-        shifts = super().solve(replace(task, totals=np.where(is_open, counts, np.nan))).parameters
+        shifts = super().solve(replace(inputs, totals=np.where(is_open, counts, np.nan))).parameters
         shifts[0, open_counts[0] == 0] = -np.inf
         shifts[0, open_counts[1] == 0] = np.inf
 
         factors = Factors.of(np.where(is_open, shifts, 0) * [[1], [0]])
-        variance = task.rows.sum(partial(kernels.add_shifted, factors, "pairs"))["pairs0"][0]
+        variance = inputs.rows.sum(partial(kernels.add_shifted, factors, "pairs"))["pairs0"][0]
         angle, roots = _choose_roots(variance, open_counts.max(axis=0))
         roots = np.where(is_open, roots, 0).astype(np.intp)
-        sums = task.rows.sum(partial(_add_logarithms, factors, angle, roots))
+        sums = inputs.rows.sum(partial(_add_logarithms, factors, angle, roots))
         logarithms = [sums[f"root {root}"] for root in range(1, roots.max(initial=0) + 1)]
         terms = _terms(logarithms, angle, roots, events=counts[0])
-        return FittedParameters(
-            np.vstack([shifts, *terms]), after=np.where(np.isnan(counts), task.rows.sums["sums"], counts)
+        return RakeSolution(
+            np.vstack([shifts, *terms]), after=np.where(np.isnan(counts), inputs.rows.sums["reached"], counts)
         )
 
-    def _require_possible(self, task: RakeProblem, counts: Array, open_counts: Array) -> None:
+    def _require_possible(self, inputs: SolverInput, counts: Array, open_counts: Array) -> None:
         levels = np.flatnonzero((open_counts < 0).any(axis=0))
         if len(levels):
             first = levels[0]
-            ones, zeros = task.rows.sums["certain"][:, first]
+            ones, zeros = inputs.rows.sums["certain"][:, first]
             raise OutOfReach(
-                f"In {describe(task.layout.cells, levels)}, the number of events is impossible. It is "
+                f"In {describe(inputs.layout.cells, levels)}, the number of events is impossible. It is "
                 f"{counts[0, first]:,.0f}, but the probabilities of 0 and 1 allow only {ones:,.0f} to "
-                f"{task.weight[first] - zeros:,.0f}{of_the_first(levels)}. "
+                f"{inputs.weight[first] - zeros:,.0f}{of_the_first(levels)}. "
                 "Fix the targets, or clip those probabilities.",
                 levels,
             )
@@ -132,7 +132,7 @@ def _choose_roots(variance: Array, farthest: Array) -> tuple[Array, Array]:
 
 
 def _add_logarithms(
-    factors: Factors, angle: Array, roots: Array, block: Block, running: RunningSums, size: int
+    factors: Factors, angle: Array, roots: Array, block: Block, running: RunningSums, n_cells: int
 ) -> None:
     """The logarithm of G at each root: that of its squared length, and its angle."""
     both, total = kernels.unnormalised(block, factors)
@@ -144,7 +144,7 @@ def _add_logarithms(
         real = against + q * shifted.per_row(np.cos(root * angle))
         imaginary = q * shifted.per_row(np.sin(root * angle))
         parts = np.stack([np.log(real * real + imaginary * imaginary), np.arctan2(imaginary, real)])
-        running.add(f"root {root}", shifted.cells, parts, size)
+        running.add(f"root {root}", shifted.cells, parts, n_cells)
 
 
 def _terms(logarithms: list[Array], angle: Array, roots: Array, *, events: Array) -> list[Array]:

@@ -16,7 +16,7 @@ from polars_calib.raking.all_orders import SLOPE
 from polars_calib.raking.choosing import method_for
 from polars_calib.raking.class_totals import Agreement, TargetSums
 from polars_calib.raking.matching import MatchedTargets, Matching, Status
-from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem
+from polars_calib.raking.methods import RakeMethod, RakeSolution, SolverInput
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions
 from polars_calib.raking.solved import SolvedRake, row_checksum, share_columns
 from polars_calib.solver.balancing import OutOfReach
@@ -25,10 +25,11 @@ from polars_calib.solver.layout import MarginLayout, align
 from polars_calib.solver.reading import MISSING, WEIGHT, Reading
 from polars_calib.solver.rows import Rows
 from polars_calib.storage.fits import FitRecord
-from polars_calib.streaming.lengths import with_lengths
+from polars_calib.streaming.fitted_transforms import FittedTransform, ValuesByCell
+from polars_calib.streaming.lengths import lists_as_vectors
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, outputs_for
+from polars_calib.streaming.transforms import Transform, outputs_for
 from polars_calib.text import listing
 
 
@@ -51,7 +52,7 @@ class Rake:
         )
         self._targeted = list(dict.fromkeys(name for target in self._targets for name in target.columns))
         self._by = all_keys(self._targets)
-        columns = class_columns(source.schema, with_lengths(source, options.classes, "class"), self._targeted)
+        columns = class_columns(source.schema, lists_as_vectors(source, options.classes, "class"), self._targeted)
         _require_apart(columns, self._by if weight is None else [*self._by, weight])
         self._classes = Classes(columns, weight, options.floor, nullable=options.missing == "keep")
         self._outputs = outputs_for(source.schema, columns, options.suffix)
@@ -71,7 +72,7 @@ class Rake:
 
     def _check_target(self, target: TargetTable) -> None:
         """As far as that is possible without the rows."""
-        complete = len(target.columns) == len(self._classes.columns) > 1
+        complete = self._classes.are_all_in(target.columns)
         if target.kind == "ratios" and not complete:
             lacking = [name for name in names_of(self._classes.columns) if name not in target.columns]
             detail = f", but there is none for {listing(lacking)}" if lacking else ""
@@ -94,10 +95,10 @@ class Rake:
             self._require_room_in_fit()
 
         def fit() -> ValuesByCell:
-            raked = self._solve()
+            solved = self._solve()
             if on_fit is not None:
-                on_fit(raked.record())
-            return raked.fitted()
+                on_fit(solved.record())
+            return solved.fitted()
 
         transform = FittedTransform(
             by=self._by,
@@ -129,7 +130,7 @@ class Rake:
         if classes.nullable:
             columns[MISSING] = classes.is_missing
         selection = Selection(by=self._by, inputs=classes.inputs, rules=classes.rules, columns=columns)
-        return Reading(selection=selection, add_first_sums=self._method.add_first_sums, prepare=self._method.variables)
+        return Reading(selection=selection, add_first_sums=self._method.add_first_sums, prepare=self._method.prepare)
 
     def _solve(self) -> SolvedRake:
         frames = [target.collect() for target in self._targets]
@@ -137,10 +138,10 @@ class Rake:
             layout = MarginLayout(rows.keys, [names_of(target.by) for target in self._targets])
             matching = Matching(method=self._method, options=self._options, layout=layout, sums=rows.sums)
             matched = matching.match(self._targets, frames)
-            solved = self._solve_within_reach(rows, layout, matched)
-        if solved.totals is not None:
-            matched = replace(matched, totals=solved.totals)
-        raked = SolvedRake(
+            solution = self._solve_within_reach(rows, layout, matched)
+        if solution.totals is not None:
+            matched = replace(matched, totals=solution.totals)
+        solved = SolvedRake(
             method=self._method,
             keep_order=self._options.keep_order if self._options.keeps_order else False,
             by=self._by,
@@ -148,28 +149,28 @@ class Rake:
             layout=layout,
             sums=rows.sums,
             matched=matched,
-            solved=solved,
+            solution=solution,
         )
-        raked.log_skipped()
-        return raked
+        solved.log_skipped()
+        return solved
 
-    def _solve_within_reach(self, rows: Rows, layout: MarginLayout, matched: MatchedTargets) -> FittedParameters:
+    def _solve_within_reach(self, rows: Rows, layout: MarginLayout, matched: MatchedTargets) -> RakeSolution:
         """Each attempt names all the groups that it has proved to be out of reach, so few attempts are needed."""
         options = self._options
         steps = None if options.steps is None else int(options.steps)
-        task = RakeProblem(rows=rows, layout=layout, totals=matched.totals, tol=options.tol, steps=steps)
+        inputs = SolverInput(rows=rows, layout=layout, totals=matched.totals, tol=options.tol, steps=steps)
         if (matched.status == Status.RAKED).any():
-            agreement = Agreement(self._targets, matched.totals, task.weight, self._method.labels, options.reconcile)
+            agreement = Agreement(self._targets, matched.totals, inputs.weight, self._method.labels, options.reconcile)
             align(layout, agreement.check, agreement.adjust)
         while (matched.status == Status.RAKED).any():
             try:
-                return self._method.solve(task)
+                return self._method.solve(inputs)
             except OutOfReach as error:
                 if options.unreachable == "raise":
                     raise InfeasibleError(f"{error} {KEEP_UNREACHABLE}") from None
                 matched.give_up(error.levels)
-        return FittedParameters(
-            np.zeros((len(self._method.parameters), layout.size)), after=self._method.before(rows.sums)
+        return RakeSolution(
+            np.zeros((len(self._method.parameters), layout.n_levels)), after=self._method.before(rows.sums)
         )
 
 

@@ -10,8 +10,8 @@ from polars_calib.arrays import Array, divide
 from polars_calib.frames import Schema, each
 from polars_calib.inputs.columns import names_of
 from polars_calib.raking.class_shifts import ClassShifts
-from polars_calib.raking.methods import FittedParameters, RakeMethod, RakeProblem, series_of
-from polars_calib.solver.kernels import below_zero
+from polars_calib.raking.methods import RakeMethod, RakeSolution, SolverInput, series_of
+from polars_calib.solver.kernels import minus_max
 from polars_calib.streaming.softmax import IN_LOGS, TOTAL, with_exponentials
 from polars_calib.streaming.transforms import result_name
 from polars_calib.text import listing
@@ -25,7 +25,7 @@ def factor_of(shift: pl.Expr, *, in_logs: pl.Expr) -> pl.Expr:
 
 
 def factors_of(shifts: Array) -> tuple[Array, Array]:
-    """The same for classes by levels, which spares each row an exponential, and which stay in logs."""
+    """`factor_of` for an array of classes by levels. Also gives the levels that stay in logs."""
     in_logs = needs_logs(shifts)
     return np.exp(shifts, out=shifts.copy(), where=~in_logs), in_logs
 
@@ -67,16 +67,16 @@ class LogitShift(RakeMethod):
             return super().labels
         return [*super().labels[: -self.untargeted], listing(names_of(self.classes.columns[-self.untargeted :]))]
 
-    def variables(self, values: Array) -> Array:
-        values = super().variables(values)
+    def prepare(self, values: Array) -> Array:
+        values = super().prepare(values)
         if self.untargeted < 2:
             return values
         return np.vstack([values[: -self.untargeted], values[-self.untargeted :].sum(axis=0)])
 
-    def solve(self, task: RakeProblem) -> FittedParameters:
-        problem = ClassShifts(task.rows, task.layout, task.totals, self.labels, task.tol)
-        shifts, after = problem.run(task.steps)
-        return FittedParameters(self._of_columns(problem.centred(shifts, task.weight)), after)
+    def solve(self, inputs: SolverInput) -> RakeSolution:
+        problem = ClassShifts(inputs.rows, inputs.layout, inputs.totals, self.labels, inputs.tol)
+        shifts, after = problem.run(inputs.steps)
+        return RakeSolution(self._of_columns(problem.centre_later_margins(shifts, inputs.weight)), after)
 
     def _of_columns(self, shifts: Array) -> Array:
         """The shift of each class column: against the pooled rest where there is one, else around 0."""
@@ -97,7 +97,7 @@ class LogitShift(RakeMethod):
 
     def relative(self, shifts: Array) -> Array:
         """Only the differences between classes matter, so the largest shift becomes 0."""
-        return shifts if self.classes.binary else below_zero(shifts)
+        return shifts if self.classes.binary else minus_max(shifts)
 
     def results(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         classes = self.classes

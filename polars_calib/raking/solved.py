@@ -9,12 +9,13 @@ import polars as pl
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, formulas_of, names_of
+from polars_calib.logs import logger
 from polars_calib.raking.matching import MatchedTargets, Status
-from polars_calib.raking.methods import FittedParameters, RakeMethod
+from polars_calib.raking.methods import RakeMethod, RakeSolution
 from polars_calib.solver.layout import MarginLayout
 from polars_calib.storage.fits import FitRecord, status_name, vector_option
-from polars_calib.streaming.passes import log
-from polars_calib.streaming.transforms import ValuesByCell, result_name
+from polars_calib.streaming.fitted_transforms import ValuesByCell
+from polars_calib.streaming.transforms import result_name
 from polars_calib.text import counted
 
 CHECKED_CLASSES = 8  # each result depends on all classes, so a few of them show any change
@@ -51,7 +52,7 @@ class SolvedRake:
     layout: MarginLayout
     sums: Sums  # of the first pass, by cell
     matched: MatchedTargets
-    solved: FittedParameters
+    solution: RakeSolution
 
     @property
     def _raked(self) -> Array:
@@ -62,20 +63,18 @@ class SolvedRake:
         """The cells that no margin moves."""
         return np.asarray(self.layout.sum_by_cell(self._raked) == 0)
 
-    @property
-    def _missing(self) -> Array:
-        return self.sums.get("missing", np.zeros_like(self.sums["rows"]))
-
     @np.errstate(invalid="ignore")
     def fitted(self) -> ValuesByCell:
         """For the `FittedTransform`."""
-        parameters = self.layout.sum_by_cell(np.where(self._raked, self.solved.parameters, 0))
+        parameters = self.layout.sum_by_cell(np.where(self._raked, self.solution.parameters, 0))
         factors = _checksum_factors(self.targeted)
-        checksum = np.einsum("j,jn->n", factors, self.solved.after[: len(factors)])  # `dot` would wake NumPy's threads
+        checksum = np.einsum(
+            "j,jn->n", factors, self.solution.after[: len(factors)]
+        )  # `dot` would wake NumPy's threads
         return ValuesByCell(
             keys=self.layout.cells,
             values=self.method.table(np.where(self._idle, np.nan, parameters)),
-            rows=self.sums["rows"] + self._missing,
+            rows=self.sums["rows"] + self.sums["missing"],
             checksum=np.where(self._idle, np.nan, checksum),
         )
 
@@ -86,8 +85,8 @@ class SolvedRake:
             skipped = rows[(self.matched.status == status) & (rows > 0)]
             if len(skipped):
                 parts.append(f"{counted(len(skipped), 'group')} with {counted(int(skipped.sum()), 'row')} {reason}")
-        if self._missing.any():
-            parts.append(f"{counted(int(self._missing.sum()), 'row')} without a prediction")
+        if self.sums["missing"].any():
+            parts.append(f"{counted(int(self.sums['missing'].sum()), 'row')} without a prediction")
         sentences = []
         if parts:
             opening = "Left unchanged" if self.layout.single else "Left out of a margin"
@@ -96,11 +95,11 @@ class SolvedRake:
         if incomplete:
             sentences.append(f"Raked without their null targets: {counted(int(incomplete), 'group')}.")
         if sentences:
-            log.warning("%s", " ".join(sentences))
+            logger.warning("%s", " ".join(sentences))
 
     def record(self) -> FitRecord:
         classes = self.method.classes
-        parameters = np.where(self._raked, self.solved.parameters, np.nan)
+        parameters = np.where(self._raked, self.solution.parameters, np.nan)
         return FitRecord(
             method="rake",
             columns=names_of(classes.columns),
@@ -116,7 +115,7 @@ class SolvedRake:
     def _diagnostics(self) -> dict[str, Array | pl.Series]:
         sum_by_level, totals = self.layout.sum_by_level, self.matched.totals
         before = self.method.before(self.sums)
-        after = sum_by_level(np.where(self._idle, before, self.solved.after))
+        after = sum_by_level(np.where(self._idle, before, self.solution.after))
         weight = sum_by_level(self.sums["weight"])
         shares = divide(np.stack([sum_by_level(before), after, totals], axis=1)[: self.targeted], weight)
         names = share_columns(names_of(self.method.classes.columns[: self.targeted]))
@@ -129,5 +128,5 @@ class SolvedRake:
             status_name(names_of(self.by)): pl.Series([status.text for status in Status]).gather(self.matched.status),
         }
         if self.method.classes.nullable:
-            diagnostics["n_missing"] = sum_by_level(self._missing).astype(np.int64)
+            diagnostics["n_missing"] = sum_by_level(self.sums["missing"]).astype(np.int64)
         return diagnostics

@@ -20,11 +20,11 @@ from polars_calib.frames import Frame, Schema
 from polars_calib.inputs.columns import names_of
 from polars_calib.inputs.margins import Margin, TargetTable, class_columns
 from polars_calib.keys import describe
-from polars_calib.raking.methods import FittedParameters, RakeProblem
+from polars_calib.logs import logger
+from polars_calib.raking.methods import RakeSolution, SolverInput
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.rows import Rows
-from polars_calib.streaming.passes import log
 from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.text import listing
 
@@ -37,7 +37,7 @@ ROUNDING = 1e-13  # of the mean log likelihood
 
 @dataclass(frozen=True)
 class UnknownShares(LogitShift):
-    """The task's totals come from the prior."""
+    """The totals come from the prior."""
 
     def check(self, targets: Sequence[TargetTable]) -> None:
         lacking = [name for name in names_of(self.classes.columns) if name not in targets[0].columns]
@@ -46,25 +46,25 @@ class UnknownShares(LogitShift):
                 f"`prior` must be one table with a share for every class, but it lacks {listing(lacking)}."
             )
 
-    def solve(self, task: RakeProblem) -> FittedParameters:
-        weight = task.weight
-        prior = np.where(weight > 0, divide(task.totals, weight), 1)
-        self._require_usable(task, prior)
-        shares = _most_likely(task, prior)
+    def solve(self, inputs: SolverInput) -> RakeSolution:
+        weight = inputs.weight
+        prior = np.where(weight > 0, divide(inputs.totals, weight), 1)
+        self._require_usable(inputs, prior)
+        shares = _most_likely(inputs, prior)
         with np.errstate(divide="ignore"):
             shifts = self._of_columns(np.log(np.where(weight > 0, shares, 1) / prior))
-        return FittedParameters(shifts, after=shares * weight, totals=np.where(weight > 0, shares * weight, np.nan))
+        return RakeSolution(shifts, after=shares * weight, totals=np.where(weight > 0, shares * weight, np.nan))
 
-    def _require_usable(self, task: RakeProblem, prior: Array) -> None:
+    def _require_usable(self, inputs: SolverInput, prior: Array) -> None:
         absent = np.flatnonzero(~(prior > 0).all(axis=1))
         if len(absent):
             raise InputError(
                 f"The `prior` of {self.labels[absent[0]]} must be above 0. Drop a class that never occurred."
             )
-        if len(prior) ** 2 * task.layout.size > MOST_HESSIAN_ENTRIES:
+        if len(prior) ** 2 * inputs.layout.n_levels > MOST_HESSIAN_ENTRIES:
             raise InputError(
                 f"Groups times classes squared may be up to {MOST_HESSIAN_ENTRIES:,}, but there are "
-                f"{task.layout.size:,} groups and {len(prior):,} classes. Fit fewer groups at a time."
+                f"{inputs.layout.n_levels:,} groups and {len(prior):,} classes. Fit fewer groups at a time."
             )
 
 
@@ -84,16 +84,16 @@ def prior_as_targets(schema: Schema, classes: Any, prior: Any) -> Margin:
     return Margin(prior, kind="ratios" if len(names) > 1 else "shares")
 
 
-def _most_likely(task: RakeProblem, prior: Array) -> Array:
-    rows, used = task.rows, task.weight > 0
-    shares = divide(rows.sums["sums"], task.weight, 1 / len(prior))  # EM's first step
+def _most_likely(inputs: SolverInput, prior: Array) -> Array:
+    rows, used = inputs.rows, inputs.weight > 0
+    shares = divide(rows.sums["reached"], inputs.weight, 1 / len(prior))  # EM's first step
     means = _means_at(rows, shares, prior, used)
     length = np.ones(len(used))
     for passes in range(1, MOST_PASSES + 1):
         excess = means["gradient"] - 1
         gap = np.where(shares > 0, np.abs(excess), excess).max(axis=0)
-        active = used & ~(gap <= task.tol / 2)
-        log.info("fitting: pass %d, gap %.1e", passes, gap[used].max())
+        active = used & ~(gap <= inputs.tol / 2)
+        logger.info("fitting: pass %d, gap %.1e", passes, gap[used].max())
         if not active.any():
             return shares / shares.sum(axis=0)
         trial = shares.copy()
@@ -119,7 +119,7 @@ def _means_at(rows: Rows, shares: Array, prior: Array, active: Array) -> Sums:
 
 
 @np.errstate(all="ignore")  # a step that rules a row out has no likelihood, and is refused
-def _add_sums(factors: Array, block: Block, running: RunningSums, size: int) -> None:
+def _add_sums(factors: Array, block: Block, running: RunningSums, n_cells: int) -> None:
     if block.cells is None:
         total = np.dot(factors[:, 0], block.values)
     else:
@@ -128,12 +128,12 @@ def _add_sums(factors: Array, block: Block, running: RunningSums, size: int) -> 
         total[block.weight == 0] = 1
     ratios = block.values * (1 / total)
     weighted = times(ratios, block.weight)
-    block.add(running, "logs", times(np.log(total), block.weight), size)
-    block.add(running, "ratios", weighted, size)
+    block.add(running, "logs", times(np.log(total), block.weight), n_cells)
+    block.add(running, "ratios", weighted, n_cells)
     if block.cells is None:
         running.merge("products", np.dot(weighted, ratios.T).reshape(-1, 1))
     else:
-        products = [np.bincount(block.cells, first * second, size) for first in weighted for second in ratios]
+        products = [np.bincount(block.cells, first * second, n_cells) for first in weighted for second in ratios]
         running.merge("products", np.array(products))
 
 

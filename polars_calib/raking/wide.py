@@ -50,8 +50,8 @@ class WideShift(LogitShift):
             results[:, stays] = given[stays].to_numpy().T.clip(0, 1)
         names = self.classes.names("result")
         columns = [pl.Series(name, row, nan_to_null=len(stays) > 0) for name, row in zip(names, results, strict=True)]
-        moved = pl.Series(HAS_RESULT, total, nan_to_null=True) > 0
-        return frame_of([*columns, moved]).to_struct()
+        has_result = pl.Series(HAS_RESULT, total, nan_to_null=True) > 0
+        return frame_of([*columns, has_result]).to_struct()
 
     def _distinct_shifts(self, batch: pl.DataFrame) -> tuple[Array, Array | None]:
         """The shifts of the levels in a batch, and each row's place among them if there are several."""

@@ -9,8 +9,8 @@ from polars_calib.frames import collect
 from polars_calib.inputs.columns import Column
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.recalibration.curves import NOTHING_TO_FIT
-from polars_calib.scoring.bucket_sums import BucketSums
-from polars_calib.scoring.counting import Counting
+from polars_calib.scoring.bucket_arrays import BucketArrays
+from polars_calib.scoring.bucket_pass import BucketPass
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.sampling import Sampling
@@ -26,15 +26,15 @@ LEAST_ADDED = 0.9  # rows; a step whose forecasts expect no whole row of the oth
 def fit_isotonic(source: Source, forecasts: Forecasts, by: list[Column]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The fit's table and its diagnostics."""
     weighted = forecasts.weight is not None
-    counting = Counting(
+    bucket_pass = BucketPass(
         forecasts=forecasts,
         by=by,
         scheme=Isotonic(),
         terms=Terms(loss=Brier(), weighted=weighted, squared_weights=weighted),
         where=None if forecasts.weight is None else forecasts.weight.floats > 0,
     )
-    counted = source.run_pass(counting.as_pass(source))
-    steps = collect(counting.finish(source, counted).filter(pl.col("n") > 0), counted.result.height)
+    counted = source.run_pass(bucket_pass.as_pass(source))
+    steps = collect(bucket_pass.finish(source, counted).filter(pl.col("n") > 0), counted.result.height)
     if steps.is_empty():
         raise InputError(NOTHING_TO_FIT)
     unseen_others, unseen_events = np.zeros((2, steps.height))
@@ -59,7 +59,7 @@ def _unseen_weights(steps: pl.DataFrame, groups: int) -> tuple[Array, Array]:
     dropped among them. Such a step is given those 49, so as not to end at 100%. If its forecasts call an event
     likely, it gets at most as many as they expect.
     """
-    sums = BucketSums(steps.with_columns(kept="n", event_kept="events"), groups, forecasters=1)
+    sums = BucketArrays(steps.with_columns(kept="n", event_kept="events"), groups, forecasters=1)
     sampling = Sampling(sums)
     of_other, of_event = sampling.row_weights
     even_others, even_events = (evenness[sums.owner] > EVEN for evenness in sampling.evenness)

@@ -20,10 +20,12 @@ from polars_calib.recalibration.curves import (
     parameter_names,
 )
 from polars_calib.recalibration.isotonic import fit_isotonic
-from polars_calib.recalibration.likelihoods import Curves, Likelihood, Logistic, Temperature
+from polars_calib.recalibration.likelihoods import Curves, Likelihood
+from polars_calib.recalibration.logistic import Logistic
 from polars_calib.recalibration.pooling import add_weights_by_outcome, fit_pooled
+from polars_calib.recalibration.temperature import Temperature
 from polars_calib.recalibration.vector_scaling import VectorScaling
-from polars_calib.scoring.counting import check_positive
+from polars_calib.scoring.positive import require_known_positive
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.holding import hold
 from polars_calib.solver.reading import WEIGHT, Reading
@@ -81,25 +83,26 @@ def _parametric(
     source: Source, forecasts: Forecasts, by: list[Column], method: str, *, pool: bool
 ) -> tuple[pl.DataFrame, pl.DataFrame, dict[str, float] | None]:
     """The table, the diagnostics and, if the groups are pooled, the overall curve."""
-    kind = _LIKELIHOODS[method]
+    likelihood_class = _LIKELIHOODS[method]
     classes = max(len(forecasts.columns), 2)
-    counted = forecasts.trials is not None
+    has_trials = forecasts.trials is not None
     reading = Reading(
-        selection=_selection(forecasts, by, method), add_first_sums=partial(_add_first_sums, kind, counted, pool)
+        selection=_selection(forecasts, by, method),
+        add_first_sums=partial(_add_first_sums, likelihood_class, has_trials, pool),
     )
     with hold(source, reading) as rows:
-        if not rows.sums["events" if kind is Logistic else "rows"].any():
-            check_positive(source, forecasts)
+        if not rows.sums["events" if likelihood_class is Logistic else "rows"].any():
+            require_known_positive(source, forecasts)
         if not rows.sums["rows"].any():
             raise InputError(NOTHING_TO_FIT)
-        if counted:
+        if has_trials:
             rows = rows.part(slice(1, None))
         rows = rows.with_sums({"trials": rows.sums["rows"], "squared_weight": rows.sums["rows"]} | rows.sums)
         overall = None
         if pool:
-            curves, overall = fit_pooled(kind, rows, classes)
+            curves, overall = fit_pooled(likelihood_class, rows, classes)
         else:
-            likelihood = kind(rows)
+            likelihood = likelihood_class(rows)
             curves = likelihood.curves(likelihood.solve(), classes)
     names = parameter_names(method, forecasts.names)
     all_curves = [curves] if overall is None else [curves, overall]
@@ -120,21 +123,21 @@ def _columns(curves: Curves, names: list[str]) -> dict[str, Array]:
 
 
 def _add_first_sums(
-    kind: type[Likelihood], counted: bool, pool: bool, block: Block, running: RunningSums, size: int
+    likelihood_class: type[Likelihood], has_trials: bool, pool: bool, block: Block, running: RunningSums, n_cells: int
 ) -> None:
     """Adds `trials` and the `squared_weight` of each trial, where they differ from the number of rows."""
     trials: Array | int = 1
-    if counted:
+    if has_trials:
         trials, block = block.values[0], block._replace(values=block.values[1:])
-        block.add(running, "trials", trials, size)
+        block.add(running, "trials", trials, n_cells)
     if block.weight is not None:
         with np.errstate(over="ignore"):
-            squared, inverse = block.weight**2 / trials, trials / block.weight
-        running.raise_to("max_inverse_weight", block.cells, inverse, size)
-        block.add(running, "squared_weight", squared, size)
+            squared = block.weight**2 / trials
+        running.add_extreme("min_weight", block.cells, block.weight / trials, n_cells)
+        block.add(running, "squared_weight", squared, n_cells)
         if pool:
-            add_weights_by_outcome(kind.outcomes(block), squared, block, running, size)
-    kind.add_first_sums(block, running, size)
+            add_weights_by_outcome(likelihood_class.outcomes(block), squared, block, running, n_cells)
+    likelihood_class.add_first_sums(block, running, n_cells)
 
 
 def _selection(forecasts: Forecasts, by: list[Column], method: str) -> Selection:

@@ -19,14 +19,14 @@ MOST_STEPS_TIMES_LEVELS = 1_000_000
 LEAST_STEPS = 30
 
 
-def fit_pooled(kind: type[Likelihood], rows: Rows, classes: int) -> tuple[Curves, Curves]:
+def fit_pooled(likelihood_class: type[Likelihood], rows: Rows, classes: int) -> tuple[Curves, Curves]:
     """The groups' curves, and the overall one."""
-    overall = kind(rows.as_one())
+    overall = likelihood_class(rows.as_one())
     centre = overall.solve()
-    size = rows.keys.height
+    n_groups = rows.keys.height
     groups = overall.for_groups(rows)
-    mean = x = np.repeat(centre, size, axis=1)
-    if size > 1:
+    mean = x = np.repeat(centre, n_groups, axis=1)
+    if n_groups > 1:
         evidence = _evidence(groups, overall, centre)
         for _ in range(ROUNDS):
             precision = _precision(*_evidence_at(groups, x, mean, evidence))
@@ -51,12 +51,12 @@ def _evidence(groups: Likelihood, overall: Likelihood, centre: Array) -> Array:
 
 
 def add_weights_by_outcome(
-    outcomes: Array, squared_weight: Array, block: Block, running: RunningSums, size: int
+    outcomes: Array, squared_weight: Array, block: Block, running: RunningSums, n_cells: int
 ) -> None:
     """The sums for `_typical_weights`."""
-    block.add(running, "outcome_weight", times(outcomes, block.weight), size)
+    block.add(running, "outcome_weight", times(outcomes, block.weight), n_cells)
     with np.errstate(invalid="ignore"):
-        block.add(running, "outcome_squared_weight", outcomes * squared_weight, size)
+        block.add(running, "outcome_squared_weight", outcomes * squared_weight, n_cells)
 
 
 def _typical_weights(sums: Sums) -> Array:
@@ -72,10 +72,10 @@ def _typical_weights(sums: Sums) -> Array:
 
 def _evidence_at(groups: Likelihood, x: Array, mean: Array, evidence: Array) -> tuple[Array, Array, float]:
     """Each level's log likelihood near `x` as a parabola: its curvature, its slope at the mean; and a level's size."""
-    model = groups.plain_model(x, groups.measure(x, np.ones(groups.size, bool), curvature=True))
+    quadratic = groups.plain_quadratic(x, groups.measure(x, np.ones(groups.n_problems, bool), curvature=True))
     free = groups.free
-    information = np.moveaxis(model.curvature * (free[:, None] & free) * evidence, -1, 0)
-    score = (model.residual * free * evidence).T + np.einsum("lij,jl->li", information, x - mean)
+    information = np.moveaxis(quadratic.curvature * (free[:, None] & free) * evidence, -1, 0)
+    score = (quadratic.residual * free * evidence).T + np.einsum("lij,jl->li", information, x - mean)
     rows = (groups.sums["weight"][groups.problem_of_level] * evidence).mean()
     return information, score, float(rows)
 

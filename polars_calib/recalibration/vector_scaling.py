@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from polars_calib.arrays import Array, Sums, times
-from polars_calib.recalibration.likelihoods import NO_RANGE, TOL, Likelihood, Prior, Temperature
+from polars_calib.recalibration.likelihoods import NO_RANGE, TOL, Likelihood, Prior
+from polars_calib.recalibration.temperature import Temperature
 from polars_calib.solver import newton
 from polars_calib.solver.blocks import Block, Kernel
 from polars_calib.solver.rows import Rows
@@ -32,7 +33,7 @@ class VectorScaling(Likelihood):
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows)
         self._classes = len(self.sums["events"])
-        self.problem_of_level = np.tile(np.arange(self.size), self._classes)
+        self.problem_of_level = np.tile(np.arange(self.n_problems), self._classes)
         self.start = np.stack([np.zeros(len(self.problem_of_level)), np.ones(len(self.problem_of_level))])
         possible = self.sums["possible"].ravel() > 0
         self.free = np.stack([possible, possible & (self.sums["max_range"].ravel() > NO_RANGE)])
@@ -42,13 +43,12 @@ class VectorScaling(Likelihood):
     def _shared_power(self) -> tuple[Array, Array]:
         """By group, the power that temperature scaling finds, and whether it is steep."""
         rows = self.rows.view(_for_temperature, Temperature.add_first_sums)
-        counts = {name: sums for name, sums in self.sums.items() if name in ("trials", "max_inverse_weight")}
+        counts = {name: sums for name, sums in self.sums.items() if name in ("trials", "min_weight")}
         temperature = Temperature(rows.with_sums(counts))
         x = temperature.solve()
         power = 1 / temperature.parameters(x)[0]
-        return np.where(power > 0, power, 1 / np.maximum(self.sums["max_range"].max(axis=0), 1)), temperature.is_steep(
-            x
-        )
+        if_flat = 1 / np.maximum(self.sums["max_range"].max(axis=0), 1)
+        return np.where(power > 0, power, if_flat), temperature.is_steep(x)
 
     @property
     def _unit(self) -> Array:
@@ -60,15 +60,15 @@ class VectorScaling(Likelihood):
 
     def for_groups(self, rows: Rows) -> Likelihood:
         groups: Any = super().for_groups(rows)
-        groups._shared_power = tuple(np.repeat(values, groups.size) for values in self._shared_power)
+        groups._shared_power = tuple(np.repeat(values, groups.n_problems) for values in self._shared_power)
         return groups
 
     @staticmethod
-    def add_first_sums(block: Block, running: RunningSums, size: int) -> None:
+    def add_first_sums(block: Block, running: RunningSums, n_cells: int) -> None:
         logs, happened, possible = _parts_of(block)
-        block.add(running, "events", times(happened, block.weight), size)
-        block.add(running, "possible", possible * 1.0, size)
-        running.raise_to("max_range", block.cells, -logs, size)
+        block.add(running, "events", times(happened, block.weight), n_cells)
+        block.add(running, "possible", possible * 1.0, n_cells)
+        running.add_extreme("max_range", block.cells, -logs, n_cells)
 
     @staticmethod
     def outcomes(block: Block) -> Array:
@@ -78,7 +78,7 @@ class VectorScaling(Likelihood):
         """At a maximum, more precision changes little. Where the classes are separable, it carries the curve on."""
         rough = newton.solve(self, self.start.copy(), ROUGH_TOL)
         fine = newton.solve(self, rough.x, TOL, most_passes=30)
-        running_off = self.reach(fine.x - rough.x) > 1
+        running_off = self.step_length(fine.x - rough.x) > 1
         self.smoothed = self.smoothed | running_off
         if self.smoothed.any():  # too few rows for so many unknowns, so they stay near one shared temperature
             strength = self.smoothed[self.problem_of_level] / self.evidence / SMOOTHED_SPREAD**2
@@ -86,7 +86,7 @@ class VectorScaling(Likelihood):
         return np.where(self.smoothed[self.problem_of_level], self.start, fine.x)
 
     def _by_class(self, x: Array) -> Array:
-        return x.reshape(2, self._classes, self.size)
+        return x.reshape(2, self._classes, self.n_problems)
 
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_add_sums, self._by_class(x), self._unit, self.smoothing)
@@ -95,9 +95,9 @@ class VectorScaling(Likelihood):
         return self.smoothed * self.least_share
 
     def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
-        return self._shared_power[1], self.least_share / classes, np.ones(self.size)
+        return self._shared_power[1], self.least_share / classes, np.ones(self.n_problems)
 
-    def plain_model(self, x: Array, sums: Sums) -> newton.Model:
+    def plain_quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         def product(direction: Array, active: Array) -> Array:
             kernel = partial(_add_product, self._by_class(x), self._unit, self._by_class(direction))
             return self.rows.sum(kernel, active)["product"].reshape(2, -1)
@@ -105,9 +105,11 @@ class VectorScaling(Likelihood):
         level, cross, slope = sums["curvature"].reshape(3, -1)
         events = (self.sums["events"] + 1e-4 * self.sums["weight"] / self._classes).ravel()
         scale = np.stack([events, events * self._range.ravel()])
-        return newton.Model(sums["error"].reshape(2, -1), scale, np.array([[level, cross], [cross, slope]]), product)
+        return newton.Quadratic(
+            sums["error"].reshape(2, -1), scale, np.array([[level, cross], [cross, slope]]), product
+        )
 
-    def reach(self, step: Array) -> Array:
+    def step_length(self, step: Array) -> Array:
         bias, power = self._by_class(step)
         far = bias - power * self._range
         return np.asarray(np.ptp(np.concatenate([bias, far]), axis=0))
@@ -141,18 +143,18 @@ def _scaled(x: Array, block: Block, logs: Array, possible: Array) -> Array:
     return np.divide(q, q.sum(axis=0), out=q)
 
 
-def _add_sums(x: Array, unit: Array, smoothing: Array, block: Block, running: RunningSums, size: int) -> None:
+def _add_sums(x: Array, unit: Array, smoothing: Array, block: Block, running: RunningSums, n_cells: int) -> None:
     logs, happened, possible = _parts_of(block)
     logs *= block.per_row(unit)
     q = _scaled(x, block, logs, possible)
     if smoothing.any():
         happened += block.per_row(smoothing) * (possible / possible.sum(axis=0) - happened)
     error, variance = times(happened - q, block.weight), times(q * (1 - q), block.weight)
-    block.add(running, "error", np.concatenate([error, error * logs]), size)
-    block.add(running, "curvature", np.concatenate([variance, variance * logs, variance * logs * logs]), size)
+    block.add(running, "error", np.concatenate([error, error * logs]), n_cells)
+    block.add(running, "curvature", np.concatenate([variance, variance * logs, variance * logs * logs]), n_cells)
 
 
-def _add_product(x: Array, unit: Array, direction: Array, block: Block, running: RunningSums, size: int) -> None:
+def _add_product(x: Array, unit: Array, direction: Array, block: Block, running: RunningSums, n_cells: int) -> None:
     logs = block.values[:-1]
     possible = logs > -np.inf
     logs = np.where(possible, logs, 0) * block.per_row(unit)
@@ -161,4 +163,4 @@ def _add_product(x: Array, unit: Array, direction: Array, block: Block, running:
     change = bias + power * logs
     change -= np.einsum("jn,jn->n", q, change)
     change *= times(q, block.weight)
-    block.add(running, "product", np.concatenate([change, change * logs]), size)
+    block.add(running, "product", np.concatenate([change, change * logs]), n_cells)

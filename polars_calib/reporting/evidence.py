@@ -6,11 +6,11 @@ from functools import cached_property
 import polars as pl
 
 from polars_calib.frames import collect, frame_of
+from polars_calib.scoring.bucket_pass import BucketPass
 from polars_calib.scoring.bucket_table import with_intervals
 from polars_calib.scoring.calibration_test import CalibrationTest, calibration_test
 from polars_calib.scoring.clustered_test import clustered_test
 from polars_calib.scoring.clusters import BUCKET_KEYS, CLUSTER, ClusterSums, pooled
-from polars_calib.scoring.counting import Counting
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes import FixedScheme, LogOdds
@@ -33,15 +33,15 @@ class Evidence:
         _ = scoring.schema  # refuses keys that are named like results, before any row is read
         self.scoring = scoring
         self._cut_overall: GroupedSums | None = None
-        counting = replace(scoring.counting, also_top_label=scoring.sums_classes)
-        summing = counting.as_pass(source)
+        bucket_pass = replace(scoring.bucket_pass, also_top_label=scoring.sums_classes)
+        summing = bucket_pass.as_pass(source)
         # Buckets that are cut from each group's own rows do not add up, so all the rows are cut once more.
         if with_overall and scoring.by and not self._buckets_add_up:
             counted, total = apart_from_total(source.run_pass(with_total(summing)))
-            self._cut_overall = _bucket_sums(source, counting, total)
+            self._cut_overall = _bucket_sums(source, bucket_pass, total)
         else:
             counted = source.run_pass(summing)
-        self.groups = _bucket_sums(source, counting, counted)
+        self.groups = _bucket_sums(source, bucket_pass, counted)
 
     @property
     def _buckets_add_up(self) -> bool:
@@ -103,9 +103,9 @@ class Evidence:
         return bucket_sums.result.filter(pl.col(GROUP) == group, pl.col("weight") > 0)[CLUSTER].n_unique()
 
 
-def _bucket_sums(source: Source, counting: Counting, counted: Grouped[pl.DataFrame]) -> GroupedSums:
-    bucket_sums = counting.finish(source, counted).sort("lower", "upper")
-    return Grouped(counting.keys(counted), collect(bucket_sums, counted.result.height))
+def _bucket_sums(source: Source, bucket_pass: BucketPass, counted: Grouped[pl.DataFrame]) -> GroupedSums:
+    bucket_sums = bucket_pass.finish(source, counted).sort("lower", "upper")
+    return Grouped(bucket_pass.keys(counted), collect(bucket_sums, counted.result.height))
 
 
 def unsplit(bucket_sums: GroupedSums) -> pl.DataFrame:

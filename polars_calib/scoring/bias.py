@@ -7,7 +7,7 @@ import numpy as np
 lazy from scipy.special import binom
 
 from polars_calib.arrays import Array
-from polars_calib.scoring.bucket_sums import BucketSums
+from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.scoring.losses import Loss
 from polars_calib.scoring.sampling import Sampling
 
@@ -61,7 +61,7 @@ class _Buckets(NamedTuple):
 class SampledBias:
     """For each bucket of a sampled log. One may have lost all its heavy rows, so its own rate is a poor guide."""
 
-    def __init__(self, sums: BucketSums, sampling: Sampling, loss: Loss) -> None:
+    def __init__(self, sums: BucketArrays, sampling: Sampling, loss: Loss) -> None:
         self._sums = sums
         self._sampling = sampling
         self._loss = loss

@@ -48,7 +48,7 @@ class Layout:
 
 def bucket_table(scoring: Scoring, source: Source) -> Any:
     schema = result_schema(scoring.by, _columns(scoring))
-    return source.summary(scoring.counting.as_pass(source), partial(_finish, scoring), schema)
+    return source.summary(scoring.bucket_pass.as_pass(source), partial(_finish, scoring), schema)
 
 
 def _columns(scoring: Scoring) -> list[str]:
@@ -56,18 +56,18 @@ def _columns(scoring: Scoring) -> list[str]:
     if scoring.confidence is not None:
         columns += ["observed_lower", "observed_upper"]
     columns += [*STORED_SUMS, LOSS_SUMS[scoring.rule], "n_missing", "group_n", "layout"]
-    return [*columns, *(MOMENT + name for name in scoring.counting.terms.moments)]
+    return [*columns, *(MOMENT + name for name in scoring.bucket_pass.terms.moments)]
 
 
 def _finish(scoring: Scoring, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
-    buckets = scoring.decomposition.buckets(scoring.counting.finish(source, counted))
+    buckets = scoring.decomposition.with_indices(scoring.bucket_pass.finish(source, counted))
     forecasters = len(scoring.forecasts.names)
     shown = _listed(buckets, forecasters).with_columns(
         forecaster_name(scoring.forecasts.names),
         pl.col(COUNTS).cast(pl.Int64),
         pl.when(pl.col("weight") > 0).then(pl.col("mean_forecast", "observed")),
         pl.col("loss_sum").alias(LOSS_SUMS[scoring.rule]),
-        pl.col(scoring.counting.terms.moments).name.prefix(MOMENT),
+        pl.col(scoring.bucket_pass.terms.moments).name.prefix(MOMENT),
         layout=_layout(scoring),
     )
     if isinstance(scoring.scheme, OrderedScheme):

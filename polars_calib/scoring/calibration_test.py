@@ -7,7 +7,7 @@ import numpy as np
 lazy from scipy.special import chdtrc
 
 from polars_calib.arrays import Array
-from polars_calib.scoring.bucket_sums import BucketSums
+from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.scoring.sampling import Sampling
 from polars_calib.scoring.terms import VARIANCES_AS_FORECAST, VARIANCES_AS_OBSERVED
 
@@ -40,7 +40,7 @@ class _Moments(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def calibration_test(sums: BucketSums, sampling: Sampling, repeats: Array | float = 1) -> CalibrationTest:
+def calibration_test(sums: BucketArrays, sampling: Sampling, repeats: Array | float = 1) -> CalibrationTest:
     """`repeats` is how many rows tell only as much as one independent row."""
     moments = _moments(sums, sampling).repeated(repeats)
     surplus = sums.total("event_weight") - sums.total("forecast_sum")
@@ -67,14 +67,14 @@ def calibration_test(sums: BucketSums, sampling: Sampling, repeats: Array | floa
     )
 
 
-def _moments(sums: BucketSums, sampling: Sampling) -> _Moments:
+def _moments(sums: BucketArrays, sampling: Sampling) -> _Moments:
     claimed = _as_forecast(sums, sampling)
     if not sampling.by_outcome.any():
         return claimed
     return _Moments(*np.where(sampling.by_outcome, _as_observed(sums, sampling), claimed))
 
 
-def _as_forecast(sums: BucketSums, sampling: Sampling) -> _Moments:
+def _as_forecast(sums: BucketArrays, sampling: Sampling) -> _Moments:
     """The moments that the forecasts claim, which hold if any row's weight could have had either outcome."""
     variance = sums.total("level_variance")
     covariance = sums.total("level_slope_covariance")
@@ -89,7 +89,7 @@ def _as_forecast(sums: BucketSums, sampling: Sampling) -> _Moments:
     )
 
 
-def _as_observed(sums: BucketSums, sampling: Sampling) -> _Moments:
+def _as_observed(sums: BucketArrays, sampling: Sampling) -> _Moments:
     """Two estimates, blended. The sandwich holds for any weights, but is too small when few rows carry it.
 
     The other is steadier, and holds if non-events weigh a fixed multiple of what events with their forecast do.
@@ -119,7 +119,7 @@ def _as_observed(sums: BucketSums, sampling: Sampling) -> _Moments:
     return _Moments(variance, covariance, slope_variance, skew, tails)
 
 
-def _by_outcome(sums: BucketSums, names: Sequence[str]) -> tuple[Array, Array]:
+def _by_outcome(sums: BucketArrays, names: Sequence[str]) -> tuple[Array, Array]:
     of_events = np.stack([sums.total(f"event_{name}") for name in names])
     of_others = np.stack([sums.total(name) for name in names]) - of_events
     of_others[[0, 2]] = np.maximum(of_others[[0, 2]], 0)

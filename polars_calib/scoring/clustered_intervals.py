@@ -96,7 +96,7 @@ class _Calibration:
         self._single = buckets.count < 2
         self._too_sparse = (sums.total(self._share * self._single) > 0.5) | (split.of_forecasters.count < 2)
 
-        # Each cell's part of its bucket's gap, and the share of the bucket's pairs that lie in different clusters.
+        # Each cluster's part of its bucket's gap, and the share of the bucket's pairs that lie in different clusters.
         self._errors = (split["forecast_sum"] - split["event_weight"]) / sums["weight"][split.bucket]
         apart = np.where(self._single, 0, 1 - 1 / buckets.size)
         self._scale = divide(self._share, apart, 0)

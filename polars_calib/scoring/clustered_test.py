@@ -65,7 +65,7 @@ def _studentised(clusters: Clusters, total: Array, residuals: Array) -> Array:
 def _repeats(split: ClusterSums) -> Array:
     """The factor on the claimed variance: 1 if outcomes mix within clusters, and most if they are only repeated."""
     clusters = split.of_forecasters
-    mixing = np.minimum(_mixing_in_clusters(split), _mixing_in_cells(split))
+    mixing = np.minimum(_mixing_in_clusters(split), _mixing_in_buckets(split))
     repetition = np.clip(1 - 2 * mixing, 0, 1)
     deviation = np.sqrt(split["weight"] * _spread(split["forecast_sum"], split["weight"]))
     if_repeated = divide(clusters.total(clusters.by_unit(deviation) ** 2), split.sums.total("level_variance"), 1)
@@ -86,10 +86,10 @@ def _mixing_in_clusters(split: ClusterSums) -> Array:
     return divide(within, np.minimum(as_forecast, as_observed), 0)
 
 
-def _mixing_in_cells(split: ClusterSums) -> Array:
+def _mixing_in_buckets(split: ClusterSums) -> Array:
     """The same among a cluster's rows in one bucket. A race's winner and loser mix in the cluster, but not there."""
     sums, weight = split.sums, split["weight"]
-    pairs = np.maximum(1 - split["w2"] / weight**2, 0)  # a cell of one row cannot mix
+    pairs = np.maximum(1 - split["w2"] / weight**2, 0)  # a part of one row cannot mix
     within = split.total(_spread(split["event_weight"], weight))
     as_forecast = split.total(pairs * _spread(split["forecast_sum"], weight))
     # Forecasts of ten times too many events expect ten times too much mixing.

@@ -1,6 +1,6 @@
 """Sums by cluster, and the sandwich variances that come from them.
 
-With `cluster=`, the bucket sums are split into cells: one row for each cluster that a bucket holds.
+With `cluster=`, the bucket sums are split into parts: one row for each cluster that a bucket holds.
 """
 
 from functools import cached_property
@@ -11,7 +11,7 @@ lazy from scipy.special import stdtrit
 
 from polars_calib.arrays import Array, compacted, divide, sum_by
 from polars_calib.frames import collect
-from polars_calib.scoring.bucket_sums import BucketSums
+from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.streaming.passes import GROUP
 
 CLUSTER = "cluster"
@@ -19,13 +19,13 @@ BUCKET_KEYS = [GROUP, "forecaster", "lower", "upper"]
 _SUMS = ["weight", "event_weight", "forecast_sum", "loss_sum", "slope_score", "w2"]
 
 
-def pooled(cells: pl.LazyFrame) -> pl.DataFrame:
-    """Split cells with their clusters added up."""
-    return collect(cells.drop(CLUSTER).group_by(BUCKET_KEYS).sum().sort(BUCKET_KEYS), 0)
+def pooled(split_sums: pl.LazyFrame) -> pl.DataFrame:
+    """Split sums with their clusters added up."""
+    return collect(split_sums.drop(CLUSTER).group_by(BUCKET_KEYS).sum().sort(BUCKET_KEYS), 0)
 
 
 class Clusters:
-    """The clusters of several estimates, each of which is a weighted mean over cells.
+    """The clusters of several estimates, each of which is a weighted mean over parts.
 
     A *unit* is one cluster's part in one estimate. An estimate with fewer than two has NaN for its variance.
     """
@@ -44,26 +44,26 @@ class Clusters:
         carrying = 1 / self.size**2 / self.total(self._share**4)  # how many carry the variance (Satterthwaite)
         self.freedom = np.where(self.count > 1, np.maximum(carrying - 1, 1), np.nan)
 
-    def by_unit(self, of_cells: Array) -> Array:
-        return sum_by(self.unit, of_cells, len(self.owner))
+    def by_unit(self, of_parts: Array) -> Array:
+        return sum_by(self.unit, of_parts, len(self.owner))
 
     def total(self, of_units: Array) -> Array:
         return sum_by(self.owner, of_units, self._estimates)
 
-    def residuals(self, of_cells: Array) -> Array:
+    def residuals(self, of_parts: Array) -> Array:
         """Each unit's sum beyond its share of the total, scaled so that their squares add up to the total's variance.
 
         A large cluster pulls the mean toward itself. The scale undoes that exactly if each cluster's mean is equally
         noisy. For G equal clusters it is the usual G / (G - 1).
         """
-        sums = self.by_unit(of_cells)
+        sums = self.by_unit(of_parts)
         centred = sums - self._share * self.total(sums)[self.owner]
         kept = 1 - 2 * self._share + 1 / self.size[self.owner]
         return centred / np.sqrt(np.maximum(kept, 1e-12))
 
-    def variance(self, of_cells: Array) -> Array:
+    def variance(self, of_parts: Array) -> Array:
         """Of the sum of these values over the sum of the weights."""
-        squares = self.total((self.residuals(of_cells) / self.weight[self.owner]) ** 2)
+        squares = self.total((self.residuals(of_parts) / self.weight[self.owner]) ** 2)
         return np.where(self.count > 1, squares, np.nan)
 
     def quantile(self, confidence: float) -> Array:
@@ -73,11 +73,11 @@ class Clusters:
 
 
 class ClusterSums:
-    """Split cells as arrays, beside the sums of their buckets. `split[name]` is a column."""
+    """Split sums as arrays, beside the sums of their buckets. `split[name]` is a column."""
 
-    def __init__(self, cells: pl.LazyFrame, sums: BucketSums) -> None:
+    def __init__(self, split_sums: pl.LazyFrame, sums: BucketArrays) -> None:
         places = sums.table.lazy().select(BUCKET_KEYS).with_row_index("bucket")
-        weighty = cells.select(*BUCKET_KEYS, CLUSTER, *_SUMS).filter(pl.col("weight") > 0)
+        weighty = split_sums.select(*BUCKET_KEYS, CLUSTER, *_SUMS).filter(pl.col("weight") > 0)
         table = collect(weighty.join(places, on=BUCKET_KEYS).select("bucket", CLUSTER, *_SUMS), 0)
         self._columns = {column.name: column.to_numpy() for column in table}
         self.sums = sums
@@ -87,9 +87,9 @@ class ClusterSums:
     def __getitem__(self, name: str) -> Array:
         return self._columns[name]
 
-    def total(self, of_cells: Array) -> Array:
+    def total(self, of_parts: Array) -> Array:
         """For each forecaster in each group."""
-        return sum_by(self.owner, of_cells, len(self.sums.weight))
+        return sum_by(self.owner, of_parts, len(self.sums.weight))
 
     @cached_property
     def of_forecasters(self) -> Clusters:

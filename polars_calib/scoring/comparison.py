@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 lazy from scipy.special import stdtr, stdtrit
 
-from polars_calib.arrays import times
+from polars_calib.arrays import every_pair, times
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, collect, floats, hidden, indicator, select
 from polars_calib.inputs.columns import Column, IntoColumn, find_column, find_columns, names_of
@@ -16,8 +16,8 @@ from polars_calib.inputs.models import Models, find_models
 from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import distinct
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
-from polars_calib.scoring.counting import check_positive
 from polars_calib.scoring.losses import Loss, zero_unless
+from polars_calib.scoring.positive import require_known_positive
 from polars_calib.scoring.scores import forecaster_name, result_schema
 from polars_calib.scoring.terms import Observations
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
@@ -120,7 +120,7 @@ class Comparison:
 
     def _finish(self, source: Source, summed: Grouped[pl.DataFrame]) -> pl.DataFrame:
         if not summed.result["events"].sum():
-            check_positive(source, self.forecasts)
+            require_known_positive(source, self.forecasts)
         keys, group = distinct(select(summed.keys, names_of(self.by)))
         units = summed.result.with_columns(pl.Series(GROUP, group[summed.result[GROUP].to_numpy()]))
         return with_keys(keys, self.tested(units, keys.height))
@@ -133,7 +133,7 @@ class Comparison:
     def _differences(self, sums: pl.LazyFrame, groups: int) -> pl.LazyFrame:
         """Each challenger's mean difference and its standard error. A cluster counts as one observation."""
         challengers = self.forecasts.model_names[1:]
-        group, place = np.divmod(np.arange(groups * len(challengers)), len(challengers))
+        group, place = every_pair(groups, len(challengers))
         everyone = pl.LazyFrame({GROUP: group, BUCKET: 2 * place + 1})
         shared = pl.col(BUCKET) % 2 == 0
         buckets = pl.concat([sums, everyone], how="diagonal").select(

@@ -41,7 +41,7 @@ class Decomposition:
     def sums_classes(self) -> bool:
         return self.classes > 0
 
-    def buckets(self, bucket_sums: pl.LazyFrame) -> pl.LazyFrame:
+    def with_indices(self, bucket_sums: pl.LazyFrame) -> pl.LazyFrame:
         """The bucket sums with their rates and their parts of both indices."""
         weight, forecast, observed = pl.col("weight"), pl.col("mean_forecast"), pl.col("observed")
         classification = classification_index(self.loss, weight, observed)

@@ -38,12 +38,12 @@ class _Orderings:
         run_rows = memory / count / BYTES_PER_ROW
         self._orderings = [_Ordering(scheme, terms, Sorter(self._spool, run_rows)) for _ in range(count)]
 
-    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+    def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
         for binary in self._binaries:
-            self._orderings[binary.forecaster].add(*_observations(batch, binary), groups, count)
+            self._orderings[binary.forecaster].add(*_observations(batch, binary), groups, n_groups)
 
-    def result(self, count: int) -> pl.DataFrame:
-        parts = [ordering.bucket_sums(forecaster, count) for forecaster, ordering in enumerate(self._orderings)]
+    def result(self, n_groups: int) -> pl.DataFrame:
+        parts = [ordering.bucket_sums(forecaster, n_groups) for forecaster, ordering in enumerate(self._orderings)]
         self._spool.close()
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return pl.DataFrame(columns, nan_to_null=True)

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import polars as pl
 
+from polars_calib.arrays import every_pair
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, collect
 from polars_calib.inputs.columns import Column, find_column, find_numbers
@@ -115,11 +115,11 @@ def _scores(stored: Grouped[pl.DataFrame], rule: str, confidence: float | None) 
     loss = loss_named(rule, sums_classes=bool(classes))
     decomposition = Decomposition(loss=loss, recalibrates=scheme.recalibrates, classes=classes)
     if confidence is None:
-        return collect(named_scores(decomposition, decomposition.buckets(bucket_sums), names), table.height)
+        return collect(named_scores(decomposition, decomposition.with_indices(bucket_sums), names), table.height)
 
     # Intervals are worked out for each forecaster in each group, though the tables may lack some.
     groups = stored.keys.height
-    group, place = np.divmod(np.arange(groups * len(names)), len(names))
+    group, place = every_pair(groups, len(names))
     everyone = pl.LazyFrame({GROUP: group, "forecaster": place})
     bucket_sums = pl.concat([bucket_sums, everyone], how="diagonal").with_columns(pl.col(sums).fill_null(0.0))
     scores = scores_with_intervals(

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, divide, max_by, sum_by
-from polars_calib.scoring.bucket_sums import BucketSums, effective_size
+from polars_calib.scoring.bucket_arrays import BucketArrays, effective_size
 from polars_calib.scoring.terms import SECOND_ORDER
 
 EVIDENT = 3  # standard errors between the events' weights and the others'
@@ -45,7 +45,7 @@ class _Weights:
 
 
 class Sampling:
-    def __init__(self, sums: BucketSums) -> None:
+    def __init__(self, sums: BucketArrays) -> None:
         self._sums = sums
         self._whole = _Weights(*(sums.total(name) for name in _NAMES))
 
@@ -162,9 +162,9 @@ class Sampling:
 
 
 @np.errstate(all="ignore")
-def sampled_sums(buckets: pl.DataFrame, groups: int, forecasters: int) -> BucketSums:
+def sampled_sums(buckets: pl.DataFrame, groups: int, forecasters: int) -> BucketArrays:
     """The buckets' sums, in the units in which they were sampled."""
-    sums = BucketSums(buckets, groups, forecasters)
+    sums = BucketArrays(buckets, groups, forecasters)
     if "level_squares" not in buckets.schema:  # there are no weights
         return sums
     if "same_row_products" in buckets.schema:
@@ -172,7 +172,7 @@ def sampled_sums(buckets: pl.DataFrame, groups: int, forecasters: int) -> Bucket
     return _with_hidden_outcomes(sums)
 
 
-def _with_hidden_outcomes(sums: BucketSums) -> BucketSums:
+def _with_hidden_outcomes(sums: BucketArrays) -> BucketArrays:
     """A group that lacks a sampled outcome tells as little as if its other rows had been sampled alike."""
     heavier = Sampling(sums).hidden_outcome_weight()[sums.owner]
     if (heavier == 1).all():
@@ -180,10 +180,10 @@ def _with_hidden_outcomes(sums: BucketSums) -> BucketSums:
     powers = {**dict.fromkeys(SECOND_ORDER, 1), "kept": -1, "fourth_cumulant": 3}
     powers |= {f"event_{name}": power for name, power in powers.items() if f"event_{name}" in sums.table.schema}
     scaled = {name: sums[name] * heavier**power for name, power in powers.items()}
-    return BucketSums(sums.table.with_columns(**scaled), sums.groups, sums.forecasters)
+    return BucketArrays(sums.table.with_columns(**scaled), sums.groups, sums.forecasters)
 
 
-def _by_sampled_rows(sums: BucketSums) -> BucketSums:
+def _by_sampled_rows(sums: BucketArrays) -> BucketArrays:
     """If weights depend on the outcome though some rows of `trials` have both, then whole rows were sampled.
 
     The trials of a row with one outcome came or went together, so they count as fewer and heavier ones.
@@ -200,4 +200,4 @@ def _by_sampled_rows(sums: BucketSums) -> BucketSums:
     scaled = {name: split(name) * trials_together for name in SECOND_ORDER} | {"kept": split("kept") / trials_together}
     columns = {name: parts.sum(axis=0) for name, parts in scaled.items()}
     columns |= {f"event_{name}": parts[1] for name, parts in scaled.items()}
-    return BucketSums(sums.table.with_columns(**columns), sums.groups, sums.forecasters)
+    return BucketArrays(sums.table.with_columns(**columns), sums.groups, sums.forecasters)

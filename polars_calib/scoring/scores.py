@@ -14,9 +14,9 @@ from polars_calib.inputs.columns import Column, require_room, schema_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.models import summed_name
 from polars_calib.inputs.options import require_confidence
+from polars_calib.scoring.bucket_pass import BucketPass
 from polars_calib.scoring.clustered_intervals import clustered_intervals
 from polars_calib.scoring.clusters import CLUSTER, ClusterSums, pooled
-from polars_calib.scoring.counting import Counting
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Loss, loss_named
 from polars_calib.scoring.sampling import sampled_sums
@@ -64,7 +64,7 @@ def scores_with_intervals(
 ) -> pl.DataFrame:
     """`named_scores` and their intervals, clustered if the bucket sums are split. Each group needs every forecaster."""
     is_split = CLUSTER in bucket_sums.collect_schema()
-    buckets = collect(decomposition.buckets(pooled(bucket_sums).lazy() if is_split else bucket_sums), height)
+    buckets = collect(decomposition.with_indices(pooled(bucket_sums).lazy() if is_split else bucket_sums), height)
     scores = collect(named_scores(decomposition, buckets.lazy(), names), height)
     sums = sampled_sums(buckets, groups, len(names))
     estimates = {name: floats(scores.get_column(name)) for name in score_columns(decomposition.loss)}
@@ -116,11 +116,11 @@ class Scoring:
         return loss_named(self.rule, sums_classes=self.sums_classes)
 
     @cached_property
-    def counting(self) -> Counting:
+    def bucket_pass(self) -> BucketPass:
         weighted, confidence = self.forecasts.weight is not None, self.confidence is not None
         weighted_trials = weighted and confidence and self.forecasts.trials is not None
         terms = Terms(loss=self.loss, weighted=weighted, confidence=confidence, weighted_trials=weighted_trials)
-        return Counting(
+        return BucketPass(
             forecasts=self.forecasts,
             by=self.by,
             scheme=self.scheme,
@@ -130,10 +130,10 @@ class Scoring:
         )
 
     @cached_property
-    def _counting_for_scores(self) -> Counting:
+    def _pass_for_scores(self) -> BucketPass:
         # Intervals need each bucket's loss, and so does a loss that can be infinite.
         loss_as_total = self.confidence is None and self.loss.bounded
-        return replace(self.counting, also_top_label=self.sums_classes, loss_as_total=loss_as_total)
+        return replace(self.bucket_pass, also_top_label=self.sums_classes, loss_as_total=loss_as_total)
 
     @cached_property
     def decomposition(self) -> Decomposition:
@@ -150,19 +150,19 @@ class Scoring:
     def run(self, source: Source) -> Any:
         only_expressions = self.confidence is None and self.forecasts.positive is None and not self._several_multiclass
         return source.summary(
-            self._counting_for_scores.as_pass(source),
+            self._pass_for_scores.as_pass(source),
             self._finish,
             self.schema,
             finish_plan=self._finish_plan if only_expressions else None,
         )
 
     def _finish_plan(self, table: pl.LazyFrame) -> pl.LazyFrame:
-        buckets = self.decomposition.buckets(self._counting_for_scores.bucket_sums(table, groups=1))
+        buckets = self.decomposition.with_indices(self._pass_for_scores.bucket_sums(table, groups=1))
         return named_scores(self.decomposition, buckets, self.forecasts.names).drop(GROUP)
 
     def _finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.DataFrame:
-        keys = self._counting_for_scores.keys(counted)
-        bucket_sums = self._counting_for_scores.finish(source, counted)
+        keys = self._pass_for_scores.keys(counted)
+        bucket_sums = self._pass_for_scores.finish(source, counted)
         return with_keys(keys, self.scores(bucket_sums, groups=keys.height, height=counted.result.height))
 
     def scores(self, bucket_sums: pl.LazyFrame, *, groups: int, height: int) -> pl.DataFrame:
@@ -187,7 +187,9 @@ class Scoring:
 
     def _scores(self, bucket_sums: pl.LazyFrame, names: Sequence[str], *, groups: int, height: int) -> pl.DataFrame:
         if self.confidence is None:
-            return collect(named_scores(self.decomposition, self.decomposition.buckets(bucket_sums), names), height)
+            return collect(
+                named_scores(self.decomposition, self.decomposition.with_indices(bucket_sums), names), height
+            )
         if self.clustered:
             height = 0  # the streaming engine gains nothing on the few buckets that are left once clusters are pooled
         return scores_with_intervals(

@@ -10,7 +10,7 @@ lazy from scipy.special import chdtri
 
 from polars_calib.arrays import Array, Sums, divide
 from polars_calib.scoring.bias import SampledBias, log_bias
-from polars_calib.scoring.bucket_sums import BucketSums, effective_size
+from polars_calib.scoring.bucket_arrays import BucketArrays, effective_size
 from polars_calib.scoring.calibration_test import calibration_test
 from polars_calib.scoring.decomposition import PARTS, Decomposition
 from polars_calib.scoring.losses import Loss
@@ -56,7 +56,7 @@ class _Influence(NamedTuple):
 class _Noise:
     """The sampling noise of each forecaster's decomposition."""
 
-    def __init__(self, sums: BucketSums, loss: Loss) -> None:
+    def __init__(self, sums: BucketArrays, loss: Loss) -> None:
         self.sums = sums
         self.loss = loss
         self.forecast = sums["mean_forecast"]
@@ -140,7 +140,7 @@ class _Noise:
 
 
 @np.errstate(all="ignore")
-def intervals(sums: BucketSums, scores: Sums, decomposition: Decomposition, confidence: float) -> Sums:
+def intervals(sums: BucketArrays, scores: Sums, decomposition: Decomposition, confidence: float) -> Sums:
     """The `confidence=` columns of these scores."""
     z = normal_quantile(confidence)
     loss = decomposition.loss
@@ -295,7 +295,7 @@ def _multiclass_score(noise: _Noise, score: Array, z: float) -> Interval:
     return wald(score, variance + unseen(losses_if_each_occurs(sums, loss), score, sizes, z), z, most=2 * loss.most)
 
 
-def losses_if_each_occurs(sums: BucketSums, loss: Loss) -> Array:
+def losses_if_each_occurs(sums: BucketArrays, loss: Loss) -> Array:
     """The loss of each group's mean multiclass forecast, as classes by groups."""
     means = sums.by_class(sums.total("forecast_sum") / sums.weight).T
     if_absent, if_present = loss.of(means, 0.0), loss.of(means, 1.0)

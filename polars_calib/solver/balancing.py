@@ -11,7 +11,6 @@ lazy from scipy.sparse.linalg import splu
 
 from polars_calib.arrays import Array, Sums, divide, max_by, sum_by
 from polars_calib.errors import ConvergenceError, InfeasibleError
-from polars_calib.inputs.rules import rounding
 from polars_calib.solver import newton
 from polars_calib.solver.layout import MarginLayout
 
@@ -19,13 +18,6 @@ QUICK_PASSES = 25
 MOST_COUPLED = 2000  # shifts outside the largest margin; an exact step treats them as one dense matrix
 MOST_DENSE_SHIFTS = 100  # for a problem as small as a poll, one dense solve is faster than conjugate gradients
 MOST_DENSE_LOADINGS = 100_000
-
-
-def agree(first: Array, second: Array, count: Array | int) -> Array:
-    """Whether two sums, of `count` published totals in all, differ by no more than rounding."""
-    larger = np.maximum(first, second)
-    by_unit = np.minimum(0.5 * count, rounding(count) * larger)
-    return np.abs(first - second) <= np.maximum(by_unit, 1e-3 * larger)
 
 
 class OutOfReach(InfeasibleError):
@@ -42,9 +34,9 @@ class ShiftsAndSums(NamedTuple):
 
 
 class Curvature(NamedTuple):
-    levels: Array  # as `Model.curvature`
+    by_level: Array  # as `Quadratic.curvature`
     product: Callable[[Array, Array], Array] | None = None  # the Hessian's product with shifts, both by cell
-    terms: tuple[Array, Array] | None = None
+    contrasts: tuple[Array, Array] | None = None  # with their amounts, as in `of_contrasts`
 
     @classmethod
     def of_contrasts(cls, levels: Array, contrasts: Array, amounts: Array) -> Curvature:
@@ -58,7 +50,7 @@ class Balancing(newton.Problem):
     def __init__(self, layout: MarginLayout, totals: Array) -> None:
         self.layout = layout
         self.totals = totals
-        self.size, self.problem_of_level = layout.components(layout.margins)
+        self.n_problems, self.problem_of_level = layout.components(layout.margins)
         first = layout.margins[0]
         self.problem_of_cell = self.problem_of_level[first.span][first.of_cell]
         self.free = totals > 0
@@ -78,7 +70,7 @@ class Balancing(newton.Problem):
     def advice(self, direction: Array, involved: Array) -> str:
         """The way out, when the totals of these problems ask for too much in this direction."""
 
-    def scaling(self, sums: Array) -> Array:
+    def ipf_step(self, sums: Array) -> Array:
         """The shifts of one step of iterative proportional fitting, from the sums by level."""
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(self.free, self._log_totals - np.log(np.maximum(sums, 1e-300)), 0)
@@ -86,31 +78,35 @@ class Balancing(newton.Problem):
     def start(self, by_cell: Array) -> Array:
         # Margins that step at once must share the step, or they overshoot together.
         return np.where(
-            self.totals == 0, -np.inf, self.scaling(self.layout.sum_by_level(by_cell)) / len(self.layout.margins)
+            self.totals == 0, -np.inf, self.ipf_step(self.layout.sum_by_level(by_cell)) / len(self.layout.margins)
         )
 
-    def model(self, x: Array, sums: Sums) -> newton.Model:
+    def quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         layout = self.layout
-        reached = layout.sum_by_level(sums["sums"])
+        reached = layout.sum_by_level(sums["reached"])
         curvature = self.curvature(x, sums)
-        model = newton.Model(
+        quadratic = newton.Quadratic(
             residual=np.where(self.free, self.totals - reached, 0),
             scale=self.scale,
-            curvature=curvature.levels,
-            leap=self.scaling(reached) / len(layout.margins),
+            curvature=curvature.by_level,
+            leap=self.ipf_step(reached) / len(layout.margins),
         )
         by_cell = curvature.product
         if by_cell is None:
-            return model
+            return quadratic
 
         def product(shifts: Array, active: Array) -> Array:
             return layout.sum_by_level(by_cell(layout.sum_by_cell(shifts), active[self.problem_of_cell]))
 
-        if curvature.terms and curvature.terms[1].size * x.size <= MOST_DENSE_LOADINGS and x.size <= MOST_DENSE_SHIFTS:
-            return model._replace(exact=partial(self._dense_step, *curvature.terms))
-        if curvature.terms and self._factorise:
-            return model._replace(product=product, exact=partial(self._exact_step, *curvature.terms))
-        return model._replace(product=product)
+        if (
+            curvature.contrasts
+            and curvature.contrasts[1].size * x.size <= MOST_DENSE_LOADINGS
+            and x.size <= MOST_DENSE_SHIFTS
+        ):
+            return quadratic._replace(direct_step=partial(self._dense_step, *curvature.contrasts))
+        if curvature.contrasts and self._factorise:
+            return quadratic._replace(product=product, direct_step=partial(self._exact_step, *curvature.contrasts))
+        return quadratic._replace(product=product)
 
     def _dense_step(self, contrasts: Array, amounts: Array, damping: Array, residual: Array) -> Array:
         if self._loadings is None:
@@ -137,7 +133,7 @@ class Balancing(newton.Problem):
         for direction in (np.where(self.free, x, 0), step):
             asked = self.scale * direction
             by_cell = self.layout.sum_by_cell(np.where(self.totals == 0, -np.inf, direction))
-            given = sum_by(self.problem_of_cell, self.most_possible(by_cell, active), self.size)
+            given = sum_by(self.problem_of_cell, self.most_possible(by_cell, active), self.n_problems)
             proven = active & (self.total(asked) - given > 1e-11 * self.total(np.abs(asked)))
             if proven.any():
                 raise self._conflict(proven, direction)
@@ -165,7 +161,7 @@ class Balancing(newton.Problem):
             solution = newton.solve(self, solution.x, goal)
         failed = ~(solution.gap <= goal)
         if failed.any():
-            gaps = divide(np.abs(self.totals - self.layout.sum_by_level(solution.sums["sums"])), self.scale, 0).max(
+            gaps = divide(np.abs(self.totals - self.layout.sum_by_level(solution.sums["reached"])), self.scale, 0).max(
                 axis=0
             )
             where = self.layout.describe(np.flatnonzero(failed[self.problem_of_level] & ~(gaps <= goal)))
@@ -174,7 +170,7 @@ class Balancing(newton.Problem):
                 f"targets, relative to them, and `tol` is {tol:g}. They may be at the very edge of what can be "
                 f"reached. Raise `tol`. {self.advice(np.where(self.free, solution.x, 0), failed)}"
             )
-        return ShiftsAndSums(solution.x, solution.sums["sums"])
+        return ShiftsAndSums(solution.x, solution.sums["reached"])
 
     def by_problem(self, by_cell: Array) -> Array:
-        return max_by(self.problem_of_cell, by_cell, self.size)
+        return max_by(self.problem_of_cell, by_cell, self.n_problems)

@@ -45,16 +45,16 @@ class Block(NamedTuple):
             return taken
         return taken._replace(runs=Runs.of(taken.cells))
 
-    def sorted(self, size: int) -> Block:
-        """The same rows, sorted if that pays. `size` is the number of cells."""
+    def sorted(self, n_cells: int) -> Block:
+        """The same rows, sorted if that pays. `n_cells` is the number of cells."""
         if self.cells is None or self.height < FEWEST_SORTED:
             return self
-        cells = self.cells.astype(np.min_scalar_type(size))
+        cells = self.cells.astype(np.min_scalar_type(n_cells))
         is_clustered = np.count_nonzero(cells[1:] != cells[:-1]) * SHORTEST_USED_RUN < self.height
         if is_clustered:
             return self._replace(cells=cells, runs=Runs.of(cells))
-        has_runs = size * SHORTEST_SORTED_RUN <= self.height
-        if not has_runs and size <= MOST_CACHED_CELLS:
+        has_runs = n_cells * SHORTEST_SORTED_RUN <= self.height
+        if not has_runs and n_cells <= MOST_CACHED_CELLS:
             return self
         block = self._replace(cells=cells).take(stable_order(cells))
         if not has_runs:
@@ -78,14 +78,14 @@ class Block(NamedTuple):
             return by_cell.take(self.cells, axis=-1, mode="wrap")
         return by_cell.take(self.runs.cells, axis=-1).repeat(self.runs.lengths, axis=-1)
 
-    def add(self, running: RunningSums, name: str, values: Array | None, size: int) -> None:
+    def add(self, running: RunningSums, name: str, values: Array | None, n_cells: int) -> None:
         """Add each row's values to its cell's sums, or count the rows."""
         if self.runs is None:
-            running.add(name, self.cells, values, size)
+            running.add(name, self.cells, values, n_cells)
         elif values is None:
-            running.add(name, self.runs.cells, self.runs.lengths * 1.0, size)
+            running.add(name, self.runs.cells, self.runs.lengths * 1.0, n_cells)
         else:
-            running.add(name, self.runs.cells, np.add.reduceat(values, self.runs.starts, axis=-1, dtype=float), size)
+            running.add(name, self.runs.cells, np.add.reduceat(values, self.runs.starts, axis=-1, dtype=float), n_cells)
 
 
 def _take(array: Any, rows: Array | slice) -> Any:
@@ -100,26 +100,26 @@ type Kernel = Callable[[Block, RunningSums, int], None]  # adds a block's sums, 
 type Change = Callable[[Block], Block]
 
 
-def run_kernel(kernel: Kernel, block: Block, running: RunningSums, size: int, active: Array | None) -> None:
+def run_kernel(kernel: Kernel, block: Block, running: RunningSums, n_cells: int, active: Array | None) -> None:
     """Run a kernel on the rows of the `active` cells, or on all."""
     if block.cells is not None and block.runs is None:  # kept narrow, but each use would widen them again
         block = block._replace(cells=block.cells.astype(np.intp, copy=False))
     if active is not None and block.cells is not None:
         block = block.take(np.flatnonzero(block.per_row(active)))
-    kernel(block, running, size)
+    kernel(block, running, n_cells)
 
 
-def add_with_counts(kernel: Kernel, block: Block, running: RunningSums, size: int) -> None:
+def add_with_counts(kernel: Kernel, block: Block, running: RunningSums, n_cells: int) -> None:
     """Add `rows` and `weight` to a kernel's sums."""
     if block.cells is None:
         running.merge("rows", np.array([block.height]))
     else:
-        block.add(running, "rows", None, size)
-    add_with_weight(kernel, block, running, size)
+        block.add(running, "rows", None, n_cells)
+    add_with_weight(kernel, block, running, n_cells)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # weights that overflow are refused once they are added up
-def add_with_weight(kernel: Kernel, block: Block, running: RunningSums, size: int) -> None:
+def add_with_weight(kernel: Kernel, block: Block, running: RunningSums, n_cells: int) -> None:
     if block.weight is not None:
-        block.add(running, "weight", block.weight, size)
-    kernel(block, running, size)
+        block.add(running, "weight", block.weight, n_cells)
+    kernel(block, running, n_cells)

@@ -45,11 +45,11 @@ class MarginLayout:
         self.cells = cells
         self.single = len(margins) == 1
         self.margins: list[Levels] = []
-        self.size = 0
+        self.n_levels = 0
         for by in margins:
             whole = Levels(cells, np.arange(cells.height), slice(0, cells.height))
-            self.margins.append(whole if self.single else self.levels_of(by, start=self.size))
-            self.size = self.margins[-1].span.stop
+            self.margins.append(whole if self.single else self.levels_of(by, start=self.n_levels))
+            self.n_levels = self.margins[-1].span.stop
 
     def levels_of(self, by: Sequence[str], start: int = 0) -> Levels:
         keys, of_cell = numbered_rows(select(self.cells, by), self._ranks if by else None)
@@ -77,7 +77,7 @@ class MarginLayout:
         """A sparse matrix of cells by levels, with 1 where the cell is part of the level."""
         levels = np.stack([m.of_cell + m.span.start for m in self.margins], axis=1, dtype=np.int32).ravel()
         starts = np.arange(0, len(levels) + 1, len(self.margins))
-        return csr_array((np.ones(len(levels)), levels, starts), (self.cells.height, self.size))
+        return csr_array((np.ones(len(levels)), levels, starts), (self.cells.height, self.n_levels))
 
     @cached_property
     def _members_by_level(self) -> Any:
@@ -98,9 +98,9 @@ class MarginLayout:
     def components(self, margins: Sequence[Levels]) -> tuple[int, Array]:
         """The sets of these margins' levels that shared cells link together: how many, and each level's set."""
         if self.single:
-            return self.size, np.arange(self.size)
+            return self.n_levels, np.arange(self.n_levels)
         first, *others = (m.of_cell + m.span.start for m in margins)
-        sets = compacted(linked(self.size, np.tile(first, len(others)), np.concatenate(others)))
+        sets = compacted(linked(self.n_levels, np.tile(first, len(others)), np.concatenate(others)))
         return int(sets.max(initial=-1)) + 1, sets
 
     def overlaps(self) -> Iterator[list[Overlap]]:

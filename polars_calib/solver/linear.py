@@ -11,7 +11,7 @@ MOST_PRODUCTS = 500
 
 
 class Problems(Protocol):
-    problem_of_level: Array  # the problem of each level
+    problem_of_level: Array
 
     def total(self, values: Array) -> Array: ...
 

@@ -26,7 +26,7 @@ class Reading:
     prepare: Callable[[Array], Array] = np.asarray  # from those variables to a block's values
 
     @property
-    def variables(self) -> list[str]:
+    def columns(self) -> list[str]:
         return [name for name in self.selection.columns if name not in (WEIGHT, MISSING)]
 
     def blocks(self, batch: pl.DataFrame, cells: Array | None) -> Iterator[Block]:
@@ -35,7 +35,7 @@ class Reading:
         if missing is not None and missing.any():
             batch = batch.filter(~missing)
             cells = None if cells is None else cells[~missing.to_numpy()]
-        variables = select(batch, self.variables)
+        variables = select(batch, self.columns)
         weight = batch.get_column(WEIGHT, default=None)
         step = max(4 * passes.BATCH_ROWS // max(variables.width, 1), passes.BATCH_ROWS // 32)
         for start in range(0, batch.height, step):
@@ -61,18 +61,18 @@ class FirstPass:
         self._keep = keep
         self._running = RunningSums()
 
-    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+    def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
         if MISSING in self._reading.selection.columns:
-            self._running.add("missing", groups, batch[MISSING].to_numpy() * 1.0, count)
+            self._running.add("missing", groups, batch[MISSING].to_numpy() * 1.0, n_groups)
         for block in self._reading.blocks(batch, groups):
             if self._keep is not None:
-                block = block.sorted(count)
+                block = block.sorted(n_groups)
                 self._keep(block)
-            add_with_counts(self._reading.add_first_sums, block, self._running, count)
+            add_with_counts(self._reading.add_first_sums, block, self._running, n_groups)
 
-    def result(self, count: int) -> Sums:
-        nothing = Block(self._reading.prepare(np.zeros((len(self._reading.variables), 0))), None, np.zeros(0, np.intp))
+    def result(self, n_groups: int) -> Sums:
+        nothing = Block(self._reading.prepare(np.zeros((len(self._reading.columns), 0))), None, np.zeros(0, np.intp))
         add_with_counts(
-            self._reading.add_first_sums, nothing, self._running, count
+            self._reading.add_first_sums, nothing, self._running, n_groups
         )  # so that there is every sum without any row
-        return self._running.result(count)
+        return self._running.result(n_groups)

@@ -10,9 +10,9 @@ from polars_calib.arrays import Array, Sums
 from polars_calib.errors import InputError
 from polars_calib.frames import frame_of
 from polars_calib.solver.blocks import Block, Change, Kernel, add_with_counts, add_with_weight, run_kernel
-from polars_calib.solver.kept_blocks import KeptBlocks
+from polars_calib.solver.local_blocks import LocalBlocks
 from polars_calib.streaming.passes import Grouped
-from polars_calib.streaming.running_sums import RunningSums
+from polars_calib.streaming.running_sums import RunningSums, extreme_for
 
 # A sample tells the solver where to start. It pays only where every cell is large.
 LEAST_ROWS_TO_SAMPLE = 100_000  # in each cell
@@ -38,13 +38,12 @@ class Rows:
         self,
         first_pass: Grouped[Sums],
         run: Callable[[Kernel, Array | None], Sums],
-        kept: KeptBlocks | None = None,
+        kept: LocalBlocks | None = None,
         change: Change | None = None,
     ) -> None:
         self.keys = first_pass.keys  # of each cell
-        self.sums = {
-            "weight": first_pass.result["rows"]
-        } | first_pass.result  # `rows`, `weight` and the first pass's own
+        rows = first_pass.result["rows"]
+        self.sums = {"weight": rows, "missing": np.zeros(rows.shape)} | first_pass.result
         self._run = run
         self._kept = kept
         self._change = change  # what a view makes of the kept blocks
@@ -74,7 +73,7 @@ class Rows:
     def part(self, variables: slice) -> Rows:
         """A view of some of the variables, whose sums are known already."""
         change = partial(_part_of, variables)
-        sums = {name: values[variables] if name == "sums" else values for name, values in self.sums.items()}
+        sums = {name: values[variables] if name == "reached" else values for name, values in self.sums.items()}
         return Rows(Grouped(self.keys, sums), partial(_run_changed, self._run, change), self._kept, change)
 
     def with_sums(self, sums: Sums) -> Rows:
@@ -98,14 +97,14 @@ class Rows:
 
     def sample(self, add_first_sums: Kernel) -> Rows | None:
         """A few rows from all over, if they can tell a solver where to start at a small part of a pass's cost."""
-        rows, size = self.sums["rows"], self.keys.height
-        if self._kept is None or not size or rows.min() < LEAST_ROWS_TO_SAMPLE:
+        rows, n_cells = self.sums["rows"], self.keys.height
+        if self._kept is None or not n_cells or rows.min() < LEAST_ROWS_TO_SAMPLE:
             return None
         variables = self._kept.variables
         if rows.min() < LEAST_ROWS_PER_VARIABLE * variables:
             return None
-        wanted = min(rows.sum() * SAMPLED_SHARE, MOST_SAMPLED * size, MOST_SAMPLED_VALUES / variables)
-        if wanted < LEAST_SAMPLED * size:
+        wanted = min(rows.sum() * SAMPLED_SHARE, MOST_SAMPLED * n_cells, MOST_SAMPLED_VALUES / variables)
+        if wanted < LEAST_SAMPLED * n_cells:
             return None
         places = self._kept.places
         chosen = places[:: max(len(places) // SAMPLED_BLOCKS, 1)]
@@ -121,9 +120,8 @@ class Rows:
 
 
 def _over_cells(name: str, sums: Array) -> Array:
-    if name.startswith("max_"):
-        return sums.max(axis=-1, keepdims=True)
-    return sums.sum(axis=-1, keepdims=True)
+    combine = extreme_for(name) or np.add
+    return np.asarray(combine.reduce(sums, axis=-1, keepdims=True))
 
 
 def _without_cells(block: Block) -> Block:
@@ -140,5 +138,5 @@ def _run_changed(
     return run(partial(_run_kernel_changed, change, kernel), active)
 
 
-def _run_kernel_changed(change: Change, kernel: Kernel, block: Block, running: RunningSums, size: int) -> None:
-    kernel(change(block), running, size)
+def _run_kernel_changed(change: Change, kernel: Kernel, block: Block, running: RunningSums, n_cells: int) -> None:
+    kernel(change(block), running, n_cells)

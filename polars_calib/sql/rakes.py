@@ -7,7 +7,7 @@ import numpy as np
 from polars_calib.arrays import Array
 from polars_calib.frames import floats, select
 from polars_calib.raking.all_orders import ROUNDING, SLOPE
-from polars_calib.solver.kernels import below_zero
+from polars_calib.solver.kernels import minus_max
 from polars_calib.sql.arithmetic import Softmax, clip, finite, log, softmax, times
 from polars_calib.sql.groups import Group, Groups
 from polars_calib.sql.reading import Results, read_probabilities
@@ -47,8 +47,8 @@ def _stored_shifts(shifts: Array, kept: int | None) -> Array:
     if len(shifts) == 1:
         return _against_rest(shifts[0])
     if kept is None:
-        return below_zero(shifts)
-    return np.vstack([_against_rest(shifts[kept]), below_zero(np.delete(shifts, kept, axis=0))])
+        return minus_max(shifts)
+    return np.vstack([_against_rest(shifts[kept]), minus_max(np.delete(shifts, kept, axis=0))])
 
 
 def _against_rest(shift: Array) -> Array:

@@ -59,7 +59,7 @@ class Binned(NamedTuple):
                 np.add.at(of_term, self.bins, term)
 
 
-def fit_an_array(values: int) -> bool:
+def fits_in_array(values: int) -> bool:
     return values <= MOST_DENSE_VALUES
 
 

@@ -11,7 +11,7 @@ from polars_calib.inputs.vectors import Vector
 from polars_calib.streaming.sources import Source
 
 
-def with_lengths(source: Source, given: Any, role: str) -> Any:
+def lists_as_vectors(source: Source, given: Any, role: str) -> Any:
     """The same argument, in which each List column is a `Vector` with labels."""
     if isinstance(given, list | tuple):
         return [measured for argument in given for measured in _measured(source, argument, role)]

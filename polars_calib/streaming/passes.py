@@ -1,7 +1,6 @@
 """One pass over the rows: what it selects from them, and what collects the batches."""
 
 import itertools
-import logging
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,9 +17,8 @@ from polars_calib.inputs.columns import Column, schema_of, with_computed
 from polars_calib.inputs.guard import explaining_faults, guard
 from polars_calib.inputs.rules import Rule, as_schema
 from polars_calib.keys import key_names, sort_ranks
+from polars_calib.logs import logger
 from polars_calib.streaming.numbering import KeyNumbers, key_codes
-
-log = logging.getLogger("polars_calib")
 
 BATCH_ROWS = 1 << 17  # longer batches are cut, so that their arrays fit the processor's cache
 BATCHES_PER_LOG = 16
@@ -77,10 +75,10 @@ class Selection:
 
 
 class Collector[Result](Protocol):
-    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
-        """Take rows, in any order and from any thread. `groups` numbers them below `count`; None means one group."""
+    def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
+        """Take rows, in any order and from any thread. `groups` numbers them below `n_groups`; None means one group."""
 
-    def result(self, count: int) -> Result: ...
+    def result(self, n_groups: int) -> Result: ...
 
 
 class Grouped[Result](NamedTuple):
@@ -98,9 +96,9 @@ class Pass:
     aggregate: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None  # the table as an ordinary plan, if it can be one
 
 
-def with_total(summing: Pass) -> Pass:
+def with_total(pass_: Pass) -> Pass:
     """The same pass, whose table also has all the rows together, for `apart_from_total`."""
-    return replace(summing, collector=partial(_WithTotal, summing.collector), merger=None)
+    return replace(pass_, collector=partial(_WithTotal, pass_.collector), merger=None)
 
 
 def apart_from_total(gathered: Grouped[pl.DataFrame]) -> tuple[Grouped[pl.DataFrame], Grouped[pl.DataFrame]]:
@@ -116,13 +114,13 @@ class _WithTotal:
         self._by_group = collector()
         self._total = collector()
 
-    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
-        self._by_group.add(batch, groups, count)
+    def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
+        self._by_group.add(batch, groups, n_groups)
         self._total.add(batch, None, 1)
 
-    def result(self, count: int) -> pl.DataFrame:
+    def result(self, n_groups: int) -> pl.DataFrame:
         total = self._total.result(1).with_columns(pl.col(GROUP) + _TOTAL_GROUP)
-        return pl.concat([self._by_group.result(count), total])
+        return pl.concat([self._by_group.result(n_groups), total])
 
 
 class RunningPass[Result]:
@@ -160,7 +158,7 @@ class RunningPass[Result]:
             self._collector.add(part, groups, self._numbers.count)
             self._rows += part.height
             if next(self._batches) % BATCHES_PER_LOG == 0:
-                log.debug("%s rows", f"{self._rows:,}")
+                logger.debug("%s rows", f"{self._rows:,}")
 
     def finish(self) -> Grouped[Result]:
         if self._short:

@@ -20,6 +20,20 @@ def _add_at(sums: Array, cells: Array, values: Array) -> None:
         np.add.at(sums[row], cells, values[row])
 
 
+def extreme_for(name: str) -> np.ufunc | None:
+    """A name that starts with `min_` or `max_` stands for that extreme instead of a sum."""
+    return {"min_": np.minimum, "max_": np.maximum}.get(name[:4])
+
+
+def _empty_value(name: str) -> float:
+    return {"min_": np.inf, "max_": -np.inf}.get(name[:4], 0.0)
+
+
+def _empty(name: str, shape: tuple[int, ...]) -> Array:
+    value = _empty_value(name)
+    return np.full(shape, value) if value else np.zeros(shape)  # zeros take no memory until they are used
+
+
 class RunningSums:
     """Named arrays of sums whose last axis is the cell. They grow as new cells appear."""
 
@@ -27,55 +41,46 @@ class RunningSums:
         self._sums: Sums = {}
         self._locks: dict[str, threading.Lock] = {}
 
-    def add(self, name: str, cells: Array | None, values: Array | None, size: int) -> None:
-        """Add `values`, or count rows without them. `cells` is None if there is only one; `size` bounds it."""
+    def add(self, name: str, cells: Array | None, values: Array | None, n_cells: int) -> None:
+        """Add `values`, or count rows without them. `cells` is None if there is only one; `n_cells` bounds it."""
         if cells is None:
             assert values is not None
             self.merge(name, values.sum(axis=-1, keepdims=True))
             return
         if values is None:
             values = np.ones(len(cells))
-        if size > CELLS_PER_ROW * len(cells):
+        if n_cells > CELLS_PER_ROW * len(cells):
             with self._lock(name):
-                _add_at(self._room(name, (*values.shape[:-1], size)), cells, values)
+                _add_at(self._room(name, (*values.shape[:-1], n_cells)), cells, values)
             return
         for row in np.ndindex(values.shape[:-1]):
-            sums = np.bincount(cells, values[row], size)  # this lets other threads run, and loses fewer digits
+            sums = np.bincount(cells, values[row], n_cells)  # this lets other threads run, and loses fewer digits
             with self._lock(name):
-                self._room(name, (*values.shape[:-1], size))[row][:size] += sums
+                self._room(name, (*values.shape[:-1], n_cells))[row][:n_cells] += sums
 
     def merge(self, name: str, sums: Array) -> None:
         with self._lock(name):
             self._room(name, sums.shape)[..., : sums.shape[-1]] += sums
 
-    def raise_to(self, name: str, cells: Array | None, values: Array, size: int) -> None:
-        """Keep each cell's largest value instead of a sum. The values must be 0 or more."""
+    def add_extreme(self, name: str, cells: Array | None, values: Array, n_cells: int) -> None:
+        """Keep each cell's least or largest value, as the name says."""
+        pick = extreme_for(name)
+        assert pick is not None
         with self._lock(name):
-            largest = self._room(name, (*values.shape[:-1], size))
+            extremes = self._room(name, (*values.shape[:-1], n_cells))
             if cells is None:
-                np.maximum(largest, values.max(axis=-1, keepdims=True, initial=0), out=largest)
+                pick(extremes, pick.reduce(values, axis=-1, keepdims=True, initial=_empty_value(name)), out=extremes)
                 return
-            for row in np.ndindex(largest.shape[:-1]):
-                np.maximum.at(largest[row], cells, _as_floats(values[row]))
-
-    def widen(self, name: str, cells: Array | None, values: Array, size: int) -> None:
-        """Keep each cell's least and largest value, for `ends`. The values must be from 0 to 1."""
-        if cells is None:
-            values = np.stack([values.min(axis=-1, initial=1), values.max(axis=-1, initial=0)], axis=-1)
-        self.raise_to(f"max_{name}", cells, values, size)
-        self.raise_to(f"max_complement_of_{name}", cells, 1 - values, size)
-
-    @staticmethod
-    def ends(sums: Sums, name: str) -> tuple[Array, Array]:
-        return 1 - sums[f"max_complement_of_{name}"], sums[f"max_{name}"]
+            for row in np.ndindex(extremes.shape[:-1]):
+                pick.at(extremes[row], cells, _as_floats(values[row]))
 
     def merge_all(self, sums: Sums) -> None:
         for name, values in sums.items():
             self.merge(name, values)
 
-    def result(self, size: int) -> Sums:
-        """The sums of the first `size` cells."""
-        return {name: self._room(name, (*sums.shape[:-1], size))[..., :size] for name, sums in self._sums.items()}
+    def result(self, n_cells: int) -> Sums:
+        """The sums of the first `n_cells` cells."""
+        return {name: self._room(name, (*sums.shape[:-1], n_cells))[..., :n_cells] for name, sums in self._sums.items()}
 
     def _lock(self, name: str) -> threading.Lock:
         return self._locks.setdefault(name, threading.Lock())
@@ -83,8 +88,8 @@ class RunningSums:
     def _room(self, name: str, shape: tuple[int, ...]) -> Array:
         old = self._sums.get(name)
         if old is None:
-            self._sums[name] = np.zeros(shape)
+            self._sums[name] = _empty(name, shape)
         elif old.shape[-1] < shape[-1]:
-            self._sums[name] = np.zeros((*shape[:-1], max(shape[-1], 2 * old.shape[-1])))
+            self._sums[name] = _empty(name, (*shape[:-1], max(shape[-1], 2 * old.shape[-1])))
             self._sums[name][..., : old.shape[-1]] = old
         return self._sums[name]

@@ -8,7 +8,7 @@ import polars as pl
 
 from polars_calib.frames import hidden
 from polars_calib.inputs.guard import VALID, watching
-from polars_calib.streaming.passes import log
+from polars_calib.logs import logger
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.transforms import Transform
 
@@ -33,7 +33,7 @@ def logging_once(computed: pl.LazyFrame, *, unless: pl.Expr, message: str) -> pl
     def notice(batch: pl.DataFrame) -> pl.DataFrame:
         is_usual = batch.get_column(VALID, default=None)
         if is_usual is not None and not is_usual.all() and next(lines) == 0:
-            log.warning("%s", message)
+            logger.warning("%s", message)
         return batch
 
     return watching(computed, unless, notice, pl.selectors.starts_with(hidden("result ")))

@@ -14,18 +14,20 @@ import polars as pl
 from polars_calib.arrays import Array
 from polars_calib.frames import Frame, Schema, collect, frame_of
 from polars_calib.inputs.columns import Column
+from polars_calib.logs import logger
 from polars_calib.streaming import spool
 from polars_calib.streaming.deferred import Query, planned_afresh, showing_scans
+from polars_calib.streaming.fitted_transforms import FittedTransform, ValuesByCell
 from polars_calib.streaming.lazy_passes import run_pass_lazily, summarise
-from polars_calib.streaming.passes import ROW, Collector, Grouped, Pass, Selection, log, numbered, run_pass
-from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, result_name
+from polars_calib.streaming.passes import ROW, Collector, Grouped, Pass, Selection, numbered, run_pass
+from polars_calib.streaming.transforms import Transform, result_name
 
 type Finish = Callable[[Grouped[pl.DataFrame]], pl.DataFrame]  # from a table with group numbers to a result with keys
 type FinishPass = Callable[[Source, Grouped[pl.DataFrame]], pl.DataFrame]  # the same, which may read the rows again
 type Step = Callable[[pl.LazyFrame], pl.LazyFrame]
 
 
-class Kept(ABC):
+class WorkerResults(ABC):
     """One result for each partition, which stays on its worker."""
 
     @abstractmethod
@@ -33,7 +35,7 @@ class Kept(ABC):
         """Run a job on each result, where that result is."""
 
     @abstractmethod
-    def changed(self, change: Callable[[Any], Any]) -> Kept:
+    def changed(self, change: Callable[[Any], Any]) -> WorkerResults:
         """Keep what this makes of each result."""
 
     @abstractmethod
@@ -52,17 +54,17 @@ class Source(ABC):
     def each[Result](self, job: Callable[[pl.LazyFrame], Result], columns: Sequence[Column]) -> Iterator[Result]:
         """Run a job that reads these columns on each partition, where that partition is."""
 
-    def keep(self, job: Callable[[pl.LazyFrame], Any], columns: Sequence[Column]) -> Kept | None:
+    def keep(self, job: Callable[[pl.LazyFrame], Any], columns: Sequence[Column]) -> WorkerResults | None:
         """The same, where the results stay on the workers. None if that is not possible."""
         return None
 
     @abstractmethod
-    def run_pass(self, summing: Pass) -> Grouped[pl.DataFrame]:
+    def run_pass(self, pass_: Pass) -> Grouped[pl.DataFrame]:
         """Run a pass now."""
 
-    def summary(self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None) -> Any:
+    def summary(self, pass_: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None) -> Any:
         """A small result of one pass. `finish_plan` is `finish` for a single group, if that is only expressions."""
-        return finish(self, self.run_pass(summing))
+        return finish(self, self.run_pass(pass_))
 
     def summary_of_rows(self, selection: Selection, finish: Finish, schema: Schema) -> Any:
         """A small result that needs all the selected rows at once, in order."""
@@ -112,10 +114,10 @@ class Local(Source):
         """Hand the selected rows to a collector now."""
         return run_pass(selection, collector, self.rows, self.height)
 
-    def run_pass(self, summing: Pass) -> Grouped[pl.DataFrame]:
-        if summing.aggregate is None:
-            return self.feed(summing.selection, summing.collector)
-        return _one_group(collect(summing.aggregate(self.rows), self.height))
+    def run_pass(self, pass_: Pass) -> Grouped[pl.DataFrame]:
+        if pass_.aggregate is None:
+            return self.feed(pass_.selection, pass_.collector)
+        return _one_group(collect(pass_.aggregate(self.rows), self.height))
 
 
 def _one_group(table: pl.DataFrame) -> Grouped[pl.DataFrame]:
@@ -162,12 +164,12 @@ class _Remembering[Result]:
     collector: Collector[Result]
     cells: Array
 
-    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+    def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
         self.cells[batch[ROW].to_numpy().astype(np.intp)] = groups
-        self.collector.add(batch, groups, count)
+        self.collector.add(batch, groups, n_groups)
 
-    def result(self, count: int) -> Result:
-        return self.collector.result(count)
+    def result(self, n_groups: int) -> Result:
+        return self.collector.result(n_groups)
 
 
 class Lazy(Local):
@@ -176,12 +178,10 @@ class Lazy(Local):
     def __init__(self, frame: pl.LazyFrame) -> None:
         super().__init__(frame, math.inf)
 
-    def summary(
-        self, summing: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None
-    ) -> pl.LazyFrame:
-        if summing.aggregate is None:
-            return run_pass_lazily(summing.selection, summing.collector, self.rows, partial(finish, self), schema)
-        table = summing.aggregate(self.rows)
+    def summary(self, pass_: Pass, finish: FinishPass, schema: Schema, finish_plan: Step | None = None) -> pl.LazyFrame:
+        if pass_.aggregate is None:
+            return run_pass_lazily(pass_.selection, pass_.collector, self.rows, partial(finish, self), schema)
+        table = pass_.aggregate(self.rows)
         if finish_plan is not None:
             return finish_plan(table)
         return table.map_batches(lambda sums: finish(self, _one_group(sums)), schema=dict(schema))
@@ -205,7 +205,7 @@ class Lazy(Local):
     def fit_transform(self, transform: FittedTransform, fit: Callable[[], ValuesByCell]) -> pl.LazyFrame:
         def fit_then_write() -> ValuesByCell:
             fitted = fit()
-            log.info("writing")
+            logger.info("writing")
             return fitted
 
         def build() -> pl.LazyFrame:

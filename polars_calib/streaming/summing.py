@@ -15,7 +15,7 @@ import polars as pl
 
 from polars_calib.arrays import Array, run_starts, sum_by
 from polars_calib.frames import frame_of, hidden
-from polars_calib.streaming.bin_sums import Binned, DenseSums, SparseSums, fit_an_array
+from polars_calib.streaming.bin_sums import Binned, DenseSums, SparseSums, fits_in_array
 from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
 from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.streaming.threads import in_threads
@@ -182,10 +182,10 @@ class BucketCollector:
         self._sparse = SparseSums()
         self._totals = RunningSums()  # under each contribution's place
 
-    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+    def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
         width = 2 * self._summing.buckets
-        values = count * width * self._summing.terms_by_bin
-        dense = values <= FEW_DENSE_VALUES if self._summing.sparse else fit_an_array(values)
+        values = n_groups * width * self._summing.terms_by_bin
+        dense = values <= FEW_DENSE_VALUES if self._summing.sparse else fits_in_array(values)
         numbers = np.zeros(1, np.intp) if groups is None else groups
         nearby = _range_of(numbers, most=MOST_COUNTED_BINS // width) if dense else None
         if nearby and nearby.start:
@@ -194,26 +194,26 @@ class BucketCollector:
         for place in range(len(self._summing.contributions)):
             rows, total_only = self._summing.rows_of(batch, place)
             if total_only is not None:
-                self._totals.add(str(place), groups, total_only, count)
+                self._totals.add(str(place), groups, total_only, n_groups)
             np.add(rows.bins, offsets, out=rows.bins)
             if nearby:
                 self._dense.add_nearby(rows, nearby.start * width, nearby.stop * width)
             elif dense:
-                self._dense.add_scattered(rows, count * width, kind=place)
+                self._dense.add_scattered(rows, n_groups * width, kind=place)
             else:
                 self._sparse.add(rows)
 
-    def result(self, count: int) -> pl.DataFrame:
+    def result(self, n_groups: int) -> pl.DataFrame:
         """A few groups at a time, so that the work fits the processor's cache and threads can share it."""
         self._dense.flush()
-        totals = np.zeros((len(self._summing.contributions), count))
-        for place, by_group in self._totals.result(count).items():
+        totals = np.zeros((len(self._summing.contributions), n_groups))
+        for place, by_group in self._totals.result(n_groups).items():
             totals[int(place)] = by_group
         parts = self._sparse.parts
         bins = self._dense.size + sum(len(part.bins) for part in parts)
         pieces = 1 + bins // max(BATCH_ROWS, BINS_PER_SLICE * len(parts))
-        step = 1 + count // pieces
-        groups = [slice(first, first + step) for first in range(0, max(count, 1), step)]
+        step = 1 + n_groups // pieces
+        groups = [slice(first, first + step) for first in range(0, max(n_groups, 1), step)]
         return pl.concat(map(pl.DataFrame, in_threads(partial(self._columns, totals), groups)))
 
     def _columns(self, totals: Array, groups: slice) -> dict[str, Array]:

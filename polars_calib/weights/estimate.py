@@ -16,14 +16,14 @@ from polars_calib.inputs.columns import Column, holds_numbers, names_of, require
 from polars_calib.inputs.margins import TargetTable, all_keys
 from polars_calib.inputs.options import require_confidence
 from polars_calib.keys import labels, numbered_rows
-from polars_calib.scoring.bucket_sums import effective_size
+from polars_calib.scoring.bucket_arrays import effective_size
 from polars_calib.scoring.uncertainty import wilson
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, with_keys
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import Summing
-from polars_calib.weights.limiting import Limiting, Sample
 from polars_calib.weights.population import Population
 from polars_calib.weights.ratios import ratio_of
+from polars_calib.weights.solving import OldWeights, WeightSolver
 from polars_calib.weights.variance import Deviations, Numbering, SampleDesign
 
 RESULTS = {"column": pl.String(), "n": pl.Int64(), **dict.fromkeys(["mean", "se", "lower", "upper"], pl.Float64())}
@@ -211,7 +211,7 @@ class Estimation:
         weight, count = (Numbering(cell_of_record, cells.height).sum(records.sums(name)) for name in ("d", "count"))
         margins = [(target, target.collect()) for target in self.targets]
         population = Population.of(cells, weight, margins, by=names_of(self.rake_by), ignore_nulls=self.ignore_nulls)
-        shifts = Limiting(sample=Sample(weight=weight, count=count), population=population).solve()
+        shifts = WeightSolver(old_weights=OldWeights(weight=weight, count=count), population=population).solve()
         layout = population.layout
         levels = [margin.span.start + margin.of_cell[cell_of_record] for margin in layout.margins]
         return ratio_of(layout.sum_by_cell(shifts))[cell_of_record], levels

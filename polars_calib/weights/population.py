@@ -11,9 +11,8 @@ from polars_calib.arrays import Array, divide, sum_by
 from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import select
 from polars_calib.inputs.margins import TargetTable
-from polars_calib.inputs.rules import rounding
+from polars_calib.inputs.rules import agree, rounding
 from polars_calib.keys import describe, distinct, find_rows, of_the_first, unused_keys
-from polars_calib.solver.balancing import agree
 from polars_calib.solver.layout import Levels, MarginLayout, Overlap, align
 
 
@@ -41,9 +40,9 @@ class Population:
             _Margin(target, frame, levels, groups, weight, ignore_nulls=ignore_nulls)
             for (target, frame), levels in zip(margins, layout.margins, strict=True)
         ]
-        counted = [margin.sums for margin in read if margin.target.kind == "totals"]
-        size = counted[0] if counted else sum_by(groups.of_cell, weight, groups.keys.height)
-        totals = np.concatenate([margin.totals(size) for margin in read])
+        known_weights = [margin.sums for margin in read if margin.target.kind == "totals"]
+        group_weight = known_weights[0] if known_weights else sum_by(groups.of_cell, weight, groups.keys.height)
+        totals = np.concatenate([margin.totals(group_weight) for margin in read])
         population = cls(layout, groups, np.concatenate([margin.group for margin in read]), totals)
         if cells.height:
             targets = [target for target, _ in margins]
@@ -51,7 +50,7 @@ class Population:
         return population
 
     @property
-    def size(self) -> Array:
+    def group_weight(self) -> Array:
         """Each group's total weight."""
         first = self.layout.margins[0].span
         return sum_by(self.group_of_level[first], self.totals[first], self.groups.keys.height)
@@ -63,7 +62,7 @@ class Population:
         earlier, later = (targets[place] for place in overlap.places)
         totals = self.totals
         if "shares" in (earlier.kind, later.kind):  # published shares are rounded to whole percentages
-            totals = 100 * divide(totals, self.size[self.group_of_level], 0)
+            totals = 100 * divide(totals, self.group_weight[self.group_of_level], 0)
         first, second = overlap.totals(totals)
         if (np.abs(first - second) <= 1e-12 * first).all():
             return
@@ -116,13 +115,15 @@ class _Margin:
         self._require_rows()
         self._require_proportions()
 
-    def totals(self, size: Array) -> Array:
+    def totals(self, group_weight: Array) -> Array:
         """By level, given the size of each group for a margin that says nothing of it."""
         if self.target.kind == "totals":
-            size = self.sums
+            group_weight = self.sums
         answered = np.maximum(1 - self._by_group(self._ignored_share), 0)
-        scale = divide(answered * size, self.sums, 0)
-        return np.where(self._row < 0, self._ignored_share * size[self.group], self._matched * scale[self.group])
+        scale = divide(answered * group_weight, self.sums, 0)
+        return np.where(
+            self._row < 0, self._ignored_share * group_weight[self.group], self._matched * scale[self.group]
+        )
 
     @property
     def _matched(self) -> Array:

@@ -28,30 +28,30 @@ def new_weights(ratio: Array, block: Block) -> Array:
     return np.minimum(np.maximum(old * block.per_row(ratio), least), most)
 
 
-def add_limits(block: Block, running: RunningSums, size: int) -> None:
+def add_limits(block: Block, running: RunningSums, n_cells: int) -> None:
     """The first sums that `Ratios` needs."""
     _, least, most = block.values
-    block.add(running, "limits", times(block.values, block.weight), size)
-    block.add(running, "contradictions", (least > most) * 1.0, size)
+    block.add(running, "limits", times(block.values, block.weight), n_cells)
+    block.add(running, "contradictions", (least > most) * 1.0, n_cells)
 
 
-def _add_new(ratio: Array, block: Block, running: RunningSums, size: int) -> None:
+def _add_new(ratio: Array, block: Block, running: RunningSums, n_cells: int) -> None:
     _, least, most = block.values
     new = new_weights(ratio, block)
     sums = times(new, block.weight)
-    block.add(running, "sums", sums, size)
-    block.add(running, "slope", sums * ((new > least) & (new < most)), size)
+    block.add(running, "reached", sums, n_cells)
+    block.add(running, "unclipped", sums * ((new > least) & (new < most)), n_cells)
 
 
 @np.errstate(all="ignore")
-def _add_rise(ratio: Array, later_shift: Array, block: Block, running: RunningSums, size: int) -> None:
+def _add_rise(ratio: Array, later_shift: Array, block: Block, running: RunningSums, n_cells: int) -> None:
     old, least, most = block.values
     before, after = new_weights(ratio, block), new_weights(ratio_of(later_shift), block)
     inside = np.log(after / before)
     beyond = block.per_row(later_shift) - np.log(after / old)
     clipped = (after == least) | (after == most)
     rise = before * (np.expm1(inside) - inside) + np.where(clipped, (after - before) * beyond, 0)
-    block.add(running, "rise", times(np.where(after == before, 0, rise), block.weight), size)
+    block.add(running, "rise", times(np.where(after == before, 0, rise), block.weight), n_cells)
 
 
 class Ratios(Balancing):
@@ -89,23 +89,23 @@ class Ratios(Balancing):
         return {name: values[None] for name, values in sums.items()}
 
     def curvature(self, x: Array, sums: Sums) -> Curvature:
-        diagonal = self.layout.sum_by_level(sums["slope"])
+        diagonal = self.layout.sum_by_level(sums["unclipped"])
         if self.layout.single:
             return Curvature(diagonal)
-        return Curvature.of_contrasts(diagonal, np.eye(1), sums["slope"])
+        return Curvature.of_contrasts(diagonal, np.eye(1), sums["unclipped"])
 
-    def descends(self, x: Array, step: Array, reach: Array, promised: Array) -> Array:
+    def descends(self, x: Array, step: Array, length: Array, promised: Array) -> Array:
         """Limits put corners in the curvature, so then the function's rise above its tangent is worked out."""
-        if not self._is_limited and (reach <= 1).all():
-            return np.ones(self.size, bool)
+        if not self._is_limited and (length <= 1).all():
+            return np.ones(self.n_problems, bool)
         kernel = partial(_add_rise, ratio_of(self.layout.sum_by_cell(x[0])), self.layout.sum_by_cell(x[0] + step[0]))
-        return sum_by(self.problem_of_cell, self._rows.sum(kernel)["rise"], self.size) <= 0.9 * promised
+        return sum_by(self.problem_of_cell, self._rows.sum(kernel)["rise"], self.n_problems) <= 0.9 * promised
 
     @cached_property
     def _is_limited(self) -> bool:
         return bool(self._least.any() or (np.isfinite(self._most) & (self._old > 0)).any())
 
-    def reach(self, step: Array) -> Array:
+    def step_length(self, step: Array) -> Array:
         return self.by_problem(np.abs(self.layout.sum_by_cell(step[0])))
 
     def most_possible(self, direction: Array, active: Array) -> Array:

@@ -17,15 +17,17 @@ from polars_calib.solver.holding import hold
 from polars_calib.solver.reading import Reading
 from polars_calib.solver.rows import require_finite_weight
 from polars_calib.storage.fits import FitRecord
+from polars_calib.streaming.fitted_transforms import FittedTransform, ValuesByCell
 from polars_calib.streaming.passes import Selection
 from polars_calib.streaming.sources import Source
-from polars_calib.streaming.transforms import FittedTransform, Transform, ValuesByCell, result_name
+from polars_calib.streaming.transforms import Transform, result_name
 from polars_calib.weights.applying import HIGHEST, LOWEST, RATIO, new_weight, weight_output
-from polars_calib.weights.balance import DIAGNOSTICS, LEVEL_COLUMNS, SolvedWeights
-from polars_calib.weights.limiting import USE_TRIM, Limiting, Sample, add_old_weights
 from polars_calib.weights.options import WeightOptions
 from polars_calib.weights.population import Population
 from polars_calib.weights.ratios import ratio_of
+from polars_calib.weights.shares import DIAGNOSTICS, LEVEL_COLUMNS
+from polars_calib.weights.solved import SolvedWeights
+from polars_calib.weights.solving import USE_TRIM, OldWeights, WeightSolver, add_old_weights
 
 
 class Weighting:
@@ -47,8 +49,8 @@ class Weighting:
 
     def fit(self) -> FitRecord:
         self._require_room_in_fit()
-        with self._solved() as weighted:
-            return weighted.record()
+        with self._solved() as solved:
+            return solved.record()
 
     def transform(self, on_fit: Callable[[FitRecord], object] | None = None) -> Any:
         if on_fit is not None:
@@ -70,15 +72,15 @@ class Weighting:
         require_room(self._keys, LEVEL_COLUMNS)
 
     def _fitted(self, on_fit: Callable[[FitRecord], object] | None) -> ValuesByCell:
-        with self._solved() as weighted:
-            record = None if on_fit is None else weighted.record()
-            population = weighted.limiting.population
-            values = [pl.Series(RATIO, ratio_of(population.layout.sum_by_cell(weighted.shifts)))]
+        with self._solved() as solved:
+            record = None if on_fit is None else solved.record()
+            population = solved.solver.population
+            values = [pl.Series(RATIO, ratio_of(population.layout.sum_by_cell(solved.shifts)))]
             if self._options.trim.given:
-                lowest, highest = weighted.limiting.trimmed[:, population.groups.of_cell]
+                lowest, highest = solved.solver.trim_limits[:, population.groups.of_cell]
                 values += [pl.Series(LOWEST, lowest), pl.Series(HIGHEST, highest)]
-            checksum = weighted.outcome["sums"]
-            fitted = ValuesByCell(keys=population.layout.cells, values=values, rows=weighted.rows, checksum=checksum)
+            checksum = solved.new_sums["reached"]
+            fitted = ValuesByCell(keys=population.layout.cells, values=values, rows=solved.rows, checksum=checksum)
         if on_fit is not None and record is not None:
             on_fit(record)  # only now, since NumPy has one thread while the rows are held
         return fitted
@@ -89,19 +91,27 @@ class Weighting:
         margins = [(target, target.collect()) for target in self.targets]
         row_by_row = options.trim.given and self._weight is not None  # a cell's rows then reach a limit one by one
         with hold(self._source, self._reading(), again=row_by_row) as rows:
-            sample = Sample.of(rows, row_by_row=row_by_row)
-            require_finite_weight(sample.weight)
+            old_weights = OldWeights.of(rows, row_by_row=row_by_row)
+            require_finite_weight(old_weights.weight)
             population = Population.of(
-                rows.keys, sample.weight, margins, by=names_of(self._groups), ignore_nulls=options.missing == "ignore"
+                rows.keys,
+                old_weights.weight,
+                margins,
+                by=names_of(self._groups),
+                ignore_nulls=options.missing == "ignore",
             )
-            limiting = Limiting(
-                sample=sample, population=population, bounds=options.bounds, trim=options.trim, tol=options.tol
+            solver = WeightSolver(
+                old_weights=old_weights,
+                population=population,
+                bounds=options.bounds,
+                trim=options.trim,
+                tol=options.tol,
             )
             if options.bounds.given and self._weight is None:
-                limiting.require_bounds_are_meant()
+                solver.require_bounds_are_meant()
             yield SolvedWeights(
-                limiting=limiting,
-                shifts=limiting.solve(),
+                solver=solver,
+                shifts=solver.solve(),
                 rows=rows.sums["rows"],
                 keys=self._keys,
                 old=self._inputs,

@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 from polars_calib.partitions import splitting
-from polars_calib.solver import holding
+from polars_calib.solver import on_workers
 
 SHARES = {"white": 0.4, "black": 0.2, "other": 0.4}
 
@@ -58,21 +58,21 @@ def test_a_fit_on_dask_reads_each_partition_once(client, voters, tmp_path, fit):
 
 def test_a_partition_too_large_to_keep_is_read_again(client, voters, tmp_path):
     def limit(size):
-        from polars_calib.solver import holding
+        from polars_calib.solver import on_workers
 
-        holding.MOST_KEPT_BYTES = size
+        on_workers.MOST_KEPT_BYTES = size
 
     client.run(limit, 1000)
     try:
         parts = calib.Partitions(counting_reads(voters, tmp_path), executor=client.get_executor())
         assert_frame_equal(parts.calib.fit_rake(SHARES).table, voters.calib.fit_rake(SHARES).table)
     finally:
-        client.run(limit, holding.MOST_KEPT_BYTES)
+        client.run(limit, on_workers.MOST_KEPT_BYTES)
     assert len(list(tmp_path.iterdir())) > 3
 
 
 def test_a_worker_killed_between_passes_reads_its_partitions_again(client, voters, tmp_path, monkeypatch):
-    real_sum, killed = holding._OnWorkers.sum, []
+    real_sum, killed = on_workers.OnWorkers.sum, []
 
     def sum_then_kill(self, kernel, active):
         sums = real_sum(self, kernel, active)
@@ -81,7 +81,7 @@ def test_a_worker_killed_between_passes_reads_its_partitions_again(client, voter
             client.restart_workers(killed)
         return sums
 
-    monkeypatch.setattr(holding._OnWorkers, "sum", sum_then_kill)
+    monkeypatch.setattr(on_workers.OnWorkers, "sum", sum_then_kill)
     # Each reading meets the counties in another order, and so numbers them differently.
     plans = [plan.sort(pl.int_range(pl.len()).shuffle()) for plan in counting_reads(voters, tmp_path)]
     found = calib.Partitions(plans, executor=client.get_executor()).calib.fit_rake(SHARES, by="county")

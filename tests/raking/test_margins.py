@@ -92,7 +92,7 @@ def test_margins_that_cannot_hold_together(call):
 
 
 def test_a_stalled_solver_says_so(call, dirichlet, monkeypatch):
-    monkeypatch.setattr(newton, "_newton_step", lambda problem, model, *_: 0 * model.residual)
+    monkeypatch.setattr(newton, "_newton_step", lambda problem, quadratic, *_: 0 * quadratic.residual)
     monkeypatch.setattr(balancing, "QUICK_PASSES", 2)
     with pytest.raises(calib.ConvergenceError, match="from its targets"):
         call(dirichlet.head(20), "rake", {"white": 0.3})

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import polars_calib as calib  # noqa: F401
 from polars_calib.solver import blocks
-from polars_calib.solver.kept_blocks import KeptBlocks
+from polars_calib.solver.local_blocks import LocalBlocks
 from polars_calib.streaming.running_sums import RunningSums
 
 ROWS = 4800
@@ -47,13 +47,13 @@ def frame(request):
 def had_runs(monkeypatch):
     """For each block that a fit has kept, whether it had runs."""
     found = []
-    append = KeptBlocks.append
+    append = LocalBlocks.append
 
     def note(kept, block):
         found.append(block.runs is not None)
         append(kept, block)
 
-    monkeypatch.setattr(KeptBlocks, "append", note)
+    monkeypatch.setattr(LocalBlocks, "append", note)
     return found
 
 

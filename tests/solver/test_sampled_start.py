@@ -12,7 +12,7 @@ from polars_calib.raking import class_shifts
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.solver import rows
 from polars_calib.solver.blocks import Block
-from polars_calib.solver.kept_blocks import KeptBlocks
+from polars_calib.solver.local_blocks import LocalBlocks
 
 ROWS = 6400
 
@@ -84,7 +84,7 @@ def test_blocks_are_sampled_in_one_order_whichever_thread_was_faster():
     matrices = np.random.default_rng(0).random((5, 2, 10))
 
     def as_sampled(arrivals):
-        kept = KeptBlocks(np.inf)
+        kept = LocalBlocks(np.inf)
         for values in arrivals:
             kept.append(Block(values, None, None))
         return [kept[place].values for place in kept.places]

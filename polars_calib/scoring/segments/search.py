@@ -17,7 +17,7 @@ from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_between, require_confidence
 from polars_calib.keys import numbered_rows
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
-from polars_calib.scoring.counting import check_positive
+from polars_calib.scoring.positive import require_known_positive
 from polars_calib.scoring.segments.features import Levels, coded
 from polars_calib.scoring.segments.selection import Finding, Selector
 from polars_calib.scoring.segments.tables import Records, Table, cell_numbers
@@ -151,7 +151,7 @@ class Search:
         if not all(np.isfinite(floats(sums[name]).sum()) for name in self._plan.terms):
             raise InputError("The weights are too large to be cubed. Rescale them.")
         if not sums[_term_name(0, "observed")].sum():
-            check_positive(source, self.forecasts)
+            require_known_positive(source, self.forecasts)
 
     def _levels(self, tallies: Tallies, *, alone: bool) -> list[Levels]:
         counts = [tallies.tables[place,][code, ROWS] for place, code in enumerate(self._plan.codes)]

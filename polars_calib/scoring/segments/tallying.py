@@ -163,7 +163,7 @@ class Tallying:
         self._flushed = False
         self._lock = threading.Lock()
 
-    def add(self, batch: pl.DataFrame, groups: Array | None, count: int) -> None:
+    def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
         seed = zlib.crc32(repr([batch[name].head(8).to_list() for name in batch.columns]).encode())
         batch = batch.hstack([pl.Series(LOT, np.random.default_rng(seed).random(batch.height, np.float32))])
         with self._lock:
@@ -177,7 +177,7 @@ class Tallying:
         with self._lock:
             self._tallies.append(tallies)
 
-    def result(self, count: int) -> Tallies:
+    def result(self, n_groups: int) -> Tallies:
         return self._added(self._waiting, self._tallies)
 
     def _take_tallies(self) -> list[Tallies]:

@@ -9,7 +9,7 @@ from polars_calib.streaming.spool import Spool
 from polars_calib.streaming.threads import in_threads
 
 
-class KeptBlocks:
+class LocalBlocks:
     def __init__(self, memory: float) -> None:
         self.variables = 0  # of each block
         self._spool = Spool(memory)
@@ -32,10 +32,10 @@ class KeptBlocks:
         """By content, not by which thread was faster, so that the same blocks give the same sample."""
         return [place for _, place in sorted(self._first_values)]
 
-    def sum(self, size: int, kernel: Kernel, active: Array | None) -> Sums:
+    def sum(self, n_cells: int, kernel: Kernel, active: Array | None) -> Sums:
         running = RunningSums()
-        in_threads(lambda place: run_kernel(kernel, self[place], running, size, active), range(len(self._spool)))
-        return running.result(size)
+        in_threads(lambda place: run_kernel(kernel, self[place], running, n_cells, active), range(len(self._spool)))
+        return running.result(n_cells)
 
     def close(self) -> None:
         self._spool.close()

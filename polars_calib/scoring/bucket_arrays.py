@@ -15,7 +15,7 @@ def effective_size(weight: Array, squares: Array) -> Array:
     return np.where((squares > 1e-140) & (squares < 1e140), weight * divide(weight, squares), np.nan)
 
 
-class BucketSums:
+class BucketArrays:
     """`sums[name]` is a column. Totals have a value for each forecaster in each group, in that order."""
 
     def __init__(self, buckets: pl.DataFrame, groups: int, forecasters: int) -> None:

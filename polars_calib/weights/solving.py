@@ -24,7 +24,7 @@ USE_TRIM = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample:
+class OldWeights:
     """The old weights, by cell. A row of weight 0 is no part of the sample."""
 
     weight: Array
@@ -34,27 +34,27 @@ class Sample:
     rows: Rows | None = None  # whose one variable is the weight, if each row needs limits of its own
 
     @classmethod
-    def of(cls, rows: Rows, *, row_by_row: bool) -> Sample:
+    def of(cls, rows: Rows, *, row_by_row: bool) -> OldWeights:
         sums = rows.sums
         if "old" not in sums:
             return cls(weight=sums["rows"], count=sums["rows"])
         weight, count, squares = sums["old"]
-        extremes = divide(np.ones(len(count)), sums["max_inverse"], 0), sums["max_old"]
+        extremes = np.where(count > 0, sums["min_old"], 0), np.where(count > 0, sums["max_old"], 0)
         return cls(weight=weight, count=count, squares=squares, extremes=extremes, rows=rows if row_by_row else None)
 
 
 @np.errstate(over="ignore")
-def add_old_weights(block: Block, running: RunningSums, size: int) -> None:
-    """The first sums for `Sample.of`."""
+def add_old_weights(block: Block, running: RunningSums, n_cells: int) -> None:
+    """The first sums for `OldWeights.of`."""
     for old in block.values:
-        block.add(running, "old", np.stack([old, old > 0, old * old]), size)
-        running.raise_to("max_old", block.cells, old, size)
-        running.raise_to("max_inverse", block.cells, divide(np.ones(len(old)), old, 0), size)
+        block.add(running, "old", np.stack([old, old > 0, old * old]), n_cells)
+        running.add_extreme("max_old", block.cells, old, n_cells)
+        running.add_extreme("min_old", block.cells, np.where(old > 0, old, np.inf), n_cells)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limiting:
-    sample: Sample
+class WeightSolver:
+    old_weights: OldWeights
     population: Population
     bounds: Limits = NO_LIMITS
     trim: Limits = NO_LIMITS
@@ -63,31 +63,33 @@ class Limiting:
     @cached_property
     def count(self) -> Array:
         """By cell, the rows that get a weight above 0."""
-        return np.where(self.population.layout.sum_by_cell(self.population.totals == 0), 0, self.sample.count)
+        return np.where(self.population.layout.sum_by_cell(self.population.totals == 0), 0, self.old_weights.count)
 
     @cached_property
     def mean(self) -> Array:
         """The mean weight that each group will have."""
-        return divide(self.population.size, self.population.by_group(self.count), 0)
+        return divide(self.population.group_weight, self.population.by_group(self.count), 0)
 
     @cached_property
-    def trimmed(self) -> Array:
+    def trim_limits(self) -> Array:
         """The least and the largest weight, by group."""
         most = np.full(len(self.mean), np.inf) if self.trim.high == np.inf else self.trim.high * self.mean
         return np.stack([self.trim.low * self.mean, most])
 
     @property
-    def _trimmed_by_cell(self) -> Array:
-        least, most = self.trimmed[:, self.population.groups.of_cell]
+    def _trim_by_cell(self) -> Array:
+        least, most = self.trim_limits[:, self.population.groups.of_cell]
         return np.stack([np.where(self.count > 0, least, 0), most])
 
     @cached_property
     def _rows(self) -> Rows:
-        cells, sample = self.population.layout.cells, self.sample
-        with_limits = partial(_with_limits, self.bounds, self._trimmed_by_cell)
-        if sample.rows is not None:
-            return sample.rows.view(with_limits, add_limits)
-        alike = Block(divide(sample.weight, sample.count, 0)[None], sample.count, np.arange(cells.height))
+        cells, old_weights = self.population.layout.cells, self.old_weights
+        with_limits = partial(_with_limits, self.bounds, self._trim_by_cell)
+        if old_weights.rows is not None:
+            return old_weights.rows.view(with_limits, add_limits)
+        alike = Block(
+            divide(old_weights.weight, old_weights.count, 0)[None], old_weights.count, np.arange(cells.height)
+        )
         return Rows.of(with_limits(alike), cells, add_limits)
 
     def solve(self) -> Array:
@@ -103,27 +105,29 @@ class Limiting:
             kind = ConvergenceError if isinstance(error, ConvergenceError) else InfeasibleError
             raise kind(f"{error} {self._limits_that_work()}") from None
 
-    def outcome(self, shifts: Array) -> Sums:
-        """By cell: the new weights' `sums`, `squares`, `least` and `largest`."""
-        sample, ratio = self.sample, ratio_of(self.population.layout.sum_by_cell(shifts))
-        sums = self._rows.sum(partial(_add_outcome, ratio))
-        mean = divide(sums["sums"], sample.count, 0)
-        if sample.extremes is None or sample.squares is None:
+    def new_sums(self, shifts: Array) -> Sums:
+        """By cell: the new weights' `reached`, `squares`, `least` and `largest`."""
+        old_weights, ratio = self.old_weights, ratio_of(self.population.layout.sum_by_cell(shifts))
+        sums = self._rows.sum(partial(_add_new_sums, ratio))
+        mean = divide(sums["reached"], old_weights.count, 0)
+        if old_weights.extremes is None or old_weights.squares is None:
             return sums | {"least": mean, "largest": mean}
-        if sample.rows is None:
-            sums["squares"] = sample.squares * divide(sums["sums"], sample.weight, 0) ** 2
-        limits = self._trimmed_by_cell
-        ends = [_with_limits(self.bounds, limits, Block(old[None], None, None)) for old in sample.extremes]
+        if old_weights.rows is None:
+            sums["squares"] = old_weights.squares * divide(sums["reached"], old_weights.weight, 0) ** 2
+        limits = self._trim_by_cell
+        ends = [_with_limits(self.bounds, limits, Block(old[None], None, None)) for old in old_weights.extremes]
         return sums | {"least": new_weights(ratio, ends[0]), "largest": new_weights(ratio, ends[1])}
 
     def require_bounds_are_meant(self) -> None:
         """For rows without design weights, whose margins may be shares or percentages in all but name."""
-        size, count = self.population.size, self.population.by_group(self.sample.count)
-        levels = self.population.layout.margins[0].keys.height // max(len(size), 1)
-        are_shares = is_whole(size, levels) & (np.abs(self.mean - 1) > 0.01)  # with a mean of 1, both meanings agree
+        group_weight, count = self.population.group_weight, self.population.by_group(self.old_weights.count)
+        levels = self.population.layout.margins[0].keys.height // max(len(group_weight), 1)
+        are_shares = is_whole(group_weight, levels) & (
+            np.abs(self.mean - 1) > 0.01
+        )  # with a mean of 1, both meanings agree
         are_multiples = self.bounds.low < 1 < self.bounds.high
         # No weight can be as many times the mean as there are rows, so among percentages such a cap is a weight.
-        caps_a_weight = (size > 2) & (count <= self.bounds.high) & (self.bounds.high < np.inf)
+        caps_a_weight = (group_weight > 2) & (count <= self.bounds.high) & (self.bounds.high < np.inf)
         if are_multiples and (are_shares & ~caps_a_weight).any():
             raise InputError(USE_TRIM)
 
@@ -136,17 +140,17 @@ class Limiting:
     def _limits_that_work(self) -> str:
         """Those that the weights have without any. If that fails too, the limits were not the cause."""
         free = replace(self, bounds=NO_LIMITS, trim=NO_LIMITS)
-        outcome = free.outcome(free.solve())
+        new_sums = free.new_sums(free.solve())
         used = self.count > 0
         layout, totals = self.population.layout, self.population.totals
         advice = []
         if self.bounds.given:
-            ratios = divide(outcome["sums"], self.sample.weight)[used]
-            needed = divide(totals, layout.sum_by_level(self.sample.weight))
+            ratios = divide(new_sums["reached"], self.old_weights.weight)[used]
+            needed = divide(totals, layout.sum_by_level(self.old_weights.weight))
             advice.append(_advice("bounds", self.bounds, needed, ratios))
         if self.trim.given:
             multiples = divide(
-                np.stack([outcome["least"], outcome["largest"]]), self.mean[self.population.groups.of_cell]
+                np.stack([new_sums["least"], new_sums["largest"]]), self.mean[self.population.groups.of_cell]
             )
             needed = divide(totals, layout.sum_by_level(self.count) * self.mean[self.population.group_of_level])
             advice.append(_advice("trim", self.trim, needed, multiples[:, used]))
@@ -173,10 +177,10 @@ def _rounded(value: float, outward: Callable[[float], int]) -> float:
     return outward(round(value / unit, 9)) * unit
 
 
-def _with_limits(bounds: Limits, trimmed: Array, block: Block) -> Block:
-    """From old weights to the solver's rows. `trimmed` has each cell's least and largest weight."""
+def _with_limits(bounds: Limits, trim_limits: Array, block: Block) -> Block:
+    """From old weights to the solver's rows. `trim_limits` has each cell's least and largest weight."""
     old = block.values[0]
-    least, most = block.per_row(trimmed)
+    least, most = block.per_row(trim_limits)
     if bounds.high < np.inf:
         most = np.minimum(most, old * bounds.high)
     limits = np.stack([np.maximum(least, old * bounds.low), most])
@@ -184,7 +188,7 @@ def _with_limits(bounds: Limits, trimmed: Array, block: Block) -> Block:
 
 
 @np.errstate(over="ignore")
-def _add_outcome(ratio: Array, block: Block, running: RunningSums, size: int) -> None:
+def _add_new_sums(ratio: Array, block: Block, running: RunningSums, n_cells: int) -> None:
     new = new_weights(ratio, block)
-    block.add(running, "sums", times(new, block.weight), size)
-    block.add(running, "squares", times(new * new, block.weight), size)
+    block.add(running, "reached", times(new, block.weight), n_cells)
+    block.add(running, "squares", times(new * new, block.weight), n_cells)

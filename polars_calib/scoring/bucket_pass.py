@@ -1,18 +1,20 @@
 """The scoring pass: from rows to the sums of each bucket, in one scan."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 
+from polars_calib.arrays import every_pair
 from polars_calib.frames import hidden, indicator, one_or_zero, select
-from polars_calib.inputs.columns import Column, names_of, with_computed
+from polars_calib.inputs.columns import Column, names_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.keys import distinct
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.clusters import CLUSTER
 from polars_calib.scoring.ordering import ordered_pass
+from polars_calib.scoring.positive import require_known_positive
 from polars_calib.scoring.schemes import FixedScheme, Scheme, nudge_for
 from polars_calib.scoring.terms import Terms
 from polars_calib.streaming.passes import GROUP, Grouped, Pass
@@ -21,7 +23,7 @@ from polars_calib.streaming.summing import BUCKET, Contribution, Summing
 
 
 @dataclass(frozen=True, kw_only=True)
-class Counting:
+class BucketPass:
     """Gives the bucket sums: a table of `group`, `forecaster`, `lower`, `upper`, `n_missing` and the sums of the terms.
 
     Each forecaster has a row in each group. One whose `n` is 0 is no bucket, and only counts the rows left out.
@@ -96,7 +98,7 @@ class Counting:
 
     def _with_edges(self, scheme: FixedScheme, table: pl.LazyFrame, groups: int) -> pl.LazyFrame:
         width = scheme.size + 1
-        group, forecaster = np.divmod(np.arange(groups * self._forecasters), self._forecasters)
+        group, forecaster = every_pair(groups, self._forecasters)
         everyone = pl.LazyFrame({GROUP: group, BUCKET: forecaster * width + scheme.size})
         bucket = pl.col(BUCKET) % width
         scored = bucket < scheme.size
@@ -118,7 +120,7 @@ class Counting:
     def finish(self, source: Source, counted: Grouped[pl.DataFrame]) -> pl.LazyFrame:
         """The bucket sums, from the result of the pass."""
         if not counted.result["events"].sum():
-            check_positive(source, self.forecasts)
+            require_known_positive(source, self.forecasts)
         if not self.cluster:
             return self.bucket_sums(counted.result.lazy(), counted.keys.height)
         keys, group = distinct(select(counted.keys, names_of(self.by)))
@@ -131,18 +133,7 @@ class Counting:
         return self.bucket_sums(counted.result.lazy(), counted.keys.height).with_columns(**numbers)
 
     def _without_rows(self, table: pl.DataFrame, groups: int) -> pl.LazyFrame:
-        group, forecaster = np.divmod(np.arange(groups * self._forecasters), self._forecasters)
+        group, forecaster = every_pair(groups, self._forecasters)
         everyone = pl.LazyFrame({GROUP: group, "forecaster": forecaster, CLUSTER: np.zeros_like(group)})
         bucket_sums = pl.concat([self.bucket_sums(table.lazy(), 0), everyone], how="diagonal")
         return bucket_sums.with_columns(pl.exclude("lower", "upper").fill_null(0))
-
-
-def check_positive(source: Source, forecasts: Forecasts) -> None:
-    """After a pass that found no event, look whether `positive` is misspelt."""
-    if forecasts.positive is not None:
-        labels = source.each(partial(_labels_in, forecasts), [forecasts.outcome])
-        forecasts.check_positive(set().union(*labels))
-
-
-def _labels_in(forecasts: Forecasts, rows: pl.LazyFrame) -> set[object]:
-    return forecasts.labels_in(with_computed(rows, [forecasts.outcome]))
