@@ -67,15 +67,16 @@ def passes(
     return all(rows.is_empty() for rows in breaches.values())
 
 
-def may_fail_by_numbers(table: pl.DataFrame, limits: Mapping[str, float]) -> bool:
-    """Whether some lower end is over its limit, as it would be by chance in one of so many rows."""
-    needs_stricter = table.height > FEW_ROWS and all(name.endswith("_lower") for name in limits)
-    return needs_stricter and any(_breaches(table, name, limit).height for name, limit in limits.items())
-
-
-def confidence_for_all(rows: int) -> float:
-    """At which all these rows together raise no more false alarms than `FEW_ROWS` would (Bonferroni)."""
-    return 1 - (1 - CONFIDENCE) * FEW_ROWS / rows
+def allowing_for_many(
+    table: pl.DataFrame, limits: Mapping[str, float], scored_at: Callable[[float], pl.DataFrame]
+) -> pl.DataFrame:
+    """Among many scores, some lower end is over its limit by chance. It then gives way to a stricter one."""
+    breached = [name for name in limits if name.endswith("_lower") and _breaches(table, name, limits[name]).height]
+    if table.height <= FEW_ROWS or not breached:
+        return table
+    confidence = 1 - (1 - CONFIDENCE) * FEW_ROWS / table.height  # Bonferroni's bound
+    print(f"To allow for {table.height:,} scores, the gate judges {listing(breached)} at {confidence:.8g} confidence.")
+    return table.with_columns(scored_at(confidence).select(breached))
 
 
 def segments_pass(

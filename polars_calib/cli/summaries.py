@@ -72,12 +72,8 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
     def with_intervals() -> pl.DataFrame:
         return table if "confidence" in arguments else scored_again(gate.CONFIDENCE)
 
-    judged = table
-    if chooses_confidence and gate.may_fail_by_numbers(table, fail_above):
-        judged = scored_again(gate.confidence_for_all(table.height))
+    judged = gate.allowing_for_many(table, fail_above, scored_again) if chooses_confidence else table
     if not gate.passes(judged, labels, fail_above, with_intervals):
-        if judged is not table:
-            terminal.complain(f"These figures allow for testing {table.height:,} scores at once.")
         raise click.exceptions.Exit(gate.FAILED)
 
 

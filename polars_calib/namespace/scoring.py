@@ -272,10 +272,8 @@ class ScoringMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         └──────────┴────────────┴────────┴────────┴─────────┘
         """
         source = self._source
-        forecasts, baseline = (
-            lists_as_vectors(source, forecasts, "forecasts"),
-            lists_as_vectors(source, baseline, "baseline"),
-        )
+        forecasts = lists_as_vectors(source, forecasts, "forecasts")
+        baseline = lists_as_vectors(source, baseline, "baseline")
         found = baseline_first(source.schema, forecasts, baseline, outcome)
         labels, columns = found if isinstance(found, Models) else (None, found)
         comparison = Comparison(

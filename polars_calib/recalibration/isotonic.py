@@ -19,7 +19,7 @@ from polars_calib.scoring.terms import Terms
 from polars_calib.streaming.passes import GROUP, with_keys
 from polars_calib.streaming.sources import Source
 
-EVEN = 0.6  # sampling gives an outcome's rows about one weight, whereas a table of counts gives them all sorts
+EVEN = 0.95  # sampling gives an outcome's rows about one weight, whereas a table of counts gives them all sorts
 LEAST_ADDED = 0.9  # rows; a step whose forecasts expect no whole row of the other outcome is left alone
 
 

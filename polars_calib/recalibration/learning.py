@@ -133,7 +133,9 @@ def _add_first_sums(
     if block.weight is not None:
         with np.errstate(over="ignore"):
             squared = block.weight**2 / trials
-        running.add_extreme("min_weight", block.cells, block.weight / trials, n_cells)
+        weight = block.weight / trials
+        running.add_extreme("min_weight", block.cells, weight, n_cells)
+        block.add(running, "fractional_weights", (weight != np.floor(weight)) * 1.0, n_cells)
         block.add(running, "squared_weight", squared, n_cells)
         if pool:
             add_weights_by_outcome(likelihood_class.outcomes(block), squared, block, running, n_cells)

@@ -17,6 +17,7 @@ TOL = 1e-9
 NO_RANGE = 1e-9  # a feature that varies less than this gets no slope of its own
 CLOSE = 1  # in log odds; a slope that rests on so narrow a range of forecasts may be far too steep beyond it
 STEEP = 3
+SURE = 300  # rows times the rise squared, at which a slope is about 5 standard errors from 0
 FIRST_PASSES = 100  # enough to see a slope run off below 0
 
 
@@ -100,16 +101,22 @@ class Likelihood(newton.Problem):
 
     @abstractmethod
     def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
-        """By group: whether the curve is `STEEP` over `CLOSE` forecasts, and the limits that it then gets."""
+        """By group: whether the curve is `STEEP` over `CLOSE` forecasts and `is_unsure`, and its limits if so."""
 
     @property
     def rows_in_weight(self) -> Array:
         """By group, how many rows a unit of weight counts as in smoothing.
 
-        Weights are read as counts, but rescaled if they average under 1, or if even the lightest of all is over 1.
+        Weights are counts, scaled up if they average under 1. Fractions cannot be counts, so if there are any, the
+        lightest row of all counts as one at most.
         """
-        lightest = self.sums.get("min_weight", np.ones(1)).min()
-        return np.maximum(divide(self.sums["trials"], self.sums["weight"], 1), 1 / max(lightest, 1))
+        has_fractions = self.sums.get("fractional_weights", np.zeros(1)).any()
+        lightest = max(self.sums["min_weight"].min(), 1) if has_fractions else 1
+        return np.maximum(divide(self.sums["trials"], self.sums["weight"], 1), 1 / lightest)
+
+    def is_unsure(self, rise: Array, weight: Array) -> Array:
+        """By group, whether rows of this weight are too few to pin down such a rise in the log odds."""
+        return np.asarray(self.smoothed | (weight * self.rows_in_weight * rise**2 < SURE))
 
     @property
     def least_share(self) -> Array:

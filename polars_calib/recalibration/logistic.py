@@ -113,7 +113,8 @@ class Logistic(Likelihood):
         width = ((high - low) * self.unit).sum(axis=0)  # beta's two features add up to the log odds
         rise = np.abs((x[1:] * (high - low)).sum(axis=0))
         least, most = np.sort([_logistic(x, low), _logistic(x, high)], axis=0)
-        return (width < CLOSE) & (width > NO_RANGE) & (rise > STEEP * width), least, most
+        is_steep = (width < CLOSE) & (width > NO_RANGE) & (rise > STEEP * width)
+        return is_steep & self.is_unsure(rise, np.minimum(self.sums["events"], self.sums["others"])), least, most
 
     def plain_quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         count = len(x)

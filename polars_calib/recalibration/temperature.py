@@ -55,7 +55,8 @@ class Temperature(Likelihood):
         return self.smoothed * self.least_share
 
     def is_steep(self, x: Array) -> Array:
-        return np.asarray((self.sums["max_range"] < CLOSE) & (x[0] > STEEP * self.unit))
+        width, power = self.sums["max_range"], x[0] / self.unit
+        return np.asarray((width < CLOSE) & (power > STEEP) & self.is_unsure(power * width, self.sums["weight"]))
 
     def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
         return self.is_steep(x), self.least_share / classes, np.ones(self.n_problems)

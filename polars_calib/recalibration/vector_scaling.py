@@ -20,6 +20,7 @@ from polars_calib.streaming.running_sums import RunningSums
 ROUGH_TOL = 1e-5
 SMOOTHED_SPREAD = 0.2  # of a bias, and of a power relative to the shared one
 LARGEST_REACH = 30  # a logarithm further below the top matters to no sum
+_FOR_SMOOTHING = ["trials", "min_weight", "fractional_weights"]
 
 
 class VectorScaling(Likelihood):
@@ -43,7 +44,7 @@ class VectorScaling(Likelihood):
     def _shared_power(self) -> tuple[Array, Array]:
         """By group, the power that temperature scaling finds, and whether it is steep."""
         rows = self.rows.view(_for_temperature, Temperature.add_first_sums)
-        counts = {name: sums for name, sums in self.sums.items() if name in ("trials", "min_weight")}
+        counts = {name: sums for name, sums in self.sums.items() if name in _FOR_SMOOTHING}
         temperature = Temperature(rows.with_sums(counts))
         x = temperature.solve()
         power = 1 / temperature.parameters(x)[0]

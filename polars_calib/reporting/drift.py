@@ -13,7 +13,7 @@ from polars_calib.frames import floats
 DRAWS = 4000  # of the largest statistic, if nothing changed
 PLAUSIBLE = 7.35  # the 95% point of the likelihood ratio between the best place for a change and the true one
 FEWEST_EXPECTED = 10  # of each outcome on each side of a change, for the normal approximation
-FEWEST_PERIODS = 6  # from which their own errors can be told from a change
+FEWEST_PERIODS = 10  # from which their own errors can be told from a change
 SCATTER_LEVEL = 0.25  # the p-value below which the periods count as having errors of their own
 UNUSUAL = 5  # standard deviations, beyond which a step between two periods is an event and no part of their scatter
 

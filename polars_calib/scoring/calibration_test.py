@@ -60,11 +60,21 @@ def calibration_test(sums: BucketArrays, sampling: Sampling, repeats: Array | fl
 
     # Certain forecasts have no variance: they pass if all came true, and fail outright if one did not.
     p_value = np.where(variance > 0, chdtrc(1 + varied, statistic), sums.total("loss_sum") == 0)
+    # A group that lacks a sampled outcome says only how unlikely that is. Doubling makes that two-sided.
+    by_chance = sampling.chance_of_one_outcome
+    p_value = np.where(by_chance > 0, np.minimum(2 * by_chance, 1), p_value)
     return CalibrationTest(
         level=level,
         slope=np.where(variance > 0, slope, -np.inf),
         p_value=np.where(sums.size > 0, p_value, np.nan),
     )
+
+
+def over_classes(sums: BucketArrays, sampling: Sampling, p_value: Array) -> Array:
+    """Bonferroni's bound. If sampling may have dropped all rows of one class, that explains the others' surplus too."""
+    least = sums.by_class(p_value).min(axis=1) * sums.forecasters
+    by_chance = 2 * sums.by_class(sampling.chance_of_one_outcome).max(axis=1)
+    return np.minimum(np.maximum(least, by_chance), 1)
 
 
 def _moments(sums: BucketArrays, sampling: Sampling) -> _Moments:

@@ -5,6 +5,7 @@ lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.scoring.bias import SampledBias
+from polars_calib.scoring.calibration_test import over_classes
 from polars_calib.scoring.clustered_test import clustered_test
 from polars_calib.scoring.clusters import ClusterSums
 from polars_calib.scoring.decomposition import Decomposition
@@ -37,7 +38,7 @@ def clustered_intervals(split: ClusterSums, scores: Sums, decomposition: Decompo
     if decomposition.sums_classes:
         valid = split.of_groups.count > 1
         ends = {loss.column: _multiclass_score(split, sampling, loss, scores[loss.column], confidence)}
-        p_value = np.minimum(sums.by_class(p_value).min(axis=1) * sums.forecasters, 1)
+        p_value = over_classes(sums, sampling, p_value)
         if loss.bounded:
             debiased = sums.by_class(_Calibration(split, sampling).debiased).sum(axis=1)
     else:
@@ -129,6 +130,7 @@ class _Calibration:
         bias = estimate - self._proven
         floor = np.maximum(self._variance_of_products(), self._claimed_variance())
         lower, _ = near_zero(estimate, bias, variance, floor * skew_allowance(bias, floor, confidence), t)
+        lower = np.where(self._sampling.chance_of_one_outcome > (1 - confidence) / 2, 0, lower)
 
         # A bucket of one cluster rules out no fault beyond the noise that its forecast claims.
         forecast = sums["mean_forecast"]

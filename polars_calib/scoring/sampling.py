@@ -61,14 +61,31 @@ class Sampling:
         few_mixed_buckets = self._sums.total(self._buckets.pairs) < whole.pairs / 3
         return has_both & (self._differ_within_buckets() | (differ & few_mixed_buckets))
 
-    def hidden_outcome_weight(self) -> Array:
+    @cached_property
+    def _lacks(self) -> tuple[Array, Array]:
+        """For each forecaster in each group, whether it has no non-events, and whether no events."""
+        has_rows = self._sums.weight > 0
+        return has_rows & (self._whole.others == 0), has_rows & (self._sums.total("event_kept") == 0)
+
+    @property
+    def chance_of_one_outcome(self) -> Array:
+        """For a group that lacks a sampled outcome, the chance of that if its forecasts are true. Otherwise 0."""
+        sums, heavier = self._sums, self._lacking_weight
+        if (heavier == 1).all():
+            return np.zeros(len(heavier))
+        forecast = divide(sums["forecast_sum"], sums["weight"], 0.5).clip(0, 1)
+        of_seen = np.where(self._lacks[0][sums.owner], forecast, 1 - forecast)
+        among_kept = of_seen / (of_seen + (1 - of_seen) / heavier[sums.owner])
+        return np.where(heavier > 1, np.exp(sums.total(sums["kept"] * np.log(among_kept))), 0)
+
+    @cached_property
+    def _lacking_weight(self) -> Array:
         """For each forecaster in each group, how many of its rows one row of the outcome that it lacks would weigh.
 
         Such a group cannot show that the outcome was sampled, but the other groups can. This is 1 unless they do.
         """
         sums, whole = self._sums, self._whole
-        lacks_events = (sums.total("event_kept") == 0) & (sums.weight > 0)
-        lacks_others = (whole.others == 0) & (sums.weight > 0)
+        lacks_others, lacks_events = self._lacks
         if sums.groups < 2 or not (lacks_events | lacks_others).any():
             return np.ones(len(lacks_events))
 
@@ -101,21 +118,24 @@ class Sampling:
         whole = self._whole
         in_others = np.where(self.by_outcome, whole.total / whole.of_other, whole.pooled_size)
         in_events = np.where(self.by_outcome, whole.total / whole.of_event, whole.pooled_size)
-        return in_others, in_events
+        lacks_others, lacks_events = self._lacks
+        heavier = self._lacking_weight
+        return in_others / np.where(lacks_others, heavier, 1), in_events / np.where(lacks_events, heavier, 1)
 
     def size(self, rate: Array) -> Array:
         """How many equally weighted rows would measure this overall rate as well. Pooling may only lower it."""
         whole = self._whole
         own = whole.total / (whole.of_event * (1 - rate) + whole.of_other * rate)
-        return np.where(self.by_outcome | (own < whole.pooled_size), own, whole.pooled_size)
+        return np.where(self.by_outcome | (own < whole.pooled_size), own, whole.pooled_size / self._lacking_weight)
 
     def bucket_size(self, rate: Array) -> Array:
         """The same for each bucket."""
+        pooled_size = self._buckets.pooled_size / self._lacking_weight[self._sums.owner]
         if not self.by_outcome.any():
-            return self._buckets.pooled_size
+            return pooled_size
         of_other, of_event = self.row_weights
         own = self._buckets.total / (of_event * (1 - rate) + of_other * rate)
-        return np.where(self.thinned, own, self._buckets.pooled_size)
+        return np.where(self.thinned, own, pooled_size)
 
     @property
     def evenness(self) -> tuple[Array, Array]:
@@ -165,22 +185,7 @@ class Sampling:
 def sampled_sums(buckets: pl.DataFrame, groups: int, forecasters: int) -> BucketArrays:
     """The buckets' sums, in the units in which they were sampled."""
     sums = BucketArrays(buckets, groups, forecasters)
-    if "level_squares" not in buckets.schema:  # there are no weights
-        return sums
-    if "same_row_products" in buckets.schema:
-        sums = _by_sampled_rows(sums)
-    return _with_hidden_outcomes(sums)
-
-
-def _with_hidden_outcomes(sums: BucketArrays) -> BucketArrays:
-    """A group that lacks a sampled outcome tells as little as if its other rows had been sampled alike."""
-    heavier = Sampling(sums).hidden_outcome_weight()[sums.owner]
-    if (heavier == 1).all():
-        return sums
-    powers = {**dict.fromkeys(SECOND_ORDER, 1), "kept": -1, "fourth_cumulant": 3}
-    powers |= {f"event_{name}": power for name, power in powers.items() if f"event_{name}" in sums.table.schema}
-    scaled = {name: sums[name] * heavier**power for name, power in powers.items()}
-    return BucketArrays(sums.table.with_columns(**scaled), sums.groups, sums.forecasters)
+    return _by_sampled_rows(sums) if "same_row_products" in buckets.schema else sums
 
 
 def _by_sampled_rows(sums: BucketArrays) -> BucketArrays:

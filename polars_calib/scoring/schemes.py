@@ -21,7 +21,10 @@ MOST_BUCKETS = 10**9
 
 
 class FixedScheme(ABC):
-    """Buckets whose edges are known before the data is seen, so tables made with them can be added up."""
+    """Buckets whose edges are known before the data is seen, so tables made with them can be added up.
+
+    Users only construct a scheme. Its methods are for the scoring code.
+    """
 
     recalibrates: ClassVar[bool] = False
 

@@ -11,7 +11,7 @@ lazy from scipy.special import chdtri
 from polars_calib.arrays import Array, Sums, divide
 from polars_calib.scoring.bias import SampledBias, log_bias
 from polars_calib.scoring.bucket_arrays import BucketArrays, effective_size
-from polars_calib.scoring.calibration_test import calibration_test
+from polars_calib.scoring.calibration_test import calibration_test, over_classes
 from polars_calib.scoring.decomposition import PARTS, Decomposition
 from polars_calib.scoring.losses import Loss
 from polars_calib.scoring.sampling import Sampling
@@ -123,7 +123,11 @@ class _Noise:
 
     def divergence_bias(self, *, cautious: bool) -> Array:
         """For all that a bucket of one row can show, its divergence is noise."""
-        return self._bias(if_single=self._divergence, cautious=cautious)
+        bias = self._bias(if_single=self._divergence, cautious=cautious)
+        if not cautious:
+            return bias
+        is_one_heavy_row = self.sampling.thinned & (self.rows < 2)  # which outweighs any others
+        return np.where(is_one_heavy_row, np.maximum(bias, self._divergence), bias)
 
     def entropy_bias(self) -> Array:
         """A bucket of one row is given the noise that its forecast claims."""
@@ -153,7 +157,7 @@ def intervals(sums: BucketArrays, scores: Sums, decomposition: Decomposition, co
         ends = {loss.column: _multiclass_score(noise, scores[loss.column], z)}
         # A multiclass log score has no part that belongs to one class alone, so nothing to correct by class.
         bias = sums.by_class(bias).sum(axis=1) if loss.bounded else nothing
-        p_value = np.minimum(sums.by_class(p_value).min(axis=1) * sums.forecasters, 1)
+        p_value = over_classes(sums, noise.sampling, p_value)
         size = sums.by_class(size)[:, 0]
     else:
         ends = _whole_scores(noise, scores, z)
@@ -256,6 +260,7 @@ def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, 
     bias = noise.divergence_bias(cautious=True)
     most_bias = noise.sums.total(noise.share * bias)
     lower, _ = near_zero(estimate, most_bias, variance, floor * skew_allowance(most_bias, floor, confidence), z)
+    lower = np.where(noise.sampling.chance_of_one_outcome > (1 - confidence) / 2, 0, lower)
     least_bias = np.minimum(bias, noise.entropy_bias())
     _, upper = near_zero(estimate, noise.mean(least_bias), variance, floor, z)
     return lower, upper

@@ -37,9 +37,7 @@ class Quadratic(NamedTuple):
     scale: Array  # what each residual is measured against
     curvature: Array  # each level's own Hessian (variables, variables, levels), or only its diagonal
     product: Callable[[Array, Array], Array] | None = None  # Hessian times vector, if `curvature` is not all of it
-    direct_step: Callable[[Array, Array], Array] | None = (
-        None  # from damping and residual to the step, with no products
-    )
+    direct_step: Callable[[Array, Array], Array] | None = None  # from damping and residual, with no products
     leap: Array | None = None  # a step that always descends, for when the residuals are large
 
 

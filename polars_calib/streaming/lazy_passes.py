@@ -11,7 +11,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.frames import Schema, frame_of, hidden, select
+from polars_calib.frames import Schema, frame_of, hidden, hidden_names, select
 from polars_calib.keys import by_position, key_names
 from polars_calib.streaming.deferred import planned_afresh
 from polars_calib.streaming.passes import Collector, Grouped, RunningPass, Selection
@@ -54,17 +54,20 @@ def summarise(
     names = list(schema)[: len(keys)]
     results = {name: dtype for name, dtype in schema.items() if name not in names}
 
+    fields = hidden_names("result", len(results))  # Polars would read some of the users' names as patterns
+
     def packed(batch: pl.DataFrame) -> pl.DataFrame:
         finished = finish(batch)
-        return frame_of([*by_position(select(finished, names)), select(finished, results).to_struct(_RESULTS)])
+        values = frame_of(finished.get_column(name).alias(field) for name, field in zip(results, fields, strict=True))
+        return frame_of([*by_position(select(finished, names)), values.to_struct(_RESULTS)])
 
-    packed_schema = {**keys, _RESULTS: pl.Struct(results)}
+    packed_schema = {**keys, _RESULTS: pl.Struct(dict(zip(fields, results.values(), strict=True)))}
     summary = selected.map_batches(packed, schema=packed_schema, predicate_pushdown=bool(keys))
     # Polars lets a later `head` through any step that lets filters through, but not through a filter.
     summary = summary.with_columns(pl.col(_RESULTS).is_not_null().alias(_ALWAYS)).filter(_ALWAYS)
     return summary.select(
         *(pl.col(inner).alias(name) for inner, name in zip(keys, names, strict=True)),
-        *(pl.col(_RESULTS).struct.field(name) for name in results),
+        *(pl.col(_RESULTS).struct.field(field).alias(name) for name, field in zip(results, fields, strict=True)),
     )
 
 

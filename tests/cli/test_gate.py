@@ -28,7 +28,7 @@ def test_many_calibrated_groups_pass_together(shell):
     rows.write_parquet("many.parquet")
     command = "score many.parquet --forecast p --outcome y --by g --fail-above calibration_lower=0 -o out.parquet"
     assert "Failed" in shell(f"{command} --confidence 0.99", 3)
-    shell(command)
+    assert "To allow for 2,000 scores" in shell(f"{command} --fail-above brier=0.9")
     rows.with_columns(y=pl.col("y") & (pl.col("g") != 7)).write_parquet("many.parquet")
     assert shell(command, 3).count("Failed") == 1
 

@@ -79,8 +79,8 @@ def test_a_barely_sure_classifier_is_held_back_and_keeps_its_zeros(call, method)
 
 
 @pytest.mark.parametrize("method", ["logistic", "beta", "temperature", "vector"])
-@pytest.mark.parametrize("weight", [2e6, 50.0001, 1e-3])
-def test_the_unit_of_equal_weights_does_not_change_the_smoothing(method, weight):
+@pytest.mark.parametrize("weight", [2e6 + 0.5, 50.25, 1e-3])
+def test_the_unit_of_fractional_weights_does_not_change_the_smoothing(method, weight):
     rows = pl.DataFrame({"p": [0.2, 0.3, 0.7, 0.8], "y": [0, 0, 1, 1], "w": weight}).with_columns(q=1 - pl.col("p"))
     forecast = "p" if method in ("logistic", "beta") else {1: "p", 0: "q"}
     weighted, plain = (rows.calib.fit_recalibration(forecast, "y", method=method, weight=name) for name in ("w", None))
@@ -94,7 +94,14 @@ def test_weights_that_start_at_1_are_counts():
     assert rows.calib.apply(fit)["p"].last() == approx(1 / (2 / 0.03 + 2))
 
 
-def test_trials_are_counts_whatever_their_size():
-    rows = pl.DataFrame({"p": [0.2, 0.8], "y": [0, 1000], "n": 1000})
-    fit = rows.calib.fit_recalibration("p", "y", method="logistic", trials="n")
+@pytest.mark.parametrize("counts", [{"trials": "n"}, {"weight": "n"}])
+def test_trials_and_whole_weights_are_counts_whatever_their_size(counts):
+    rows = pl.DataFrame({"p": [0.2, 0.8], "y": [0, 1000 if "trials" in counts else 1], "n": 1000})
+    fit = rows.calib.fit_recalibration("p", "y", method="logistic", **counts)
     assert rows.calib.apply(fit)["p"].to_list() == approx([1 / 1002, 1001 / 1002])
+
+
+def test_a_steep_slope_that_many_rows_support_gets_no_limits():
+    rows = pl.DataFrame({"p": [0.45, 0.55], "y": [3000, 7000], "n": 10_000})
+    fit = rows.calib.fit_recalibration("p", "y", method="logistic", trials="n")
+    assert fit.table.columns == ["intercept", "slope"] and fit.table["slope"].item() > 4

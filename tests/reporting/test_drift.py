@@ -77,7 +77,7 @@ def p_value_of_a_large_log(rng, rows, ratios):
     return Drift(pl.DataFrame(sums).with_columns(period=pl.int_range(pl.len())), clustered=False).change().p_value
 
 
-@pytest.mark.parametrize("rows", [[100_000] * 7, [100_000] * 30, [100_000] * 5 + [10_000] * 25])
+@pytest.mark.parametrize("rows", [[100_000] * 10, [100_000] * 30, [100_000] * 5 + [10_000] * 25])
 def test_each_days_own_error_is_no_change(rows):
     rng = np.random.default_rng(2)
     p_values = [p_value_of_a_large_log(rng, rows, rng.normal(1, 0.05, len(rows))) for _ in range(200)]
@@ -86,9 +86,16 @@ def test_each_days_own_error_is_no_change(rows):
 
 @pytest.mark.parametrize(
     "ratios",
-    [[1] * 5 + [0] + [1] * 12 + [0.8] * 12, [1] * 10 + [0.5] * 10 + [1] * 10, np.linspace(1, 0.5, 8)],
+    [[1] * 5 + [0] + [1] * 12 + [0.8] * 12, [1] * 10 + [0.5] * 10 + [1] * 10, np.linspace(1, 0.5, 10)],
     ids=["after an outage", "that ends again", "that is gradual"],
 )
 def test_a_change_that_is_no_single_step_is_no_scatter(ratios):
     rng = np.random.default_rng(3)
     assert all(p_value_of_a_large_log(rng, 100_000, np.array(ratios)) < 0.05 for _ in range(20))
+
+
+@pytest.mark.parametrize("periods", [6, 8, 10, 12])
+def test_a_change_in_the_middle_of_a_period_is_found(periods):
+    rng = np.random.default_rng(4)
+    ratios = np.array([1] * (periods // 2) + [0.85] + [0.7] * (periods // 2 - 1))
+    assert np.mean([p_value_of_a_large_log(rng, 10_000, ratios) < 0.05 for _ in range(50)]) > 0.95

@@ -205,6 +205,23 @@ def test_a_group_of_one_outcome_learns_of_the_sampling_from_the_others(log):
     assert (found["calibration_lower"] > 0).mean() < 0.06
 
 
+def test_a_group_of_events_alone_gets_the_exact_chance_and_keeps_its_intervals(call):
+    good = pl.DataFrame({"g": "good", "p": 0.05, "y": [1] * 500 + [0] * 190, "w": [1] * 500 + [50] * 190})
+    rows = pl.concat([good, good.head(40).with_columns(g=pl.lit("bad"))]).rename({"g": "^g.*$"})
+    found = call(rows, "score", "p", "y", by="^g.*$", weight="w", confidence=0.99).row(0, named=True)
+    assert found["^g.*$"] == "bad" and found["brier_lower"] is not None and found["calibration_lower"] > 0
+    assert found["calibration_p_value"] == pytest.approx(2 * (0.05 / (0.05 + 0.95 / 50)) ** 40)
+
+
+def test_a_group_that_lacks_a_sampled_class_raises_no_alarm_on_the_others():
+    rng = np.random.default_rng(8)
+    rows = pl.DataFrame({"y": rng.choice(list("abc"), 60_000, p=[0.03, 0.02, 0.95]), "u": rng.random(60_000)})
+    rows = rows.with_columns(g=pl.int_range(pl.len()) // 100, a=0.03, b=0.02, c=0.95)
+    log = kept(rows, pl.when(y="c").then(0.02).otherwise(1.0))
+    found = log.calib.score({name: name for name in "abc"}, "y", by="g", weight="w", confidence=0.95)
+    assert (found["calibration_p_value"] < 0.05).mean() < 0.05
+
+
 def test_an_outage_in_one_group_of_a_sampled_log_is_still_found():
     rows = kept(true_forecasts(-2, groups=5), pl.when("y").then(0.1).otherwise(1.0)).filter(
         (pl.col("g") > 0) | ~pl.col("y")
