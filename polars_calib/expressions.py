@@ -160,8 +160,8 @@ class CalibExpr:
         └───────┘
         """
         rows = _Rows.in_buckets(self._given, outcome, weight)
-        gap = rows.mean_in_bucket(rows.forecast - rows.event, buckets)
-        divergence = Brier().divergence(gap, 0)  # it depends on the gap alone, and one mean costs less than two
+        gap = rows.mean(rows.forecast - rows.event)  # the divergence depends on it alone, and one mean is cheaper
+        divergence = Brier().divergence(gap, 0).over(rows.bucket(buckets))
         return rows.if_valid(rows.weighted(divergence).sum())
 
     def classification_index(
@@ -200,7 +200,7 @@ class CalibExpr:
         └───────┘
         """
         rows = _Rows.in_buckets(self._given, outcome, weight)
-        rate = rows.mean_in_bucket(rows.event, buckets)
+        rate = rows.mean(rows.event).over(rows.bucket(buckets))
         loss = Brier().of(rate, rows.event)  # the index is what is lost by forecasting each bucket's own rate
         return rows.if_valid(rows.weighted(loss).sum())
 
@@ -289,13 +289,15 @@ class _Rows:
         invalid = self._given.len() * math.nan  # the first branch gives the result the forecast's name
         return pl.when(~valid).then(invalid).otherwise(result)
 
-    def mean_in_bucket(self, values: pl.Expr, buckets: FixedScheme) -> pl.Expr:
-        """For each row, the mean of its bucket. Polars gathers the rows anew for each mention of a sum."""
-        bucket = pl.when(self._scored).then(_bucket_index(self._given, buckets))
+    def bucket(self, buckets: FixedScheme) -> pl.Expr:
+        return pl.when(self._scored).then(_bucket_index(self._given, buckets))
+
+    def mean(self, values: pl.Expr) -> pl.Expr:
+        """For a window over the buckets. Polars gathers the rows anew for each mention of a sum."""
         if self._weight is None:
-            return values.mean().over(bucket)
+            return values.mean()
         total = self.total_weight.clip(math.ulp(0))  # so that a bucket without weight has a mean of 0
-        return (self.weighted(values).sum() / total).over(bucket)
+        return self.weighted(values).sum() / total
 
 
 def _bucket_index(forecast: pl.Expr, buckets: FixedScheme) -> pl.Expr:

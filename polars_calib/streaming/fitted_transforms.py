@@ -16,7 +16,7 @@ from polars_calib.frames import Frame, Schema, frame_of, hidden
 from polars_calib.inputs.columns import Column
 from polars_calib.inputs.margins import TargetTable, most_cells
 from polars_calib.keys import by_position, key_names
-from polars_calib.streaming.joining import PLACE, join_deferred, join_table, with_fields
+from polars_calib.streaming.joining import PLACE, join_deferred, join_table, with_values
 from polars_calib.streaming.transforms import Transform
 
 # Sums of Float32 values upstream differ from run to run, as their order does. That is no change of the data. Such noise
@@ -92,14 +92,14 @@ class FittedTransform:
 
     def using_cells(self, fitted: ValuesByCell, cells: Array) -> Transform:
         """The same without a join, for a frame whose rows are known to be in these cells."""
-        values = frame_of(fitted.values).to_struct()
+        values = frame_of(fitted.values)
 
-        def values_of(places: pl.Series) -> pl.Series:
+        def values_of(places: pl.Series) -> pl.DataFrame:
             first = places[0] if len(places) else 0  # no step has dropped a row yet, so they follow each other
-            return values.gather(cells[first : first + len(places)])
+            return values[pl.Series(cells[first : first + len(places)])]
 
         def compute(rows: pl.LazyFrame) -> pl.LazyFrame:
-            return self.joined.compute(with_fields(rows.with_row_index(PLACE), values_of, values.dtype))
+            return self.joined.compute(with_values(rows.with_row_index(PLACE), values_of, values.schema))
 
         return replace(self.joined, compute=compute)
 

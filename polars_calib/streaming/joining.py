@@ -1,10 +1,11 @@
 """Gives each row its values from a table of groups."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import polars as pl
 
-from polars_calib.frames import Frame, frame_of, hidden, select
+from polars_calib.frames import Frame, Schema, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, names_of, schema_of
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import conform, key_names
@@ -18,13 +19,13 @@ PLACE = hidden("place")
 def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.DataFrame) -> pl.LazyFrame:
     """Each row with its values from a table whose keys go by their `key_names`. Rows keep their order."""
     if not keys:
-        values = table.row(0) if table.height else [None] * table.width
-        columns = zip(table.schema.items(), values, strict=True)
+        only_row = table.row(0) if table.height else [None] * table.width
+        columns = zip(table.schema.items(), only_row, strict=True)
         return rows.with_columns(pl.lit(value, dtype).alias(name) for (name, dtype), value in columns)
     if table.height <= MOST_JOINED_ROWS:
         return _joined(rows, keys, table)
-    places, structs = _split(table, joined=key_names(len(keys)))
-    return with_fields(_joined(rows, keys, places), structs.gather, structs.dtype)
+    places, values = _split(table, joined=key_names(len(keys)))
+    return with_values(_joined(rows, keys, places), values.__getitem__, values.schema)
 
 
 def join_deferred(
@@ -37,29 +38,36 @@ def join_deferred(
     if most_rows <= MOST_JOINED_ROWS:
         return _joined(rows, keys, table)
     joined = [*key_names(len(keys)), varying]
-    no_places, structs = _split(pl.DataFrame(schema=table.collect_schema()), joined=joined)
+    no_places, values = _split(pl.DataFrame(schema=table.collect_schema()), joined=joined)
 
     def set_values_aside(whole: pl.DataFrame) -> pl.DataFrame:
-        nonlocal structs
-        places, structs = _split(whole, joined=joined)
+        nonlocal values
+        places, values = _split(whole, joined=joined)
         return places
 
-    def look_up(places: pl.Series) -> pl.Series:
-        return structs.gather(places)  # those that were set aside by now
+    def look_up(places: pl.Series) -> pl.DataFrame:
+        return values[places]  # those that were set aside by now
 
     places = table.map_batches(set_values_aside, schema=no_places.schema)
-    return with_fields(_joined(rows, keys, places), look_up, structs.dtype)
+    return with_values(_joined(rows, keys, places), look_up, values.schema)
 
 
-def _split(table: pl.DataFrame, *, joined: list[str]) -> tuple[pl.DataFrame, pl.Series]:
-    """The columns to join, with each row's place, and the other columns as structs."""
-    return select(table, joined).with_row_index(PLACE), table.drop(joined).to_struct()
+def _split(table: pl.DataFrame, *, joined: list[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The columns to join, with each row's place, and the other columns."""
+    return select(table, joined).with_row_index(PLACE), table.drop(joined)
 
 
-def with_fields(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.Series], dtype: pl.DataType) -> pl.LazyFrame:
-    """Replace the column of places by the fields of the structs that are looked up for them."""
-    structs = pl.col(PLACE).map_batches(look_up, return_dtype=dtype, is_elementwise=True)
+def with_values(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.DataFrame], schema: Schema) -> pl.LazyFrame:
+    """Replace the column of places by the columns that are looked up for them.
+
+    Indexing a frame is three times as fast as `Series.gather`, which runs a query of its own.
+    """
+    structs = pl.col(PLACE).map_batches(partial(_as_structs, look_up), pl.Struct(schema), is_elementwise=True)
     return rows.with_columns(structs).unnest(PLACE)
+
+
+def _as_structs(look_up: Callable[[pl.Series], pl.DataFrame], places: pl.Series) -> pl.Series:
+    return look_up(places).to_struct()
 
 
 def _joined(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:
