@@ -94,6 +94,7 @@ def test_format_1_fits_still_open(voters, name, column, mean):
     fit = calib.read_fit(STORED / f"{name}_fit_format_1.parquet")
     assert voters.calib.apply(fit)[column].mean() == approx(mean or voters["voted"].mean())
     assert fit.diagnostics["rows"].sum() == voters.height
+    assert name != "rake" or fit.shares(pooled=True)["after"][0] == approx(mean)
 
 
 def test_format_1_bucket_tables_still_open(voters):

@@ -24,7 +24,7 @@ class WritingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         partition_by
             Key columns. Each of their values gets a subfolder, such as `county=01001`.
         overwrite
-            Replace a folder that this package did not write, or one of which the job updates only some Hive folders.
+            Replace a folder that this package did not write, or one to which the job writes only some Hive folders.
             All that is in it is lost.
 
         Raises

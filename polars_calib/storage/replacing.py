@@ -48,7 +48,7 @@ def _is_ours(file: Path, folder: Path) -> bool:
 
 
 def require_no_partition_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new: Path) -> None:
-    """A job that updates some Hive folders of a data set, and writes them to the whole, would delete all the others."""
+    """A job that adds or updates some Hive folders, and writes them to the whole data set, would delete the others."""
     before, after = _hive_folders(old), _hive_folders(new)
     lost = sorted(before - after)
     if not lost:
@@ -56,10 +56,12 @@ def require_no_partition_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new:
     has_new_keys = hive.keys_in(lost) != hive.keys_in(sorted(after))
     if has_new_keys and _height_of(new) >= _height_of(old):
         return
-    if any(_reads_from(old, rows) for rows in inputs) or (after <= before and _is_update(after, old=old, new=new)):
+    only_adds = not has_new_keys and after.isdisjoint(before)
+    is_from_there = any(_reads_from(old, rows) for rows in inputs)
+    if only_adds or is_from_there or (after <= before and _is_update(after, old=old, new=new)):
         raise InputError(
-            f"Cannot replace the folder {old}: the job updates a part of it, but does not write back {listing(lost)}. "
-            "Write to a new folder, or pass `overwrite=True` to delete those rows."
+            f"Cannot replace the folder {old}: the job seems to write only a part of it, and does not write back "
+            f"{listing(lost)}. Write to that part's own folder, or pass `overwrite=True` to delete the rest."
         )
 
 

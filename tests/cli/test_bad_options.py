@@ -1,5 +1,8 @@
 """Options that cannot be meant are refused, and no file changes."""
 
+import json
+from pathlib import Path
+
 import polars as pl
 import pytest
 from pytest import approx
@@ -20,6 +23,8 @@ RAKE = "rake voters.parquet out.parquet"
         (f"{RAKE} --target turnout=nan", "--target"),
         (f"{RAKE} --target turnout=0.4 --columns white", "how to read --targets"),
         (f"{RAKE} --target turnout=0.4 --logits", "need --classes"),
+        ("rake voters.parquet out.json --target turnout=0.4", "Cannot write rows"),
+        ("estimate voters.parquet --value turnout --columns n", "how to read --margins"),
         ("recalibrate voters.parquet --forecast turnout --outcome voted --method beta", "Give an OUTPUT"),
         ("segments voters.parquet --forecast turnout --outcome voted --feature age --fail-off-by 0.5", "1 or more"),
     ],
@@ -33,3 +38,45 @@ def test_spellings_of_a_boolean_label(shell, voters, positive):
     shell(f"{SCORE} --forecast turnout --positive {positive} -o s.parquet")
     expected = ((voters["turnout"] - ~voters["voted"]) ** 2).mean()
     assert pl.read_parquet("s.parquet")["brier"].item() == approx(expected)
+
+
+TARGETS = f"{RAKE} --targets t.csv"
+WEIGHTS = "weights voters.parquet out.parquet --margins t.csv"
+
+
+@pytest.mark.parametrize(
+    "command, text, message",
+    [
+        (f"{TARGETS} --by age --columns age", "age,turnout\n65+,0.5\n", "also be a key"),
+        (f"{TARGETS} --long race share", "race,share\nwhite,0.5\n,0.5\n", "a label in 'race'"),
+        (f"{TARGETS} --by age", "age\n65+\n", "no column of targets"),
+        (f"{WEIGHTS} --columns n --columns m", "age,n,m\n65+,1,2\n", "one column of totals"),
+        (WEIGHTS, "band,total\n65+,1\n", "'band'"),
+        ("score t.csv --forecast p --outcome y", "p,y\n0.5,\x001\n", "NUL bytes"),
+        ("score t.csv --forecast p --outcome y", "p,y\r0.5,1\n0.2,0\n0.3,0\n", "line endings"),
+    ],
+)
+def test_bad_tables(shell, command, text, message):
+    Path("t.csv").write_bytes(text.encode())
+    assert message in shell(command, 1)
+    assert not Path("out.parquet").exists()
+
+
+def test_csv_files_with_other_columns_are_not_joined(shell):
+    Path("day1.csv").write_text("p,y\n0.5,1\n")
+    Path("day2.csv").write_text("p,won\n0.5,1\n")
+    assert "differ in their columns" in shell("score 'day*.csv' --forecast p --outcome y", 1)
+
+
+def test_an_infinite_score_stays_readable_in_json(shell):
+    Path("t.csv").write_text("p,y\n0,1\n0.5,0\n")
+    shell("score t.csv --forecast p --outcome y --rule log -o s.json")
+    assert json.loads(Path("s.json").read_text())[0]["log_loss"] == "Infinity"
+
+
+def test_long_tables_are_cut_or_pooled_on_the_screen(shell, voters):
+    assert "of 12,000 rows. Use --output" in shell(f"{SCORE} --forecast turnout --by voter")
+    assert "more rows" in shell(f"{SCORE} --forecast turnout --by voter --fail-above brier=0 -o s.parquet", 3)
+    voters.with_columns(wave=pl.col("voter") % 100).write_parquet("waves.parquet")
+    Path("t.csv").write_text("age,total\n18-34,1\n35-64,1\n65+,1\n")
+    assert "Shares over 100 groups" in shell("weights waves.parquet out.parquet --margins t.csv --by wave")

@@ -19,7 +19,31 @@ FRAME = pl.DataFrame(
 LEVELS = {"x": 1, "z": 1}
 SHARES = pl.DataFrame({"g": ["x", "z"], "a": [0.4, 0.5]})
 
+PAIR, CLASSES = calib.Vector("pair"), {0: "a", 1: "b"}
+LONG = pl.DataFrame({"label": ["a", None], "value": [0.5, 0.5], "nested": [[1], [2]]})
+TOTALS = pl.DataFrame({"g": ["x", "z"], "n": [1, 1], "m": [2, 2]})
+
 REFUSALS = {
+    "Two different keys are both called": lambda c: c.rake(calib.Margin(SHARES, by=pl.col("total").alias("g")), by="g"),
+    "or a Polars frame, not float": lambda c: c.rake(0.5),
+    "but the labels of 'pair'": lambda c: c.rake({"cat": 0.5}, classes=PAIR),
+    "takes column names or a Vector's labels": lambda c: c.rake({("a", "b"): 0.5}),
+    "exactly one column for each outcome label": lambda c: c.score({0: pl.col("a", "b"), 1: "c"}, "y"),
+    "`columns` takes column names": lambda c: c.rake(calib.Margin(SHARES, by="g", columns=[])),
+    "a class and also a key": lambda c: c.rake(calib.Margin(SHARES, by="g", columns={"g": "a"})),
+    "must hold texts or codes": lambda c: c.rake(calib.Margin(LONG, long=("nested", "value"))),
+    "must hold a label in each row": lambda c: c.rake(calib.Margin(LONG, long=("label", "value"))),
+    "must have 2 to": lambda c: c.score(pl.concat_arr("a"), "y"),
+    "has no levels for": lambda c: c.rake_weights(calib.Margin({"g": LEVELS}, by="y")),
+    "names the column of totals": lambda c: c.rake_weights(calib.Margin(TOTALS, by="g", columns={"size": "n"})),
+    "has one column of totals": lambda c: c.rake_weights(calib.Margin(TOTALS, by="g", columns=["n", "m"])),
+    "`poststratify` takes one margin": lambda c: c.poststratify({"g": LEVELS, "y": {0: 1, 1: 1}}),
+    "A fit takes one forecast": lambda c: c.fit_recalibration(["a", "b"], "y", method="logistic"),
+    "takes one column of probabilities": lambda c: c.fit_recalibration(CLASSES, "y", method="beta"),
+    "multiclass forecasts with the baseline's labels": lambda c: c.compare("a", "y", baseline=CLASSES),
+    "`suffix` must be text, not 1": lambda c: c.fit_rake({"a": 0.5}).to_sql("rows", suffix=1),
+    "would hide the column 'g'": lambda c: c.sink_parquet("never", partition_by=pl.col("g").str.head(1)),
+    "too large to be cubed": lambda c: c.segments("a", "y", "g", weight=pl.lit(1e120)),
     "which cannot be a key": lambda c: c.score("a", "y", by="pair"),
     "two or more outcome labels": lambda c: c.score({0: "a"}, "y"),
     "each say what the outcome is": lambda c: c.score("a", "y", trials="w", positive=1),
@@ -83,6 +107,52 @@ def test_labels_of_a_vector(labels, message):
 def test_edges_that_are_no_numbers(edges):
     with pytest.raises(calib.InputError, match="edges"):
         calib.Edges(edges)
+
+
+@pytest.mark.parametrize(
+    "message, expression",
+    [
+        ("An expression takes Graded", lambda p: p.calibration_index("y", buckets=calib.Quantile())),
+        ("column names or expressions, not int", lambda p: p.brier(1)),
+        ("must be numbers, not String", lambda p: p.brier("g")),
+    ],
+)
+def test_arguments_of_expressions(message, expression):
+    with pytest.raises(calib.InputError, match=message):
+        FRAME.select(expression(pl.col("a").calib))
+
+
+@pytest.mark.parametrize(
+    "name, targets, options",
+    [
+        ("slope", {"slope": 0.5, "b": 0.5}, {"keep_order": True}),
+        ("margin", [calib.Margin({"margin": 0.4}, by="g"), calib.Margin({"margin": 0.4}, by="y")], {}),
+    ],
+)
+def test_a_class_that_is_named_like_a_column_of_the_fit(name, targets, options):
+    with pytest.raises(calib.InputError, match=f"{name}' is named like"):
+        FRAME.rename({"a": name}).calib.fit_rake(targets, **options)
+
+
+@pytest.mark.parametrize(
+    "limit, job",
+    [
+        ("inputs.margins.MOST_CLASSES", lambda c: c.rake({"a": 0.5, "b": 0.5})),
+        ("inputs.published.MOST_LABELS", lambda c: c.rake(calib.Margin(LONG.fill_null("b"), long=("label", "value")))),
+        ("raking.flips.MOST_ROWS", lambda c: c.rank_flips("a", "b")),
+        ("scoring.segments.search.MOST_SEGMENTS", lambda c: c.segments("a", "y", "g")),
+        ("weights.estimate.MOST_ANSWERS", lambda c: c.estimate("g")),
+    ],
+)
+def test_input_past_a_limit(monkeypatch, limit, job):
+    monkeypatch.setattr(f"polars_calib.{limit}", 1)
+    with pytest.raises(calib.InputError, match=r"the limit is 1\b|up to 1 rows"):
+        job(FRAME.calib)
+
+
+def test_a_schema_takes_no_expression():
+    with pytest.raises(calib.InputError, match="A schema takes column names"):
+        calib.schemas.forecasts(pl.col("a"), "y")
 
 
 def test_the_namespace_takes_only_frames():

@@ -72,7 +72,7 @@ def test_schemas_refuse_bad_data(voters, county_totals):
 
 
 def test_a_check_of_ones_own_sees_all_rows_of_a_lazy_frame(tiny_memory):
-    schema = calib.schemas.forecasts("p", "y").add_unshifted({"id": pa.Column(unique=True)})
+    schema = calib.schemas.forecasts("p", "y").add_columns({"id": pa.Column(unique=True)})
     rows = pl.LazyFrame({"id": [*range(5000), 0], "p": 0.5, "y": True})
     assert schema.validate(rows.head(5000)).collect().height == 5000
     with pytest.raises(pandera.errors.SchemaError, match="not unique"):

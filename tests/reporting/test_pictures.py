@@ -144,3 +144,27 @@ def test_each_groups_panel_of_a_classifier_shows_its_buckets(voters, option):
 def test_a_diagram_needs_a_row_to_draw(games):
     with pytest.raises(calib.InputError, match="nothing to draw"):
         games.with_columns(w=0).calib.plot("p", "y", weight="w")
+
+
+@pytest.mark.parametrize(
+    "draw, caption",
+    [
+        (
+            lambda c: c.fit_recalibration("turnout", "voted", method="logistic", by="ward").plot(),
+            "of 60 groups",
+        ),
+        (lambda c: c.fit_weights({"ward": dict.fromkeys(range(60), 1)}).plot(), "of 60 levels that moved most"),
+        (lambda c: c.plot({name: name for name in ("white", "black", "other")}, "race", by="age"), "Top label"),
+    ],
+)
+def test_a_chart_says_what_it_leaves_out(voters, draw, caption):
+    assert caption in draw(voters.with_columns(ward=pl.col("voter") % 60).calib).to_json()
+
+
+@pytest.mark.parametrize("every, label", [("1y", ">2021<"), ("1mo", ">2021-01<")])
+def test_long_periods_get_short_labels(forecasters, every, label):
+    rows = forecasters.with_columns(
+        day=pl.date("season", 1, 15), won=pl.when("won").then(pl.lit("yes")).otherwise(pl.lit("no"))
+    )
+    page = rows.calib.report("overconfident", "won", positive="yes", time="day", every=every).html
+    assert label in page and "positive=" in page

@@ -140,3 +140,18 @@ def test_the_release_gives_no_intervals(call):
     assert call(stored, "rollup").height
     with pytest.raises(calib.InputError, match="lack the sums for intervals"):
         call(stored, "rollup", confidence=0.9)
+
+
+def test_a_multiclass_table_that_lost_a_class_is_refused(voters):
+    table = voters.calib.buckets({name: name for name in ("white", "black", "other")}, "race")
+    with pytest.raises(calib.InputError, match="needs all its rows"):
+        table.filter(pl.col("forecast") != "black").calib.rollup()
+
+
+def test_weighted_tables_with_and_without_trials_give_no_intervals(voters):
+    rows = voters.with_columns(pl.col("voted").cast(pl.Int8), w=2.0, one=1)
+    tables = [rows.calib.buckets("turnout", "voted", weight="w", trials=name, confidence=0.9) for name in (None, "one")]
+    with pytest.raises(calib.InputError, match="only some were made with `trials`"):
+        pl.concat(tables, how="diagonal").calib.rollup(confidence=0.9)
+    with pytest.raises(calib.InputError, match="have gaps"):
+        tables[0].with_columns(pl.col("moment_w2").shift()).calib.rollup(confidence=0.9)

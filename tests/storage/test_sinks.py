@@ -157,3 +157,27 @@ def test_nothing_is_written_into_a_table(forecasters, tmp_path, inside):
     forecasters.write_delta(tmp_path)
     with pytest.raises(calib.InputError, match="Delta table"):
         forecasters.calib.sink_parquet(tmp_path / inside, overwrite=True)
+
+
+def test_a_day_is_added_by_writing_to_its_own_folder(tmp_path):
+    rows = pl.DataFrame({"date": [date(2024, 11, day) for day in (3, 4, 5)], "p": [0.2, 0.4, 0.6]})
+    rows.head(2).calib.sink_parquet(tmp_path / "lake", partition_by="date")
+    with pytest.raises(calib.InputError, match="does not write back 'date=2024-11-03/', 'date=2024-11-04/'"):
+        rows.tail(1).calib.sink_parquet(tmp_path / "lake", partition_by="date")
+    for _ in range(2):
+        rows.tail(1).calib.sink_parquet(tmp_path / "lake" / "date=2024-11-05")
+        assert_frame_equal(pl.read_parquet(tmp_path / "lake"), rows)
+    rows.tail(2).head(1).calib.sink_parquet(tmp_path / "lake" / "date=2024-11-04", overwrite=True)
+    assert_frame_equal(pl.read_parquet(tmp_path / "lake"), rows)
+
+
+def test_a_file_is_not_replaced_by_a_folder(forecasters, tmp_path):
+    (tmp_path / "out").write_text("theirs")
+    with pytest.raises(calib.InputError, match="a file has that name"):
+        forecasters.calib.sink_parquet(tmp_path / "out", overwrite=True)
+
+
+def test_a_damaged_part_is_not_taken_for_ours(forecasters, tmp_path):
+    (tmp_path / "part-00000.parquet").write_text("not Parquet")
+    with pytest.raises(calib.InputError, match="would be lost"):
+        forecasters.calib.sink_parquet(tmp_path)
