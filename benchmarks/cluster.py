@@ -41,21 +41,26 @@ def with_a_worker_killed(client, work, *, after):
     return seconds, result
 
 
+def time_job(job, rows):
+    """Each job gets a new cluster, since Dask does not always bring a killed worker back."""
+    alone, expected = best(lambda: job(pl.scan_parquet(rows)))
+    cluster = LocalCluster(n_workers=2, threads_per_worker=1, env={"POLARS_MAX_THREADS": "1"}, **LOCAL_ONLY)
+    with cluster, Client(cluster) as client:
+
+        def on_workers():
+            return job(calib.Partitions.scan_parquet(rows, executor=client.get_executor()))
+
+        together, found = best(on_workers)
+        assert len(client.nthreads()) == 2
+        assert_frame_equal(found, expected)
+        disturbed, found = with_a_worker_killed(client, on_workers, after=together / 2)
+        assert_frame_equal(found, expected)
+    return f"{alone:.1f}", f"{together:.1f}", f"{together / alone:.2f}", f"{disturbed:.1f}"
+
+
 def run(folder, only):
     targets = scale.write(folder, ROWS)
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, env={"POLARS_MAX_THREADS": "1"}, **LOCAL_ONLY)
     header("work", "one process, s", "two workers, s", "ratio", "with one killed halfway, s")
-    with cluster, Client(cluster) as client:
-        for name, job in jobs(targets).items():
-            if only not in name:
-                continue
-
-            def on_workers(job=job):
-                return job(calib.Partitions.scan_parquet(folder / "rows", executor=client.get_executor()))
-
-            alone, expected = best(lambda job=job: job(pl.scan_parquet(folder / "rows")))
-            together, found = best(on_workers)
-            assert_frame_equal(found, expected)
-            disturbed, found = with_a_worker_killed(client, on_workers, after=together / 2)
-            assert_frame_equal(found, expected)
-            row(name, f"{alone:.1f}", f"{together:.1f}", f"{together / alone:.2f}", f"{disturbed:.1f}")
+    for name, job in jobs(targets).items():
+        if only in name:
+            row(name, *time_job(job, folder / "rows"))
