@@ -16,7 +16,9 @@ def test_a_misspelt_key_is_named_from_both_sides(call):
 
 def test_a_figure_is_said_to_be_one_groups(call):
     targets = pl.DataFrame({"county": ["Adams", "Jefferson"], "a": [10, 30], "b": [20, 40]})
-    with pytest.raises(calib.InputError, match=r"'Adams'; county='Jefferson' they sum to 30 \(in the first of them\)"):
+    # A LazyFrame's batches may arrive in either order.
+    either = "'Adams'; county='Jefferson' they sum to 30|'Jefferson'; county='Adams' they sum to 70"
+    with pytest.raises(calib.InputError, match=rf"({either}) \(in the first of them\)"):
         call(ROWS, "rake", targets, by="county")
 
 
