@@ -68,9 +68,8 @@ class SolvedRake:
         """For the `FittedTransform`."""
         parameters = self.layout.sum_by_cell(np.where(self._raked, self.solution.parameters, 0))
         factors = _checksum_factors(self.targeted)
-        checksum = np.einsum(
-            "j,jn->n", factors, self.solution.after[: len(factors)]
-        )  # `dot` would wake NumPy's threads
+        after = self.solution.after[: len(factors)]
+        checksum = np.einsum("j,jn->n", factors, after)  # `dot` would wake NumPy's threads
         return ValuesByCell(
             keys=self.layout.cells,
             values=self.method.table(np.where(self._idle, np.nan, parameters)),

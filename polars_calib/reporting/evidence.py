@@ -34,13 +34,13 @@ class Evidence:
         self.scoring = scoring
         self._cut_overall: GroupedSums | None = None
         bucket_pass = replace(scoring.bucket_pass, also_top_label=scoring.sums_classes)
-        summing = bucket_pass.as_pass(source)
+        pass_ = bucket_pass.as_pass(source)
         # Buckets that are cut from each group's own rows do not add up, so all the rows are cut once more.
         if with_overall and scoring.by and not self._buckets_add_up:
-            counted, total = apart_from_total(source.run_pass(with_total(summing)))
+            counted, total = apart_from_total(source.run_pass(with_total(pass_)))
             self._cut_overall = _bucket_sums(source, bucket_pass, total)
         else:
-            counted = source.run_pass(summing)
+            counted = source.run_pass(pass_)
         self.groups = _bucket_sums(source, bucket_pass, counted)
 
     @property

@@ -78,19 +78,19 @@ class Ledger:
             also_top_label=self._has_classes and self.calendar is not None,
         )
 
-    def _scored_streams(self, model: int) -> list[BinaryColumns]:
+    def _scored_columns(self, model: int) -> list[BinaryColumns]:
         """The first class of a multiclass forecast carries the loss of all."""
         forecaster = model * len(self.scoring.forecasts.models[0]) if self._has_classes else model
         return [binary for binary in self._binary_forecasts.binaries if binary.forecaster == forecaster]
 
-    def _paired_tallies(self) -> list[Contribution]:
+    def _paired_contributions(self) -> list[Contribution]:
         return [
             self._comparison.contribution(self._binary_forecasts, theirs, ours, place)
             for place, model in enumerate(self._challengers)
-            for theirs, ours in zip(self._scored_streams(self.baseline), self._scored_streams(model), strict=True)
+            for theirs, ours in zip(self._scored_columns(self.baseline), self._scored_columns(model), strict=True)
         ]
 
-    def _own_tally(self, model: int, scored: BinaryColumns) -> Contribution:
+    def _own_contribution(self, model: int, scored: BinaryColumns) -> Contribution:
         rated = scored
         if self._has_classes:
             rated = self._binary_forecasts.binaries[len(self.scoring.forecasts.columns) + model]
@@ -117,15 +117,15 @@ class Ledger:
 
     @cached_property
     def _summed(self) -> Grouped[pl.DataFrame]:
-        contributions = self._paired_tallies()
+        contributions = self._paired_contributions()
         event_parts = {}
         if self.calendar is not None:
             models = range(self._models)
             contributions += [
-                self._own_tally(model, binary) for model in models for binary in self._scored_streams(model)
+                self._own_contribution(model, binary) for model in models for binary in self._scored_columns(model)
             ]
             event_parts = _EVENT_PARTS
-        # The tallies of one pass must have the same terms.
+        # The contributions of one pass must have the same terms.
         unused = {name: pl.lit(0.0, pl.Float64) for contribution in contributions for name in contribution.terms}
         alike = [
             Contribution(contribution.bin_number, unused | dict(contribution.terms)) for contribution in contributions

@@ -13,12 +13,12 @@ from polars_calib.scoring.losses import Brier, Loss
 from polars_calib.scoring.sampling import Sampling
 from polars_calib.scoring.uncertainty import (
     Interval,
+    calibration_lower,
     end_columns,
     entropy_range,
     losses_if_each_occurs,
     near_zero,
     normal_quantile,
-    skew_allowance,
     skill_floor,
     unseen,
     wald,
@@ -129,8 +129,7 @@ class _Calibration:
         variance = split.of_forecasters.variance(influence)
         bias = estimate - self._proven
         floor = np.maximum(self._variance_of_products(), self._claimed_variance())
-        lower, _ = near_zero(estimate, bias, variance, floor * skew_allowance(bias, floor, confidence), t)
-        lower = np.where(self._sampling.chance_of_one_outcome > (1 - confidence) / 2, 0, lower)
+        lower = calibration_lower(estimate, bias, variance, floor, t, sampling=self._sampling, confidence=confidence)
 
         # A bucket of one cluster rules out no fault beyond the noise that its forecast claims.
         forecast = sums["mean_forecast"]

@@ -126,7 +126,7 @@ class Comparison:
         return with_keys(keys, self.tested(units, keys.height))
 
     def tested(self, units: pl.DataFrame, groups: int) -> pl.DataFrame:
-        """The result with group numbers for keys, from the sums of the tallies in each cluster."""
+        """The result with group numbers for keys, from the sums of the contributions in each cluster."""
         differences = collect(self._differences(units.lazy(), groups), units.height)
         return self._tested(differences).select(GROUP, *self._columns)
 

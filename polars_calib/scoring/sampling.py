@@ -67,7 +67,7 @@ class Sampling:
         has_rows = self._sums.weight > 0
         return has_rows & (self._whole.others == 0), has_rows & (self._sums.total("event_kept") == 0)
 
-    @property
+    @cached_property
     def chance_of_one_outcome(self) -> Array:
         """For a group that lacks a sampled outcome, the chance of that if its forecasts are true. Otherwise 0."""
         sums, heavier = self._sums, self._lacking_weight

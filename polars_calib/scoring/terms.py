@@ -33,9 +33,7 @@ class Observations(NamedTuple):
     weight: Values | None = None
     trials: Values | None = None  # how many trials each row stands for
     all_class_loss: Values | None = None  # a multiclass row's loss over all its classes
-    other_trials: Values | None = (
-        None  # how many other trials share a trial's row, or -1 if they differ in their outcome
-    )
+    other_trials: Values | None = None  # how many others share a trial's row, or -1 if their outcomes differ
 
     log_forecast: Values | None = None
 

@@ -259,14 +259,28 @@ def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, 
     z = normal_quantile(confidence)
     bias = noise.divergence_bias(cautious=True)
     most_bias = noise.sums.total(noise.share * bias)
-    lower, _ = near_zero(estimate, most_bias, variance, floor * skew_allowance(most_bias, floor, confidence), z)
-    lower = np.where(noise.sampling.chance_of_one_outcome > (1 - confidence) / 2, 0, lower)
+    lower = calibration_lower(estimate, most_bias, variance, floor, z, sampling=noise.sampling, confidence=confidence)
     least_bias = np.minimum(bias, noise.entropy_bias())
     _, upper = near_zero(estimate, noise.mean(least_bias), variance, floor, z)
     return lower, upper
 
 
-def skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:
+def calibration_lower(
+    estimate: Array,
+    bias: Array,
+    variance: Array,
+    floor: Array,
+    z: Array | float,
+    *,
+    sampling: Sampling,
+    confidence: float,
+) -> Array:
+    """The lower end of `near_zero`, allowing for skew. It is 0 where a sampled outcome may be missing by chance."""
+    lower, _ = near_zero(estimate, bias, variance, floor * _skew_allowance(bias, floor, confidence), z)
+    return np.where(sampling.chance_of_one_outcome > (1 - confidence) / 2, 0, lower)
+
+
+def _skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:
     """A factor on the noise's variance. Few buckets, or ones that move together, give it a chi-square's long tail."""
     freedom = np.clip(divide(2 * mean**2, variance, 1), 1, 1e6)
     quantile = (chdtri(freedom, (1 - confidence) / 2) - freedom) / np.sqrt(2 * freedom)

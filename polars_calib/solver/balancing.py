@@ -161,9 +161,8 @@ class Balancing(newton.Problem):
             solution = newton.solve(self, solution.x, goal)
         failed = ~(solution.gap <= goal)
         if failed.any():
-            gaps = divide(np.abs(self.totals - self.layout.sum_by_level(solution.sums["reached"])), self.scale, 0).max(
-                axis=0
-            )
+            reached = self.layout.sum_by_level(solution.sums["reached"])
+            gaps = divide(np.abs(self.totals - reached), self.scale, 0).max(axis=0)
             where = self.layout.describe(np.flatnonzero(failed[self.problem_of_level] & ~(gaps <= goal)))
             raise ConvergenceError(
                 f"After {QUICK_PASSES + newton.MOST_PASSES} passes, {where} is still {solution.gap.max():.2g} from its "

@@ -72,7 +72,6 @@ class FirstPass:
 
     def result(self, n_groups: int) -> Sums:
         nothing = Block(self._reading.prepare(np.zeros((len(self._reading.columns), 0))), None, np.zeros(0, np.intp))
-        add_with_counts(
-            self._reading.add_first_sums, nothing, self._running, n_groups
-        )  # so that there is every sum without any row
+        # An empty block makes every sum exist, even if there was no row.
+        add_with_counts(self._reading.add_first_sums, nothing, self._running, n_groups)
         return self._running.result(n_groups)

@@ -122,9 +122,8 @@ class WeightSolver:
         """For rows without design weights, whose margins may be shares or percentages in all but name."""
         group_weight, count = self.population.group_weight, self.population.by_group(self.old_weights.count)
         levels = self.population.layout.margins[0].keys.height // max(len(group_weight), 1)
-        are_shares = is_whole(group_weight, levels) & (
-            np.abs(self.mean - 1) > 0.01
-        )  # with a mean of 1, both meanings agree
+        meanings_differ = np.abs(self.mean - 1) > 0.01  # with a mean of 1, a ratio is a weight
+        are_shares = is_whole(group_weight, levels) & meanings_differ
         are_multiples = self.bounds.low < 1 < self.bounds.high
         # No weight can be as many times the mean as there are rows, so among percentages such a cap is a weight.
         caps_a_weight = (group_weight > 2) & (count <= self.bounds.high) & (self.bounds.high < np.inf)

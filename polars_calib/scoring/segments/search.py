@@ -186,7 +186,7 @@ class Search:
             size = math.prod(each.count for each in own)
             sums = {name: np.bincount(cells, values, size) for name, values in self._sums(summed, forecaster).items()}
             share = 1 / len(self._scored.names) / len(of_depth) / of_depth[len(axes)]
-            tables.append(Table(axes=axes, levels=own, records=records, summing=sums, share=share))
+            tables.append(Table(axes=axes, levels=own, records=records, cell_sums=sums, share=share))
         return tables
 
     def _row(self, finding: Finding) -> tuple[Any, ...]:

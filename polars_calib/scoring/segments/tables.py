@@ -47,12 +47,12 @@ class Table:
     axes: Axes
     levels: list[Levels]  # of those axes
     records: Records
-    summing: Sums
+    cell_sums: Sums
     share: float  # of the allowed false findings
 
     @cached_property
     def sums(self) -> Sums:
-        return {name: self._of_segments(by_cell) for name, by_cell in self.summing.items()}
+        return {name: self._of_segments(by_cell) for name, by_cell in self.cell_sums.items()}
 
     @cached_property
     def log_shares(self) -> Array:
