@@ -79,9 +79,9 @@ def over_classes(sums: BucketArrays, sampling: Sampling, p_value: Array) -> Arra
 
 def _moments(sums: BucketArrays, sampling: Sampling) -> _Moments:
     claimed = _as_forecast(sums, sampling)
-    if not sampling.by_outcome.any():
+    if not sampling.maybe_by_outcome.any():
         return claimed
-    return _Moments(*np.where(sampling.by_outcome, _as_observed(sums, sampling), claimed))
+    return _Moments(*np.where(sampling.maybe_by_outcome, _as_observed(sums, sampling), claimed))
 
 
 def _as_forecast(sums: BucketArrays, sampling: Sampling) -> _Moments:
@@ -112,14 +112,14 @@ def _as_observed(sums: BucketArrays, sampling: Sampling) -> _Moments:
     of_others *= (1 - rate) / (1 - base_rate)
     sandwich = of_events + of_others
 
-    in_others, in_events = sampling.outcome_sizes
+    in_others, in_events = sampling.own_outcome_sizes
     multiple = in_events / in_others
     claimed_by_events, claimed_by_others = _by_outcome(sums, VARIANCES_AS_FORECAST)
     steady = claimed_by_events * multiple + claimed_by_others / multiple
     trust = carrying_rows / (carrying_rows + ROWS_FOR_HALF_TRUST)
     blend = trust * sandwich + (1 - trust) * steady
     shortfall = np.nanmax(sandwich[[0, 2]] / blend[[0, 2]], axis=0, initial=1)  # there may be no fixed multiple
-    variance, covariance, slope_variance = blend * shortfall
+    variance, covariance, slope_variance = blend * shortfall * sampling.unseen_spread
 
     # Each outcome counts like a Poisson number of rows.
     events, others = rate * in_events, (1 - rate) * in_others

@@ -63,9 +63,11 @@ def _whole_scores(
     ratio = (score / uncertainty)[split.owner]
     stake = loss.stake(base_rate)[split.owner]
     skill_variance = clusters.variance(ratio * stake * split["event_weight"] - split["loss_sum"]) / uncertainty**2
+    skill_variance *= sampling.unseen_spread
+    score_variance = clusters.variance(split["loss_sum"]) * sampling.unseen_spread
     size = split.size(sampling.size(base_rate))
     return {
-        loss.column: wald(score, clusters.variance(split["loss_sum"]) + imagined, t, most=loss.most),
+        loss.column: wald(score, score_variance + imagined, t, most=loss.most),
         "uncertainty": entropy_range(loss, *wilson(base_rate, size, t)),
         "skill": wald(scores["skill"], skill_variance + skill_floor(loss, scores, size), t, least=-np.inf, most=1),
     }

@@ -13,53 +13,49 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, divide, max_by, sum_by
-from polars_calib.scoring.bucket_arrays import BucketArrays, effective_size
+from polars_calib.scoring.all_groups import AllGroups
+from polars_calib.scoring.bucket_arrays import BucketArrays
+from polars_calib.scoring.outcome_weights import EVIDENT, WEIGHT_SUMS, OutcomeWeights
 from polars_calib.scoring.terms import SECOND_ORDER
 
-EVIDENT = 3  # standard errors between the events' weights and the others'
 EVIDENT_IN_ONE_BAND = 4
 OUTERMOST_BAND = 16
-_NAMES = ("kept", "event_kept", "weight", "event_weight", "w2", "event_w2")
-
-
-class _Weights:
-    """The weights of some sets of rows, by outcome. Rows without weight do not count."""
-
-    @np.errstate(all="ignore")
-    def __init__(self, n: Array, events: Array, weight: Array, event_weight: Array, w2: Array, event_w2: Array) -> None:
-        self.total = weight
-        self.others = np.where(n > events, np.maximum(weight - event_weight, 0), 0)
-        self.pooled_size = effective_size(weight, w2)
-        # The weight of the row that a random unit of weight belongs to, or NaN if there is none.
-        self.of_event = divide(event_w2, event_weight)
-        self.of_other = np.where(w2 > event_w2, divide(w2 - event_w2, self.others), np.nan)
-
-        self.evenness = (self.others / (n - events) / self.of_other, event_weight / events / self.of_event)
-
-        # The events' weight beyond their share, and its variance if they were a random choice of the rows.
-        spread = w2 - weight * weight / n
-        self.pairs = divide(events * (n - events), n, 0)
-        varies = (self.pairs > 0) & (spread > 1e-10 * w2)  # otherwise the excess is only rounding
-        self.excess = np.where(varies, event_weight - weight * events / n, 0)
-        self.excess_variance = np.where(varies, spread * self.pairs / (n - 1), 0)
 
 
 class Sampling:
     def __init__(self, sums: BucketArrays) -> None:
         self._sums = sums
-        self._whole = _Weights(*(sums.total(name) for name in _NAMES))
+        self._whole = OutcomeWeights(*(sums.total(name) for name in WEIGHT_SUMS))
 
     @cached_property
     def by_outcome(self) -> Array:
         """For each forecaster in each group, whether its events evidently have other weights than its non-events."""
-        whole = self._whole
-        has_both = np.isfinite(whole.of_event + whole.of_other + whole.pooled_size)
-        if not (has_both & (whole.excess_variance > 0)).any():
-            return np.zeros(len(has_both), bool)
+        if not self._varies.any():
+            return self._varies
         # Weights that depend on the forecast alone differ between the outcomes too, but not within a bucket.
-        differ = whole.excess**2 > EVIDENT**2 * whole.excess_variance
-        few_mixed_buckets = self._sums.total(self._buckets.pairs) < whole.pairs / 3
-        return has_both & (self._differ_within_buckets() | (differ & few_mixed_buckets))
+        few_mixed_buckets = self._sums.total(self._buckets.pairs) < self._whole.pairs / 3
+        return self._has_both & (self._differ_within_buckets() | (self._differ_overall & few_mixed_buckets))
+
+    @cached_property
+    def maybe_by_outcome(self) -> Array:
+        """The same on less evidence. One heavy row is enough to mislead the test, but too little to prove anything."""
+        if not self._varies.any():
+            return self._varies
+        too_few_to_refute = self._sums.total(self._buckets.pairs) < EVIDENT
+        suspected = (self._differ_overall & too_few_to_refute) | self._all_groups.sampled_alike
+        return self.by_outcome | (self._varies & suspected)
+
+    @cached_property
+    def _has_both(self) -> Array:
+        return np.isfinite(self._whole.of_event + self._whole.of_other + self._whole.pooled_size)
+
+    @cached_property
+    def _varies(self) -> Array:
+        return self._has_both & (self._whole.excess_variance > 0)
+
+    @property
+    def _differ_overall(self) -> Array:
+        return self._whole.excess**2 > EVIDENT**2 * self._whole.excess_variance
 
     @cached_property
     def _lacks(self) -> tuple[Array, Array]:
@@ -84,22 +80,22 @@ class Sampling:
 
         Such a group cannot show that the outcome was sampled, but the other groups can. This is 1 unless they do.
         """
-        sums, whole = self._sums, self._whole
         lacks_others, lacks_events = self._lacks
-        if sums.groups < 2 or not (lacks_events | lacks_others).any():
+        if self._sums.groups < 2 or not (lacks_events | lacks_others).any():
             return np.ones(len(lacks_events))
+        ratio = self._all_groups.weight_ratio()
+        return np.maximum(np.select([lacks_events, lacks_others], [ratio, 1 / ratio], 1), 1)
 
-        def over_groups(values: Array) -> Array:
-            return np.tile(sums.by_class(np.nan_to_num(values)).sum(axis=0), sums.groups)
+    @cached_property
+    def unseen_spread(self) -> Array:
+        """For each forecaster in each group, the factor on its variances for heavy rows that it may lack by chance."""
+        if self._sums.groups < 2 or not self._varies.any():
+            return np.ones(len(self._varies))
+        return self._all_groups.unseen_spread()
 
-        # Each bucket's excess in standard errors, since the groups' weights may have different units.
-        excess = divide(self._buckets.excess, np.sqrt(self._buckets.excess_variance), 0)
-        is_evident = over_groups(sums.total(excess)) ** 2 > EVIDENT**2 * over_groups(sums.total(excess != 0))
-        log_ratio = np.log(whole.of_event / whole.of_other)
-        pairs = np.where(np.isfinite(log_ratio), whole.pairs, 0)
-        ratio = np.exp(divide(over_groups(pairs * log_ratio), over_groups(pairs), 0))
-        heavier = np.select([lacks_events, lacks_others], [ratio, 1 / ratio], 1)
-        return np.where(is_evident, np.maximum(heavier, 1), 1)
+    @cached_property
+    def _all_groups(self) -> AllGroups:
+        return AllGroups(self._sums, whole=self._whole, buckets=self._buckets)
 
     def _differ_within_buckets(self) -> Array:
         sums, buckets = self._sums, self._buckets
@@ -112,12 +108,15 @@ class Sampling:
         """Whether each bucket's outcomes were sampled differently."""
         return self.by_outcome[self._sums.owner] & (self._sums["weight"] > 0)
 
+    @property
+    def own_outcome_sizes(self) -> tuple[Array, Array]:
+        """The whole weight, counted in non-events and in events."""
+        return self._whole.total / self._whole.of_other, self._whole.total / self._whole.of_event
+
     @cached_property
     def outcome_sizes(self) -> tuple[Array, Array]:
-        """The whole weight, counted in non-events and in events."""
-        whole = self._whole
-        in_others = np.where(self.by_outcome, whole.total / whole.of_other, whole.pooled_size)
-        in_events = np.where(self.by_outcome, whole.total / whole.of_event, whole.pooled_size)
+        """The same, but with all weights pooled unless they depend on the outcome."""
+        in_others, in_events = np.where(self.by_outcome, self.own_outcome_sizes, self._whole.pooled_size)
         lacks_others, lacks_events = self._lacks
         heavier = self._lacking_weight
         return in_others / np.where(lacks_others, heavier, 1), in_events / np.where(lacks_events, heavier, 1)
@@ -126,11 +125,12 @@ class Sampling:
         """How many equally weighted rows would measure this overall rate as well. Pooling may only lower it."""
         whole = self._whole
         own = whole.total / (whole.of_event * (1 - rate) + whole.of_other * rate)
-        return np.where(self.by_outcome | (own < whole.pooled_size), own, whole.pooled_size / self._lacking_weight)
+        size = np.where(self.by_outcome | (own < whole.pooled_size), own, whole.pooled_size / self._lacking_weight)
+        return size / self.unseen_spread
 
     def bucket_size(self, rate: Array) -> Array:
         """The same for each bucket."""
-        pooled_size = self._buckets.pooled_size / self._lacking_weight[self._sums.owner]
+        pooled_size = self._buckets.pooled_size / (self._lacking_weight * self.unseen_spread)[self._sums.owner]
         if not self.by_outcome.any():
             return pooled_size
         of_other, of_event = self.row_weights
@@ -160,15 +160,15 @@ class Sampling:
     @cached_property
     def row_weights(self) -> tuple[Array, Array]:
         """Of each bucket's non-events and events, at least its band's. A band that lacks one takes their ratio."""
-        band = _Weights(*(self._of_band(self._sums[name]) for name in _NAMES))
+        band = OutcomeWeights(*(self._of_band(self._sums[name]) for name in WEIGHT_SUMS))
         ratio = (self._whole.of_event / self._whole.of_other)[self._sums.owner]
         of_other = np.where(np.isnan(band.of_other), band.of_event / ratio, band.of_other)
         of_event = np.where(np.isnan(band.of_event), band.of_other * ratio, band.of_event)
         return np.fmax(of_other, self._buckets.of_other), np.fmax(of_event, self._buckets.of_event)
 
     @cached_property
-    def _buckets(self) -> _Weights:
-        return _Weights(*(self._sums[name].astype(float) for name in _NAMES))
+    def _buckets(self) -> OutcomeWeights:
+        return OutcomeWeights(*(self._sums[name].astype(float) for name in WEIGHT_SUMS))
 
     @cached_property
     def _bands(self) -> Array:

@@ -87,7 +87,8 @@ class _Noise:
                 centred * sums["w2_loss"] + forecast * sums["w2_forecast_loss"] + outcome * sums["event_w2_loss"]
             )
             squares += loss * (loss * sums["w2_loss_squared"] + 2 * with_loss)
-        return np.maximum(sums.total(squares), 0) / sums.weight**2 * sums.size / (sums.size - 1)
+        variance = np.maximum(sums.total(squares), 0) / sums.weight**2 * sums.size / (sums.size - 1)
+        return variance * self.sampling.unseen_spread
 
     def entropy(self, rate: Array) -> _Influence:
         stake = _finite(self.loss.stake(rate))

@@ -222,6 +222,55 @@ def test_a_group_that_lacks_a_sampled_class_raises_no_alarm_on_the_others():
     assert (found["calibration_p_value"] < 0.05).mean() < 0.05
 
 
+def small_groups_of_classes(rows, kept_of_c, groups=600, bias_of_a=0):
+    """The whole log, and the log that keeps only a share of the class c."""
+    rng = np.random.default_rng(9)
+    shares = rng.dirichlet([8, 8, 4], groups * rows)
+    chances = softmax(np.log(shares) + np.array([bias_of_a, 0, 0]), axis=1)
+    happened = (rng.random((len(shares), 1)) > chances.cumsum(axis=1)).sum(axis=1)
+    place = np.arange(len(shares))
+    whole = pl.DataFrame(shares, schema=list("abc"))
+    whole = whole.with_columns(y=happened, g=place // rows, user=place // 3, u=rng.random(len(shares)))
+    return whole, kept(whole, pl.when(y=2).then(kept_of_c).otherwise(1.0))
+
+
+@pytest.mark.parametrize(("rows", "kept_of_c"), [(60, 0.1), (200, 0.02)])
+@pytest.mark.parametrize("option", ["top_label", "per_class"])
+@pytest.mark.parametrize("cluster", [None, "user"])
+def test_groups_that_kept_few_rows_of_a_sampled_class_or_none(rows, kept_of_c, option, cluster):
+    whole, log = small_groups_of_classes(rows, kept_of_c)
+    classes, options = dict(enumerate("abc")), {option: True}
+    found = log.calib.score(classes, "y", by="g", weight="w", cluster=cluster, confidence=0.95, **options)
+    for name, true in whole.calib.score(classes, "y", **options).select("forecast", "brier").rows():
+        own = found.filter(forecast=name)
+        assert (own["calibration_p_value"] < 0.05).mean() < 0.05
+        assert coverage(own["brier_lower"], own["brier_upper"], true) > 0.92
+
+
+def test_a_fault_is_still_found_in_groups_that_lack_a_sampled_class():
+    _, log = small_groups_of_classes(60, 0.1, bias_of_a=2)
+    found = log.calib.score(dict(enumerate("abc")), "y", by="g", weight="w", per_class=True, confidence=0.95)
+    assert (found.filter(forecast="a")["calibration_p_value"] < 0.05).mean() > 0.85
+
+
+def test_a_large_group_that_was_not_sampled_borrows_nothing():
+    _, log = small_groups_of_classes(200, 0.02)
+    unsampled, _ = small_groups_of_classes(5000, 1.0, groups=1)
+    unsampled = unsampled.with_columns(g=pl.lit(-1, pl.Int64), w=1.0)
+    options = {"by": "g", "weight": "w", "per_class": True, "confidence": 0.95}
+    together = pl.concat([unsampled, log]).calib.score(dict(enumerate("abc")), "y", **options)
+    assert_frame_equal(together.filter(g=-1), unsampled.calib.score(dict(enumerate("abc")), "y", **options))
+
+
+def test_one_heavy_event_among_a_few_rows_raises_no_alarm():
+    rows = kept(true_forecasts(0, groups=1, rows=20_000), pl.when("y").then(1 / 30).otherwise(1.0))
+    parts = rows.with_columns(g=pl.int_range(pl.len()) // 50).partition_by("g")
+    options = {"weight": "w", "confidence": 0.95}
+    p_values = [part.calib.score("p", "y", **options)["calibration_p_value"][0] for part in parts if part["y"].any()]
+    assert len(p_values) > 100
+    assert np.mean(np.array(p_values) < 0.05) < 0.05
+
+
 def test_an_outage_in_one_group_of_a_sampled_log_is_still_found():
     rows = kept(true_forecasts(-2, groups=5), pl.when("y").then(0.1).otherwise(1.0)).filter(
         (pl.col("g") > 0) | ~pl.col("y")
