@@ -207,6 +207,7 @@ def segments(output: str | None, fail_above: dict[str, float], fail_off_by: floa
 @click.option("--cluster", multiple=True, metavar="COLUMN", help="The clusters that were drawn within each stratum.")
 @options.margins
 @click.option("--rake-by", multiple=True, metavar="COLUMN", help="Groups, such as waves, to rake on their own.")
+@click.option("--whole-sample", is_flag=True, help="The rows that meet --where are the whole sample, not a subgroup.")
 @click.option("--confidence", type=options.LEVEL, default=0.95, show_default=True)
 @options.output
 def estimate(source: str, scheduler: str | None, where: Condition | None, output: str | None, **given: Any) -> None:
@@ -216,6 +217,9 @@ def estimate(source: str, scheduler: str | None, where: Condition | None, output
     Example:
       polars-calib estimate poll.csv --value vote --by sex --margins age.csv
     """
+    is_whole_sample = given.pop("whole_sample")
+    if where and not is_whole_sample:
+        _require_no_design(given)
     rows = Input(source=source, scheduler=scheduler, where=where)
     files = take_weight_margins(given, rows.columns)
     answers = [name for name in given["values"] if rows.holds_text(name)]
@@ -228,6 +232,16 @@ def estimate(source: str, scheduler: str | None, where: Condition | None, output
     with terminal.progress():
         result = Calib(data).estimate(**given, margins=margins or None)
     _deliver(result, output, labels=[*given["by"], "column"])
+
+
+def _require_no_design(given: dict[str, Any]) -> None:
+    """A subgroup would be weighted to the whole population, or lose the clusters that have none of its rows."""
+    for name in ("margins", "strata", "cluster"):
+        if given[name]:
+            raise click.UsageError(
+                f"--{name} describes the whole sample, but --where leaves rows out. To estimate for a subgroup, use "
+                "--by instead. If the rows that are left are the whole sample, such as one wave, add --whole-sample."
+            )
 
 
 @click.command("rank-flips", cls=Command)

@@ -58,3 +58,18 @@ def test_true_and_false_match_a_margin_of_ones_and_zeros(shell):
     pl.DataFrame({"voted": [0, 1], "total": [70, 30]}).write_parquet("voted.parquet")
     shell("estimate flags.csv --value voted --margins voted.parquet -o out.parquet")
     assert pl.read_parquet("out.parquet")["mean"].item() == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("design", [MARGINS, "--strata region", "--cluster area"])
+def test_a_subgroup_is_not_estimated_as_if_it_were_the_sample(refused, design):
+    message = refused(f"""estimate poll.csv --value vote --where "sex = 'f'" {design} -o out.parquet""")
+    assert design.split()[0] in message and "--by" in message and "--whole-sample" in message
+
+
+def test_rows_that_are_left_can_be_the_whole_sample(shell, poll):
+    shell(f"estimate poll.csv --value vote --where 'design_weight > 1' --whole-sample {MARGINS} -o out.parquet")
+    left = poll.filter(pl.col("design_weight") > 1)
+    expected = left.calib.estimate("vote", margins=SHARES, kind="shares", missing="ignore")
+    assert left.height < poll.height
+    assert_frame_equal(pl.read_parquet("out.parquet"), expected)
+    assert "vote = Blue" in shell("estimate poll.csv --value vote --where 'design_weight > 1'")
