@@ -96,12 +96,16 @@ class Likelihood(newton.Problem):
     def curves(self, x: Array, classes: int) -> Curves:
         """A steep curve through close forecasts would give 0 or 1 just outside them, so its results get limits."""
         parameters = self.parameters(x)
-        is_steep, least, most = self._steepness(x, classes)
-        return Curves(parameters, self.smoothed, np.where(is_steep, [least, most], [[0.0], [1.0]]))
+        limits = np.where(self.is_steep(x), self._limits(x, classes), [[0.0], [1.0]])
+        return Curves(parameters, self.smoothed, limits)
 
     @abstractmethod
-    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
-        """By group: whether the curve is `STEEP` over `CLOSE` forecasts and `is_unsure`, and its limits if so."""
+    def is_steep(self, x: Array) -> Array:
+        """By group, whether the curve is `STEEP` over `CLOSE` forecasts and `is_unsure`."""
+
+    def _limits(self, x: Array, classes: int) -> Array:
+        """By group, the least and the most that a steep curve may give."""
+        return np.stack([self.least_share / classes, np.ones(self.n_problems)])
 
     @property
     def rows_in_weight(self) -> Array:
@@ -136,8 +140,9 @@ class Likelihood(newton.Problem):
         """By group, what the kernel needs to smooth the outcomes."""
         return self._own_smoothing() if self._shared_smoothing is None else self._shared_smoothing
 
-    @abstractmethod
-    def _own_smoothing(self) -> Array: ...
+    def _own_smoothing(self) -> Array:
+        """The share of each outcome that is spread over the classes."""
+        return self.smoothed * self.least_share
 
     def for_groups(self, rows: Rows) -> Likelihood:
         """For the groups of the rows that this took as one. All get its units and its smoothing."""

@@ -107,14 +107,16 @@ class Logistic(Likelihood):
         high = 1 - 1 / (self.sums["events"] * self.rows_in_weight + 2)
         return np.where(self.smoothed, np.stack([low, high - low]), [[0], [1]])
 
-    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
-        """The curve stays level beyond the forecasts that it saw."""
+    def is_steep(self, x: Array) -> Array:
         low, high = self.ends
         width = ((high - low) * self.unit).sum(axis=0)  # beta's two features add up to the log odds
         rise = np.abs((x[1:] * (high - low)).sum(axis=0))
-        least, most = np.sort([_logistic(x, low), _logistic(x, high)], axis=0)
         is_steep = (width < CLOSE) & (width > NO_RANGE) & (rise > STEEP * width)
-        return is_steep & self.is_unsure(rise, np.minimum(self.sums["events"], self.sums["others"])), least, most
+        return is_steep & self.is_unsure(rise, np.minimum(self.sums["events"], self.sums["others"]))
+
+    def _limits(self, x: Array, classes: int) -> Array:
+        """The curve stays level beyond the forecasts that it saw."""
+        return np.sort([_logistic(x, end) for end in self.ends], axis=0)
 
     def plain_quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         count = len(x)

@@ -50,16 +50,9 @@ class Temperature(Likelihood):
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_temperature_sums, x / self.unit, self.smoothing)
 
-    def _own_smoothing(self) -> Array:
-        """The share of each outcome that is spread over the classes."""
-        return self.smoothed * self.least_share
-
     def is_steep(self, x: Array) -> Array:
         width, power = self.sums["max_range"], x[0] / self.unit
         return np.asarray((width < CLOSE) & (power > STEEP) & self.is_unsure(power * width, self.sums["weight"]))
-
-    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
-        return self.is_steep(x), self.least_share / classes, np.ones(self.n_problems)
 
     def plain_quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         error, variance = sums["error"] / self.unit, sums["variance"] / self.unit**2

@@ -92,11 +92,8 @@ class VectorScaling(Likelihood):
     def kernel(self, x: Array, curvature: bool) -> Kernel:
         return partial(_add_sums, self._by_class(x), self._unit, self.smoothing)
 
-    def _own_smoothing(self) -> Array:
-        return self.smoothed * self.least_share
-
-    def _steepness(self, x: Array, classes: int) -> tuple[Array, Array, Array]:
-        return self._shared_power[1], self.least_share / classes, np.ones(self.n_problems)
+    def is_steep(self, x: Array) -> Array:
+        return self._shared_power[1]
 
     def plain_quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         def product(direction: Array, active: Array) -> Array:
