@@ -11,7 +11,8 @@ from polars_calib.inputs.vectors import Vector
 from polars_calib.namespace import Calib
 from polars_calib.partitions.partitions import Partitions
 from polars_calib.reporting.document import Report
-from polars_calib.scoring.schemes import Edges, Exact, Graded, Isotonic, LogOdds, Nearest, Quantile, Uniform
+from polars_calib.scoring.schemes.fixed import Edges, Graded, LogOdds, Nearest, Uniform
+from polars_calib.scoring.schemes.ordered import Exact, Isotonic, Quantile
 
 __version__ = "0.2.0"
 __all__ = [

@@ -11,7 +11,7 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import IntoColumn, holds_numbers, row_by_row
 from polars_calib.inputs.options import require_between
 from polars_calib.scoring.losses import Brier
-from polars_calib.scoring.schemes import FixedScheme, Graded, Nearest, nudge_for
+from polars_calib.scoring.schemes.fixed import FixedScheme, Graded, Nearest, nudge_for
 lazy from polars_calib.raking.shifting import LARGEST_PLAIN_SHIFT, factor_of, shifted_probability
 
 
@@ -78,7 +78,7 @@ class CalibExpr:
         └──────┴────────┘
         """
         index = _bucket_index(self._given, buckets)
-        return self._of_each_forecast(buckets.label(index))
+        return self._of_each_forecast(buckets._label(index))
 
     def brier(self, outcome: IntoColumn, *, weight: IntoColumn | None = None) -> pl.Expr:
         """Compute the Brier score, the mean of (forecast - outcome)^2. Lower is better.
@@ -305,7 +305,7 @@ def _bucket_index(forecast: pl.Expr, buckets: FixedScheme) -> pl.Expr:
         raise InputError(f"An expression takes Graded, Nearest, Uniform, Edges or LogOdds buckets, not {buckets!r}.")
 
     def index(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-        return buckets.index(rules.clipped(_as_floats(values, dtype)), nudge_for(dtype))
+        return buckets._index(rules.clipped(_as_floats(values, dtype)), nudge_for(dtype))
 
     return forecast.pipe_with_dtype(index)
 

@@ -8,16 +8,12 @@ import polars as pl
 import pytest
 
 import polars_calib as calib
-from polars_calib.scoring.schemes import FixedScheme, OrderedScheme
-
-# A scheme's methods are what a new scheme implements. Users only construct one.
-INTERNAL_BASES = [FixedScheme, OrderedScheme, ValueError]
 
 
 def public_methods(owner):
-    internal = {name for base in INTERNAL_BASES if issubclass(owner, base) for name in dir(base)}
+    inherited = dir(ValueError) if issubclass(owner, ValueError) else []
     for name, method in inspect.getmembers(owner, inspect.isroutine):
-        if not name.startswith("_") and name not in internal:
+        if not name.startswith("_") and name not in inherited:
             yield f"{owner.__name__}.{name}", method
 
 

@@ -9,7 +9,8 @@ lazy import altair as alt
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast
 from polars_calib.namespace.base import Namespace, find_forecasts
-from polars_calib.scoring.schemes import Graded, Scheme
+from polars_calib.scoring.schemes import Scheme
+from polars_calib.scoring.schemes.fixed import Graded
 lazy from polars_calib.reporting.document import Report
 lazy from polars_calib.reporting.evidence import Evidence
 lazy from polars_calib.reporting.periods import Calendar, Every

@@ -8,7 +8,8 @@ from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_keys
 from polars_calib.inputs.forecasts import Forecast, Forecasts, Multiclass
 from polars_calib.inputs.models import Models
 from polars_calib.namespace.base import Namespace, find_forecasts
-from polars_calib.scoring.schemes import Graded, Scheme
+from polars_calib.scoring.schemes import Scheme
+from polars_calib.scoring.schemes.fixed import Graded
 from polars_calib.streaming.lengths import lists_as_vectors
 lazy from polars_calib.scoring.bucket_table import bucket_table
 lazy from polars_calib.scoring.comparison import Comparison, baseline_first

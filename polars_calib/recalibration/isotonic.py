@@ -14,7 +14,7 @@ from polars_calib.scoring.bucket_pass import BucketPass
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.losses import Brier
 from polars_calib.scoring.sampling import Sampling
-from polars_calib.scoring.schemes import Isotonic, Ties
+from polars_calib.scoring.schemes.ordered import Isotonic, Ties
 from polars_calib.scoring.terms import Terms
 from polars_calib.streaming.passes import GROUP, with_keys
 from polars_calib.streaming.sources import Source
@@ -76,7 +76,7 @@ def _cut_again(steps: pl.DataFrame, *, added_others: Array, added_events: Array)
     group = steps[GROUP].to_numpy()
     weight = steps["weight"].to_numpy() + added_others + added_events
     event_weight = steps["event_weight"].to_numpy() + added_events
-    starts = Isotonic().starts(Ties(group, weight, event_weight, 0, sum_by(group, weight, group.max() + 1)))
+    starts = Isotonic()._starts(Ties(group, weight, event_weight, 0, sum_by(group, weight, group.max() + 1)))
     lasts = np.append(starts[1:], steps.height) - 1
     return steps[starts].select(
         GROUP,

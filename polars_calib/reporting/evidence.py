@@ -13,7 +13,7 @@ from polars_calib.scoring.clustered_test import clustered_test
 from polars_calib.scoring.clusters import BUCKET_KEYS, CLUSTER, ClusterSums, pooled
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.sampling import Sampling, sampled_sums
-from polars_calib.scoring.schemes import FixedScheme, LogOdds
+from polars_calib.scoring.schemes.fixed import FixedScheme, LogOdds
 from polars_calib.scoring.scores import Scoring
 from polars_calib.streaming.passes import GROUP, Grouped, apart_from_total, with_total
 from polars_calib.streaming.sources import Source

@@ -15,7 +15,7 @@ from polars_calib.reporting import style
 from polars_calib.reporting.classes import class_caption, class_of, has_classes, top_label_of, worst_classes
 from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.style import Spec, category, number
-from polars_calib.scoring.schemes import Graded
+from polars_calib.scoring.schemes.fixed import Graded
 from polars_calib.streaming.passes import GROUP
 from polars_calib.text import printable
 

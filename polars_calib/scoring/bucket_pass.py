@@ -15,7 +15,8 @@ from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.clusters import CLUSTER
 from polars_calib.scoring.ordering import ordered_pass
 from polars_calib.scoring.positive import require_known_positive
-from polars_calib.scoring.schemes import FixedScheme, Scheme, nudge_for
+from polars_calib.scoring.schemes import Scheme
+from polars_calib.scoring.schemes.fixed import FixedScheme, nudge_for
 from polars_calib.scoring.terms import Terms
 from polars_calib.streaming.passes import GROUP, Grouped, Pass
 from polars_calib.streaming.sources import Source
@@ -68,7 +69,7 @@ class BucketPass:
             return ordered_pass(self._binary_forecasts, self.scheme, self.terms, source.memory)
         summing = Summing(
             contributions=[self._contribution(self.scheme, binary) for binary in self._binary_forecasts.binaries],
-            buckets=self._forecasters * (self.scheme.size + 1),
+            buckets=self._forecasters * (self.scheme._size + 1),
             event_parts=self.terms.event_parts,
             sparse=bool(self.cluster),
             total_only="loss_sum" if self.loss_as_total else None,
@@ -78,9 +79,9 @@ class BucketPass:
     def _contribution(self, scheme: FixedScheme, binary: BinaryColumns) -> Contribution:
         """Each forecaster has its own buckets, and after them one more for its missing rows."""
         rows = self._binary_forecasts.expressions(binary)
-        bucket = scheme.index(rows.forecast, nudge_for(self.forecasts.dtype_of(binary.forecaster)))
-        bin_number = (bucket * 2 + indicator(pl.col(binary.event), pl.Int32)).fill_null(scheme.size * 2)
-        first_bucket = binary.forecaster * (scheme.size + 1)
+        bucket = scheme._index(rows.forecast, nudge_for(self.forecasts.dtype_of(binary.forecaster)))
+        bin_number = (bucket * 2 + indicator(pl.col(binary.event), pl.Int32)).fill_null(scheme._size * 2)
+        first_bucket = binary.forecaster * (scheme._size + 1)
         if self._forecasters > 1:
             bin_number = bin_number.cast(pl.Int64) + 2 * first_bucket
         # The bin sets the missing rows apart, so their outcome need not be null, which is faster.
@@ -97,17 +98,17 @@ class BucketPass:
         return table.with_columns(**self.terms.implied)
 
     def _with_edges(self, scheme: FixedScheme, table: pl.LazyFrame, groups: int) -> pl.LazyFrame:
-        width = scheme.size + 1
+        width = scheme._size + 1
         group, forecaster = every_pair(groups, self._forecasters)
-        everyone = pl.LazyFrame({GROUP: group, BUCKET: forecaster * width + scheme.size})
+        everyone = pl.LazyFrame({GROUP: group, BUCKET: forecaster * width + scheme._size})
         bucket = pl.col(BUCKET) % width
-        scored = bucket < scheme.size
+        scored = bucket < scheme._size
         return pl.concat([table, everyone], how="diagonal").select(
             GROUP,
             pl.when(scored).then(pl.exclude(GROUP, BUCKET)).otherwise(0.0),
             forecaster=pl.col(BUCKET) // width,
-            lower=pl.when(scored).then(scheme.edge(bucket)),
-            upper=pl.when(scored).then(scheme.edge(bucket + 1)),
+            lower=pl.when(scored).then(scheme._edge(bucket)),
+            upper=pl.when(scored).then(scheme._edge(bucket + 1)),
             n_missing=pl.when(~scored).then("n").fill_null(0.0),
         )
 

@@ -11,7 +11,7 @@ import polars as pl
 from polars_calib.arrays import Array, Sums, run_starts, times
 from polars_calib.frames import floats
 from polars_calib.scoring.binary import OTHER_TRIALS, WEIGHT, BinaryColumns, BinaryForecasts
-from polars_calib.scoring.schemes import OrderedScheme, Ties
+from polars_calib.scoring.schemes.ordered import OrderedScheme, Ties
 from polars_calib.scoring.terms import Observations, Terms
 from polars_calib.streaming.passes import GROUP, Pass
 from polars_calib.streaming.running_sums import RunningSums
@@ -165,7 +165,7 @@ class _Ordering:
         pieces = pieces.pool(run_starts(pieces.group, pieces.lower))  # ties that straddled two stretches
         weight = pieces.sums.get("weight", pieces.sums["n"])
         event_weight = pieces.sums.get("event_weight", pieces.sums["events"])
-        return pieces.pool(self._scheme.starts(Ties(pieces.group, weight, event_weight, 0, group_weight)))
+        return pieces.pool(self._scheme._starts(Ties(pieces.group, weight, event_weight, 0, group_weight)))
 
     @np.errstate(invalid="ignore", over="ignore")
     def _cut(self, group_weight: Array, stretch: _Stretch) -> _Pieces:
@@ -226,7 +226,7 @@ def _piece_starts(scheme: OrderedScheme, stretch: _Stretch, rows: Observations, 
         weight = np.add.reduceat(weight, ties)
         event_weight = np.add.reduceat(event_weight, ties)
     before = stretch.weight_before + weight[0] if group[0] == group[1] else 0
-    inner = scheme.starts(Ties(group[1:-1], weight[1:-1], event_weight[1:-1], before, group_weight))
+    inner = scheme._starts(Ties(group[1:-1], weight[1:-1], event_weight[1:-1], before, group_weight))
     return ties[np.concatenate([[0], 1 + inner, [-1]])]
 
 

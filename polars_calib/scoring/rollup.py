@@ -15,7 +15,9 @@ from polars_calib.keys import describe
 from polars_calib.scoring.bucket_table import FORMAT, LOSS_SUMS, MOMENT, STORED_SUMS, Layout
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Brier, loss_named
-from polars_calib.scoring.schemes import Exact, FixedScheme, Graded, Scheme, scheme_written_as
+from polars_calib.scoring.schemes import Scheme, scheme_written_as
+from polars_calib.scoring.schemes.fixed import FixedScheme, Graded
+from polars_calib.scoring.schemes.ordered import Exact
 from polars_calib.scoring.scores import named_scores, result_schema, scores_with_intervals
 from polars_calib.scoring.terms import Terms
 from polars_calib.scoring.uncertainty import uncertainty_columns
@@ -113,7 +115,7 @@ def _scores(stored: Grouped[pl.DataFrame], rule: str, confidence: float | None) 
     bucket_sums = table.lazy().group_by(GROUP, "forecaster", bucket=_bucket(scheme, layouts)).agg(pl.col(sums).sum())
     classes = len(layout.classes or [])
     loss = loss_named(rule, sums_classes=bool(classes))
-    decomposition = Decomposition(loss=loss, recalibrates=scheme.recalibrates, classes=classes)
+    decomposition = Decomposition(loss=loss, recalibrates=scheme._recalibrates, classes=classes)
     if confidence is None:
         return collect(named_scores(decomposition, decomposition.with_indices(bucket_sums), names), table.height)
 
@@ -136,9 +138,11 @@ def _bucket(scheme: Scheme, layouts: dict[str, Layout]) -> pl.Expr:
     middle = (pl.col("lower") + pl.col("upper")) / 2
     coarse = [text for text, layout in layouts.items() if layout.buckets != repr(scheme)]
     if scheme != Graded() or not coarse:
-        return scheme.index(middle, nudge=1)
+        return scheme._index(middle, nudge=1)
     has_coarse_rows = (pl.col("layout").is_in(coarse) & (pl.col("n") > 0)).any().over(GROUP)
-    return pl.when(has_coarse_rows).then(Graded.coarse.index(middle, nudge=1)).otherwise(scheme.index(middle, nudge=1))
+    return (
+        pl.when(has_coarse_rows).then(Graded._coarse._index(middle, nudge=1)).otherwise(scheme._index(middle, nudge=1))
+    )
 
 
 def _read_layouts(texts: list[str]) -> dict[str, Layout]:
@@ -171,7 +175,7 @@ def _common_layout(layouts: dict[str, Layout]) -> Layout:
 
 
 def _as_graded(layout: Layout) -> Layout:
-    if layout.buckets == repr(Graded.coarse):
+    if layout.buckets == repr(Graded._coarse):
         return replace(layout, buckets=repr(Graded()))
     return layout
 

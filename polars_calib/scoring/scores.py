@@ -20,7 +20,9 @@ from polars_calib.scoring.clusters import CLUSTER, ClusterSums, pooled
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Loss, loss_named
 from polars_calib.scoring.sampling import sampled_sums
-from polars_calib.scoring.schemes import Exact, FixedScheme, Scheme, require_scheme
+from polars_calib.scoring.schemes import Scheme, require_scheme
+from polars_calib.scoring.schemes.fixed import FixedScheme
+from polars_calib.scoring.schemes.ordered import Exact
 from polars_calib.scoring.terms import Terms
 from polars_calib.scoring.uncertainty import intervals, uncertainty_columns
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
@@ -138,7 +140,7 @@ class Scoring:
     @cached_property
     def decomposition(self) -> Decomposition:
         classes = len(self.forecasts.labels or []) if self.sums_classes else 0
-        return Decomposition(loss=self.loss, recalibrates=self.scheme.recalibrates, classes=classes)
+        return Decomposition(loss=self.loss, recalibrates=self.scheme._recalibrates, classes=classes)
 
     @property
     def schema(self) -> Schema:

@@ -1,19 +1,15 @@
-"""Ways to group forecasts into buckets."""
+"""Buckets with fixed edges."""
 
-import ast
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
 import polars as pl
-lazy from scipy.optimize import isotonic_regression
 
-from polars_calib.arrays import Array, divide, run_starts
 from polars_calib.errors import InputError
 from polars_calib.inputs.options import require_between
 
@@ -23,27 +19,27 @@ MOST_BUCKETS = 10**9
 class FixedScheme(ABC):
     """Buckets whose edges are known before the data is seen, so tables made with them can be added up.
 
-    Users only construct a scheme. Its methods are for the scoring code.
+    Users only construct a scheme. Its methods have private names, but are called from all of the scoring code.
     """
 
-    recalibrates: ClassVar[bool] = False
+    _recalibrates: ClassVar[bool] = False
 
     @property
     @abstractmethod
-    def size(self) -> int:
+    def _size(self) -> int:
         """How many buckets there are."""
 
     @abstractmethod
-    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
-        """The bucket of `p * nudge`, as an Int32 from 0 to `size - 1`."""
+    def _index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+        """The bucket of `p * nudge`, as an Int32 from 0 to `_size - 1`."""
 
     @abstractmethod
-    def edge(self, index: pl.Expr) -> pl.Expr:
+    def _edge(self, index: pl.Expr) -> pl.Expr:
         """Each bucket's lower edge; 1 for the index after the last."""
 
-    def label(self, index: pl.Expr) -> pl.Expr:
+    def _label(self, index: pl.Expr) -> pl.Expr:
         """The probability that stands for each bucket."""
-        return self.edge(index)
+        return self._edge(index)
 
 
 def nudge_for(dtype: pl.DataType) -> float:
@@ -109,19 +105,19 @@ class Nearest(FixedScheme):
         object.__setattr__(self, "step", float(self.step))
 
     @property
-    def size(self) -> int:
+    def _size(self) -> int:
         return math.floor(1 / self.step + 0.5 + 1e-9) + 1
 
-    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+    def _index(self, p: pl.Expr, nudge: float) -> pl.Expr:
         index = _rounded(p * (nudge / self.step))
-        if nudge / self.step + 0.5 >= self.size:
-            return _at_most(index, self.size - 1)
+        if nudge / self.step + 0.5 >= self._size:
+            return _at_most(index, self._size - 1)
         return index
 
-    def edge(self, index: pl.Expr) -> pl.Expr:
+    def _edge(self, index: pl.Expr) -> pl.Expr:
         return ((index - 0.5) * self.step).round(14).clip(0, 1)
 
-    def label(self, index: pl.Expr) -> pl.Expr:
+    def _label(self, index: pl.Expr) -> pl.Expr:
         return (index * self.step).round(14).clip(0, 1)
 
 
@@ -159,30 +155,30 @@ class Graded(FixedScheme):
     └────────┴────────┴─────┴────────┘
     """
 
-    coarse: ClassVar[Nearest] = Nearest(0.01)
+    _coarse: ClassVar[Nearest] = Nearest(0.01)
     _CUTS: ClassVar[range] = range(3998, 4074)  # the quarter octaves that start from 8.9e-8 to 0.039
 
     @property
-    def size(self) -> int:
-        return self.coarse.size + 2 * len(self._CUTS)
+    def _size(self) -> int:
+        return self._coarse._size + 2 * len(self._CUTS)
 
-    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+    def _index(self, p: pl.Expr, nudge: float) -> pl.Expr:
         """The number of edges below: the coarse ones, the cuts near 0, and the cuts near 1."""
         to_one = (1 - 1e-15) - p  # a forecast on an edge goes up
         cuts_below = self._last_cut(p) - self._last_cut(to_one) + len(self._CUTS)
-        return self.coarse.index(p, nudge) + cuts_below
+        return self._coarse._index(p, nudge) + cuts_below
 
     def _last_cut(self, distance: pl.Expr) -> pl.Expr:
         at_least = pl.max_horizontal(_quarter_octave(distance), self._CUTS[0] - 1)  # five times as fast as `clip`
         return pl.min_horizontal(at_least, self._CUTS[-1])
 
-    def edge(self, index: pl.Expr) -> pl.Expr:
-        return self._as_edges().edge(index)
+    def _edge(self, index: pl.Expr) -> pl.Expr:
+        return self._as_edges()._edge(index)
 
     @classmethod
     @cache
     def _as_edges(cls) -> Edges:
-        coarse = pl.select(cls.coarse.edge(pl.int_range(cls.coarse.size + 1))).to_series()
+        coarse = pl.select(cls._coarse._edge(pl.int_range(cls._coarse._size + 1))).to_series()
         cuts = [_quarter_octave_start(number) for number in cls._CUTS]
         return Edges(sorted([*coarse, *cuts, *(1 - cut for cut in cuts)]))
 
@@ -225,13 +221,13 @@ class Uniform(FixedScheme):
         object.__setattr__(self, "n", int(self.n))
 
     @property
-    def size(self) -> int:
+    def _size(self) -> int:
         return self.n
 
-    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+    def _index(self, p: pl.Expr, nudge: float) -> pl.Expr:
         return _at_most(_whole_part(p * (nudge * self.n)), self.n - 1)
 
-    def edge(self, index: pl.Expr) -> pl.Expr:
+    def _edge(self, index: pl.Expr) -> pl.Expr:
         # Polars divides by a constant as it multiplies by the inverse, which would make 3 / 10 differ from 0.3.
         return (index / self.n).round(15)
 
@@ -279,14 +275,14 @@ class Edges(FixedScheme):
         object.__setattr__(self, "edges", edges)
 
     @property
-    def size(self) -> int:
+    def _size(self) -> int:
         return len(self.edges) - 1
 
-    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+    def _index(self, p: pl.Expr, nudge: float) -> pl.Expr:
         inner = pl.Series(self.edges[1:-1], dtype=pl.Float64)
         return (p * nudge).bin_intervals(inner, labels=False).cast(pl.Int32)
 
-    def edge(self, index: pl.Expr) -> pl.Expr:
+    def _edge(self, index: pl.Expr) -> pl.Expr:
         return index.replace_strict(range(len(self.edges)), self.edges, default=None, return_dtype=pl.Float64)
 
 
@@ -334,184 +330,15 @@ class LogOdds(FixedScheme):
         return math.ceil(745 / self.step) + 2  # no positive float has log odds below -745
 
     @property
-    def size(self) -> int:
+    def _size(self) -> int:
         return self._even + math.ceil(37 / self.step) + 2  # and none under 1 has log odds above 37
 
-    def index(self, p: pl.Expr, nudge: float) -> pl.Expr:
+    def _index(self, p: pl.Expr, nudge: float) -> pl.Expr:
         steps = (p * nudge / (1 - p)).log() / self.step + self._even
-        return _whole_part(steps.clip(0, self.size - 1))
+        return _whole_part(steps.clip(0, self._size - 1))
 
-    def edge(self, index: pl.Expr) -> pl.Expr:
+    def _edge(self, index: pl.Expr) -> pl.Expr:
         log_odds = (index - self._even) * self.step
         smaller_odds = (-log_odds.abs()).exp()
         smaller = smaller_odds / (1 + smaller_odds)
-        return pl.when(index >= self.size - 1).then(1.0).when(log_odds > 0).then(1 - smaller).otherwise(smaller)
-
-
-@dataclass(frozen=True)
-class Ties:
-    """Runs of tied forecasts, in order within each group."""
-
-    group: Array
-    weight: Array
-    event_weight: Array
-    before: float  # the weight that the first group has before these runs
-    group_weight: Array  # the whole weight of each group, by its number
-
-
-class OrderedScheme(ABC):
-    """Buckets that are cut from each group's sorted forecasts.
-
-    The rows come in stretches. `starts` is applied to each stretch, then once more to the buckets of all of them.
-    """
-
-    recalibrates: ClassVar[bool] = False  # whether calibration is the whole gain from using the observed rates
-
-    @abstractmethod
-    def starts(self, ties: Ties) -> Array:
-        """The runs that start a bucket, which include the first of each group."""
-
-
-@dataclass(frozen=True)
-class Exact(OrderedScheme):
-    """One bucket for each distinct forecast. It suits forecasters who use only a few values.
-
-    Examples
-    --------
-    >>> games = pl.DataFrame({"p": [0.2, 0.2, 0.201, 0.9], "won": [0, 1, 0, 1]})
-    >>> table = games.calib.buckets("p", "won", buckets=calib.Exact())
-    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
-    shape: (3, 4)
-    ┌───────┬───────┬─────┬────────┐
-    │ lower ┆ upper ┆ n   ┆ events │
-    │ ---   ┆ ---   ┆ --- ┆ ---    │
-    │ f64   ┆ f64   ┆ i64 ┆ i64    │
-    ╞═══════╪═══════╪═════╪════════╡
-    │ 0.2   ┆ 0.2   ┆ 2   ┆ 1      │
-    │ 0.201 ┆ 0.201 ┆ 1   ┆ 0      │
-    │ 0.9   ┆ 0.9   ┆ 1   ┆ 1      │
-    └───────┴───────┴─────┴────────┘
-    """
-
-    def starts(self, ties: Ties) -> Array:
-        return np.arange(len(ties.group))
-
-
-@dataclass(frozen=True)
-class Quantile(OrderedScheme):
-    """Buckets that each hold an equal share of a group's rows, or of its weight.
-
-    Equal forecasts stay together, in the bucket where the middle of their weight falls.
-    A bucket's `lower` and `upper` are its smallest and largest forecast.
-
-    Parameters
-    ----------
-    n
-        The number of buckets. Ties can leave fewer.
-
-    Raises
-    ------
-    InputError
-        If `n` is not a whole number from 1 to a billion.
-
-    Examples
-    --------
-    >>> games = pl.DataFrame({"p": [0.1, 0.2, 0.25, 0.9], "won": [0, 1, 0, 1]})
-    >>> table = games.calib.buckets("p", "won", buckets=calib.Quantile(2))
-    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
-    shape: (2, 4)
-    ┌───────┬───────┬─────┬────────┐
-    │ lower ┆ upper ┆ n   ┆ events │
-    │ ---   ┆ ---   ┆ --- ┆ ---    │
-    │ f64   ┆ f64   ┆ i64 ┆ i64    │
-    ╞═══════╪═══════╪═════╪════════╡
-    │ 0.1   ┆ 0.2   ┆ 2   ┆ 1      │
-    │ 0.25  ┆ 0.9   ┆ 2   ┆ 1      │
-    └───────┴───────┴─────┴────────┘
-    """
-
-    n: int = 10
-
-    def __post_init__(self) -> None:
-        require_between(self.n, "n", 1, MOST_BUCKETS, whole=True)
-        object.__setattr__(self, "n", int(self.n))
-
-    def starts(self, ties: Ties) -> Array:
-        total = ties.group_weight[ties.group]
-        share = divide(ties.weight, total, 0)  # shares, so that a heavy group costs a light one no precision
-        below = np.cumsum(share) - share
-        first = run_starts(ties.group)
-        offset = below[first]
-        offset[0] -= ties.before / total[0] if total[0] else 0
-        middle = below - np.repeat(offset, np.diff(first, append=len(share))) + share / 2
-        return run_starts(ties.group, np.minimum((middle + 1e-10) * self.n, self.n - 1).astype(np.int64))
-
-
-@dataclass(frozen=True)
-class Isotonic(OrderedScheme):
-    """Buckets that the data chooses, so that the observed rate rises from each bucket to the next.
-
-    They are the blocks of the isotonic regression of the outcome on the forecast, which is known as the CORP approach.
-    A bucket's `lower` and `upper` are its smallest and largest forecast.
-
-    Examples
-    --------
-    >>> games = pl.DataFrame({"p": [0.1, 0.4, 0.6, 0.9], "won": [0, 1, 0, 1]})
-    >>> table = games.calib.buckets("p", "won", buckets=calib.Isotonic())
-    >>> table.select(pl.col("lower", "upper").round(4), "n", "events")
-    shape: (3, 4)
-    ┌───────┬───────┬─────┬────────┐
-    │ lower ┆ upper ┆ n   ┆ events │
-    │ ---   ┆ ---   ┆ --- ┆ ---    │
-    │ f64   ┆ f64   ┆ i64 ┆ i64    │
-    ╞═══════╪═══════╪═════╪════════╡
-    │ 0.1   ┆ 0.1   ┆ 1   ┆ 0      │
-    │ 0.4   ┆ 0.6   ┆ 2   ┆ 1      │
-    │ 0.9   ┆ 0.9   ┆ 1   ┆ 1      │
-    └───────┴───────┴─────┴────────┘
-    """
-
-    recalibrates = True
-
-    def starts(self, ties: Ties) -> Array:
-        first = run_starts(ties.group)
-        weight, event_weight, group = ties.weight, ties.event_weight, ties.group
-        used = None
-        if not weight.all():  # runs without weight join the block before them
-            used = np.flatnonzero(weight)
-            weight, event_weight, group = weight[used], event_weight[used], group[used]
-        if not len(weight):
-            return first
-        rate = event_weight / weight
-        if len(first) > 1:
-            rate += 2.0 * (group - group[0])  # lifting each group above the one before lets one call fit them all
-        blocks = isotonic_regression(rate, weights=weight).blocks[:-1]
-        # The lift's rounding can part blocks of equal rate, which would make the result depend on the groups' order.
-        block_rate = np.add.reduceat(event_weight, blocks) / np.add.reduceat(weight, blocks)
-        rises = block_rate[1:] > block_rate[:-1] * (1 + 1e-14)
-        later_blocks = blocks[1:][rises & (group[blocks[1:]] == group[blocks[:-1]])]
-        if used is not None:
-            later_blocks = used[later_blocks]
-        return np.sort(np.concatenate([first, later_blocks]))
-
-
-Scheme = FixedScheme | OrderedScheme
-
-SCHEMES: dict[str, Any] = {
-    scheme.__name__: scheme for scheme in (Graded, Nearest, Uniform, Edges, LogOdds, Quantile, Exact, Isotonic)
-}
-
-
-def scheme_written_as(text: str) -> Scheme:
-    """The scheme whose `repr` this is. Nothing in the text is run."""
-    name, _, settings = text.removesuffix(")").partition("(")
-    if not settings:
-        return SCHEMES[name]()
-    return SCHEMES[name](ast.literal_eval(settings.partition("=")[2]))
-
-
-def require_scheme(buckets: object) -> None:
-    if not isinstance(buckets, Scheme):
-        raise InputError(
-            f"`buckets` must be a scheme such as calib.Nearest(0.01) or calib.Uniform(10), not {buckets!r}."
-        )
+        return pl.when(index >= self._size - 1).then(1.0).when(log_odds > 0).then(1 - smaller).otherwise(smaller)
