@@ -67,6 +67,28 @@ def passes(
     return all(rows.is_empty() for rows in breaches.values())
 
 
+def passes_test(table: pl.DataFrame, labels: list[str], limits: Mapping[str, float], confidence: float) -> bool:
+    """A limit of 0 allows no fault, so the calibration test counts too. It finds those that sparse buckets hide."""
+    if limits.get("calibration_lower") != 0:
+        return True
+    level = (1 - confidence) / 2  # as for one end of an interval
+    is_not_named_yet = pl.col("calibration_lower") == 0
+    rows = table.select("calibration_lower", "calibration_p_value").with_row_index("row")
+    failed = rows.filter(is_not_named_yet, pl.col("calibration_p_value") < level).sort("calibration_p_value", "row")
+    keys = select(table, labels)
+    failures = [
+        f"calibration_p_value is {p_value:.3g}, below {level:.3g}, in {describe(keys, [row])}."
+        for row, _, p_value in failed.head(terminal.MOST_ROWS).iter_rows()
+    ]
+    _complain_of(failures, failed.height)
+    return failed.is_empty()
+
+
+def confidence_for(scores: int) -> float:
+    """Bonferroni's bound."""
+    return 1 - (1 - CONFIDENCE) * FEW_ROWS / max(scores, FEW_ROWS)
+
+
 def allowing_for_many(
     table: pl.DataFrame, limits: Mapping[str, float], scored_at: Callable[[float], pl.DataFrame]
 ) -> pl.DataFrame:
@@ -74,7 +96,7 @@ def allowing_for_many(
     breached = [name for name in limits if name.endswith("_lower") and _breaches(table, name, limits[name]).height]
     if table.height <= FEW_ROWS or not breached:
         return table
-    confidence = 1 - (1 - CONFIDENCE) * FEW_ROWS / table.height  # Bonferroni's bound
+    confidence = confidence_for(table.height)
     print(f"To allow for {table.height:,} scores, the gate judges {listing(breached)} at {confidence:.8g} confidence.")
     return table.with_columns(scored_at(confidence).select(breached))
 
@@ -115,11 +137,18 @@ def _within_noise(name: str, limit: float) -> pl.Expr:
 
 
 def _report(rows: pl.DataFrame, keys: pl.DataFrame, name: str, limit: float) -> None:
+    failures = []
     for row, value, by_chance in rows.head(terminal.MOST_ROWS).iter_rows():
         found = "unknown" if value is None else f"{value:.6g}, above {limit:g},"
         remark = " That is within noise." if by_chance else ""
-        terminal.complain(f"Failed: {name} is {found} in {describe(keys, [row])}.{remark}")
-    if rows.height > terminal.MOST_ROWS:
-        terminal.complain(f"Failed: {rows.height - terminal.MOST_ROWS:,} more rows.")
+        failures.append(f"{name} is {found} in {describe(keys, [row])}.{remark}")
+    _complain_of(failures, rows.height)
     if rows["by_chance"].any():
         terminal.complain(_NOISE_ADVICE)
+
+
+def _complain_of(failures: list[str], count: int) -> None:
+    for failure in failures:
+        terminal.complain(f"Failed: {failure}")
+    if count > len(failures):
+        terminal.complain(f"Failed: {count - len(failures):,} more rows.")

@@ -54,7 +54,8 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
       polars-calib score games.csv --forecast p --outcome won --by season
     """
     data, arguments = load_forecasts(given)
-    chooses_confidence = gate.needs_intervals(fail_above) and "confidence" not in arguments
+    given_confidence = arguments.get("confidence")
+    chooses_confidence = gate.needs_intervals(fail_above) and given_confidence is None
     if chooses_confidence:
         arguments["confidence"] = gate.CONFIDENCE
     with terminal.progress():  # a cluster does the work at once
@@ -73,7 +74,10 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
         return table if "confidence" in arguments else scored_again(gate.CONFIDENCE)
 
     judged = gate.allowing_for_many(table, fail_above, scored_again) if chooses_confidence else table
-    if not gate.passes(judged, labels, fail_above, with_intervals):
+    confidence = given_confidence or gate.confidence_for(table.height)
+    is_within_limits = gate.passes(judged, labels, fail_above, with_intervals)
+    passes_test = gate.passes_test(judged, labels, fail_above, confidence)
+    if not (is_within_limits and passes_test):
         raise click.exceptions.Exit(gate.FAILED)
 
 

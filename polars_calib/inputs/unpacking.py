@@ -10,17 +10,21 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array
+from polars_calib.errors import InputError
 from polars_calib.frames import each, frame_of, nameless, select
 
 SOUND, TOP, LEAST, TOTAL, PREDICTED = "sound", "top", "least", "total", "predicted"
 CACHED_VALUES = 1 << 15
 MOST_PLANNED_WIDTH = 12
+LEAST_TELLING_ROWS = 5  # that differ, before logits can be told from probabilities
+FIRST_LOOK = 64  # rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unpacker:
     """A null row is null in every class. A row that lacks only some of its numbers is not *sound*."""
 
+    name: str  # of the column that it reads
     prefix: str  # of the columns that it makes
     width: int
     dtype: pl.DataType  # of the classes
@@ -58,6 +62,8 @@ class Unpacker:
     @np.errstate(all="ignore")
     def _classes(self, vectors: pl.Series) -> pl.Series:
         rows, present, has_gaps = self._matrix(vectors)
+        if self.logits:
+            self._require_no_probabilities(rows, present)
         values = np.empty(rows.shape[::-1], np.float64 if self.logits else rows.dtype)
         for part in self._parts(len(rows)):
             values[:, part] = rows[part].T
@@ -79,6 +85,8 @@ class Unpacker:
     @np.errstate(all="ignore")
     def _summary(self, vectors: pl.Series) -> pl.Series:
         rows, present, _ = self._matrix(vectors)
+        if self.logits:
+            self._require_no_probabilities(rows, present)
         predicted, least, total = np.empty(len(rows), np.int64), np.zeros(len(rows)), np.empty(len(rows))
         ones = np.ones(self.width, np.float64 if self.logits else rows.dtype)
         for part in self._parts(len(rows)):
@@ -97,6 +105,21 @@ class Unpacker:
         return self._struct(
             {self.prefix + name: named[name] for name in named}, is_number=~np.isnan(total), present=present
         )
+
+    def _require_no_probabilities(self, rows: Array, present: Array) -> None:
+        """No rule can say this, since any one row of logits may look like probabilities by chance."""
+
+        def are_probabilities(values: Array) -> bool:
+            return bool((values >= 0).all() and (np.abs(values.sum(axis=1) - 1) < 1e-3).all())
+
+        if not are_probabilities(rows[np.flatnonzero(present)[:FIRST_LOOK]]):
+            return
+        known = rows[present]
+        if are_probabilities(known) and len(np.unique(known.max(axis=1))) >= LEAST_TELLING_ROWS:
+            raise InputError(
+                f"Column {self.name!r} is read as logits, but its rows are probabilities: they lie from 0 to 1 and sum "
+                "to 1. If a fit that reads logits has been applied already, do not apply it again."
+            )
 
     def _parts(self, height: int) -> list[slice]:
         """Runs of rows that fit the processor's cache."""

@@ -152,6 +152,7 @@ class Packed:
     def _unpacker(self) -> Unpacker:
         is_narrow = set(_shape_of(self.column)[0]) == {pl.Float32()} and not self.logits
         return Unpacker(
+            name=self.column.name,
             prefix=hidden(f"{uuid.uuid4().hex[:8]} "),
             width=len(self.labels),
             dtype=pl.Float32() if is_narrow else pl.Float64(),

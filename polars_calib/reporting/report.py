@@ -143,6 +143,8 @@ class _Sections:
     @cached_property
     def _models(self) -> list[int]:
         """Those that have a score, best first."""
+        if not self.evidence.groups.keys.height:
+            return []
         totals = self._ranked.drop_nulls("score").group_by("model").agg(pl.col("score").sum())
         return totals.sort("score", "model")["model"].to_list()
 

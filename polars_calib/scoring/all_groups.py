@@ -9,15 +9,21 @@ from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.scoring.outcome_weights import EVIDENT, OutcomeWeights
 
 NOTABLE_FACTOR = 1.2  # a smaller one hardly moves an interval, and is not worth making a group depend on the others
+TRUSTED_SHARE = 0.9  # of the groups; the most uneven ones are cut down to these, so that one odd weight does no harm
 
 
 class AllGroups:
-    """Results have a value for each forecaster in each group. They use only ratios, since groups may differ in unit."""
+    """Results have a value for each forecaster in each group. They use only ratios, since groups may differ in unit.
+
+    When one class is sampled, only some of another class's non-events are heavy, and a small group may have none.
+    An outcome's *design effect* is its number of rows over their effective number.
+    """
 
     def __init__(self, sums: BucketArrays, *, whole: OutcomeWeights, buckets: OutcomeWeights) -> None:
         self._sums = sums
         self._whole = whole
         self._buckets = buckets
+        self._own_effects = 1 / np.stack(whole.evenness)
 
     def weight_ratio(self) -> Array:
         """An event's typical weight over a non-event's, or 1 unless they evidently differ."""
@@ -25,33 +31,38 @@ class AllGroups:
         log_ratio = self._mean(np.log(whole.of_event / whole.of_other), weight=whole.pairs)
         return np.where(self._outcomes_differ, np.exp(log_ratio), 1)
 
-    def unseen_spread(self) -> Array:
-        """A factor on the variance of a group's rate, if its weights could be more even than the others' by chance.
-
-        When one class is sampled, only some of another class's non-events are heavy, and a small group may have none.
-        """
-        own, rows = self._spread, self._whole.rows
-        factor = (np.maximum(self._usual_spread, own) / rows).sum(axis=0) / (own / rows).sum(axis=0)
-        return np.where(self.sampled_alike & (factor > NOTABLE_FACTOR), factor, 1)
-
     @cached_property
     def sampled_alike(self) -> Array:
         """Whether weights evidently depend on the outcome, and the group's own differ from the rest only by chance."""
-        whole = self._whole
-        log_ratio = np.log(whole.means[1] / whole.means[0])
-        gap = log_ratio - self._mean(log_ratio, weight=whole.pairs)
-        gap_variance = ((self._usual_spread - 1) / whole.rows).sum(axis=0)
-        return self._outcomes_differ & (gap**2 < EVIDENT**2 * gap_variance + 1e-12)
+        by_chance = self._variance_of_log_odds(self._usual_effects - 1)
+        return self._outcomes_differ & (self._gap**2 < EVIDENT**2 * by_chance + 1e-12)
+
+    def variance_factor(self) -> Array:
+        """For the heavy rows that a group may lack. They could not have moved its log odds by more than its `_gap`."""
+        lacking = self._variance_of_log_odds(np.maximum(self._usual_effects - self._own_effects, 0))
+        factor = 1 + np.minimum(lacking, self._gap**2) / self._variance_of_log_odds(self._own_effects)
+        return np.where(self.sampled_alike & (factor > NOTABLE_FACTOR), factor, 1)
+
+    def _variance_of_log_odds(self, design_effects: Array) -> Array:
+        return (design_effects / self._whole.rows).sum(axis=0)
 
     @cached_property
-    def _spread(self) -> Array:
-        """Of the non-events and the events: their real number over their effective one."""
-        return 1 / np.stack(self._whole.evenness)
+    def _gap(self) -> Array:
+        """How far the ratio of the outcomes' mean weights lies from the usual one, in logarithms."""
+        of_others, of_events = self._whole.means
+        log_ratio = np.log(of_events / of_others)
+        return log_ratio - self._mean(log_ratio, weight=self._whole.pairs)
 
     @cached_property
-    def _usual_spread(self) -> Array:
-        by_outcome = zip(self._spread, self._whole.rows, strict=True)
-        return np.stack([self._mean(spread, weight=rows) for spread, rows in by_outcome])
+    def _usual_effects(self) -> Array:
+        """Unevenness that both outcomes share is a group's own. Only what one has beyond it comes from sampling."""
+        shared = self._own_effects.min(axis=0)
+        usual = []
+        for own, rows in zip(self._own_effects, self._whole.rows, strict=True):
+            beyond = self._sums.by_class(np.nan_to_num(own / shared, nan=1))
+            trusted = np.minimum(beyond, np.quantile(beyond, TRUSTED_SHARE, axis=0, method="lower"))
+            usual.append(shared * self._mean(trusted.ravel(), weight=rows))
+        return np.stack(usual)
 
     @cached_property
     def _outcomes_differ(self) -> Array:

@@ -119,7 +119,7 @@ def _as_observed(sums: BucketArrays, sampling: Sampling) -> _Moments:
     trust = carrying_rows / (carrying_rows + ROWS_FOR_HALF_TRUST)
     blend = trust * sandwich + (1 - trust) * steady
     shortfall = np.nanmax(sandwich[[0, 2]] / blend[[0, 2]], axis=0, initial=1)  # there may be no fixed multiple
-    variance, covariance, slope_variance = blend * shortfall * sampling.unseen_spread
+    variance, covariance, slope_variance = blend * shortfall * sampling.variance_factor
 
     # Each outcome counts like a Poisson number of rows.
     events, others = rate * in_events, (1 - rate) * in_others

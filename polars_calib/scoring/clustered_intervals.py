@@ -63,8 +63,8 @@ def _whole_scores(
     ratio = (score / uncertainty)[split.owner]
     stake = loss.stake(base_rate)[split.owner]
     skill_variance = clusters.variance(ratio * stake * split["event_weight"] - split["loss_sum"]) / uncertainty**2
-    skill_variance *= sampling.unseen_spread
-    score_variance = clusters.variance(split["loss_sum"]) * sampling.unseen_spread
+    skill_variance *= sampling.variance_factor
+    score_variance = clusters.variance(split["loss_sum"]) * sampling.variance_factor
     size = split.size(sampling.size(base_rate))
     return {
         loss.column: wald(score, score_variance + imagined, t, most=loss.most),

@@ -19,6 +19,7 @@ from polars_calib.scoring.outcome_weights import EVIDENT, WEIGHT_SUMS, OutcomeWe
 from polars_calib.scoring.terms import SECOND_ORDER
 
 EVIDENT_IN_ONE_BAND = 4
+FEW_PAIRS = 3  # of an event and a non-event in one bucket; so few cannot show that their weights are alike
 OUTERMOST_BAND = 16
 
 
@@ -41,7 +42,7 @@ class Sampling:
         """The same on less evidence. One heavy row is enough to mislead the test, but too little to prove anything."""
         if not self._varies.any():
             return self._varies
-        too_few_to_refute = self._sums.total(self._buckets.pairs) < EVIDENT
+        too_few_to_refute = self._sums.total(self._buckets.pairs) < FEW_PAIRS
         suspected = (self._differ_overall & too_few_to_refute) | self._all_groups.sampled_alike
         return self.by_outcome | (self._varies & suspected)
 
@@ -87,11 +88,11 @@ class Sampling:
         return np.maximum(np.select([lacks_events, lacks_others], [ratio, 1 / ratio], 1), 1)
 
     @cached_property
-    def unseen_spread(self) -> Array:
+    def variance_factor(self) -> Array:
         """For each forecaster in each group, the factor on its variances for heavy rows that it may lack by chance."""
         if self._sums.groups < 2 or not self._varies.any():
             return np.ones(len(self._varies))
-        return self._all_groups.unseen_spread()
+        return self._all_groups.variance_factor()
 
     @cached_property
     def _all_groups(self) -> AllGroups:
@@ -126,11 +127,11 @@ class Sampling:
         whole = self._whole
         own = whole.total / (whole.of_event * (1 - rate) + whole.of_other * rate)
         size = np.where(self.by_outcome | (own < whole.pooled_size), own, whole.pooled_size / self._lacking_weight)
-        return size / self.unseen_spread
+        return size / self.variance_factor
 
     def bucket_size(self, rate: Array) -> Array:
         """The same for each bucket."""
-        pooled_size = self._buckets.pooled_size / (self._lacking_weight * self.unseen_spread)[self._sums.owner]
+        pooled_size = self._buckets.pooled_size / (self._lacking_weight * self.variance_factor)[self._sums.owner]
         if not self.by_outcome.any():
             return pooled_size
         of_other, of_event = self.row_weights

@@ -88,7 +88,7 @@ class _Noise:
             )
             squares += loss * (loss * sums["w2_loss_squared"] + 2 * with_loss)
         variance = np.maximum(sums.total(squares), 0) / sums.weight**2 * sums.size / (sums.size - 1)
-        return variance * self.sampling.unseen_spread
+        return variance * self.sampling.variance_factor
 
     def entropy(self, rate: Array) -> _Influence:
         stake = _finite(self.loss.stake(rate))

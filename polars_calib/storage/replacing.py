@@ -56,9 +56,10 @@ def require_no_partition_lost(inputs: Sequence[pl.LazyFrame], *, old: Path, new:
     has_new_keys = hive.keys_in(lost) != hive.keys_in(sorted(after))
     if has_new_keys and _height_of(new) >= _height_of(old):
         return
-    only_adds = not has_new_keys and after.isdisjoint(before)
+    loses_half = len(lost) >= len(before) / 2
+    adds_a_part = not has_new_keys and loses_half and _adds_rows(after, old=old, new=new)
     is_from_there = any(_reads_from(old, rows) for rows in inputs)
-    if only_adds or is_from_there or (after <= before and _is_update(after, old=old, new=new)):
+    if adds_a_part or is_from_there or (after <= before and _is_update(after, old=old, new=new)):
         raise InputError(
             f"Cannot replace the folder {old}: the job seems to write only a part of it, and does not write back "
             f"{listing(lost)}. Write to that part's own folder, or pass `overwrite=True` to delete the rest."
@@ -78,6 +79,10 @@ def _reads_from(folder: Path, rows: pl.LazyFrame) -> bool:
         if first and Path(files[: first.end()]).resolve().is_relative_to(folder):
             return True
     return False
+
+
+def _adds_rows(subfolders: Iterable[str], *, old: Path, new: Path) -> bool:
+    return any(not (old / name).exists() or _height_of(new / name) > _height_of(old / name) for name in subfolders)
 
 
 def _is_update(subfolders: Iterable[str], *, old: Path, new: Path) -> bool:

@@ -33,6 +33,16 @@ def test_many_calibrated_groups_pass_together(shell):
     assert shell(command, 3).count("Failed") == 1
 
 
+def test_one_high_forecast_does_not_hide_a_shuffle_of_rare_events(shell):
+    rng = np.random.default_rng(0)
+    p = rng.lognormal(-8, 1, 10**6).clip(max=0.0049)
+    rows = pl.DataFrame({"true": p, "shuffled": rng.permutation(p), "y": rng.random(len(p)) < p})
+    pl.concat([rows, pl.DataFrame({"true": 0.3, "shuffled": 0.3, "y": False})]).write_parquet("rare.parquet")
+    command = "score rare.parquet --outcome y --fail-above calibration_lower=0 --forecast"
+    shell(f"{command} true")
+    assert "calibration_p_value is" in shell(f"{command} shuffled", 3)
+
+
 @pytest.mark.parametrize("limit", ["calibration=0.01", "calibration_index=2", "ece=0.05"])
 def test_a_failure_that_noise_explains_says_so(shell, limit):
     complaint = shell(f"{SMALL} --forecast calibrated --fail-above {limit} -o s.parquet", 3)

@@ -169,6 +169,19 @@ def test_logits_of_any_size(call):
     assert call(rows, "score", vector, "y", rule="log")["log_loss"].item() == 500
 
 
+def test_probabilities_are_not_taken_for_logits(call):
+    rng = np.random.default_rng(1)
+    rows = pl.DataFrame({"z": rng.normal(size=(200, 3)), "y": rng.integers(0, 3, 200)})
+    vector = calib.Vector("z", logits=True)
+    fit = rows.calib.fit_rake({0: 0.3}, classes=vector)
+    output = pl.concat([rows.clear(1), rows]).calib.apply(fit, missing="keep")
+    for arguments, options in [(["apply", fit], {"missing": "keep"}), (["score", vector, "y"], {"top_label": True})]:
+        with pytest.raises(calib.InputError, match="'z' is read as logits, but its rows are probabilities"):
+            call(output, *arguments, **options)
+    some_look_like_them = pl.concat([output[1:100], rows])
+    assert call(some_look_like_them.rechunk(), "score", vector, "y")["n"].item() == 299
+
+
 def test_a_temperature_sees_logits_whose_probabilities_are_zero(call):
     rng = np.random.default_rng(1)
     z = rng.normal(size=(3000, 3))

@@ -107,9 +107,10 @@ def test_the_report_does_not_split_what_has_no_formula(voters, tmp_path):
     assert "Calibration and noise" in page and "beyond noise</text>" not in page
 
 
-def test_nothing_to_report(games, tmp_path):
+@pytest.mark.parametrize("by", [None, "g"])
+def test_nothing_to_report(games, tmp_path, by):
     with pytest.raises(calib.InputError, match="nothing to report"):
-        games.clear().calib.report("p", "y", path=tmp_path / "r.html")
+        games.with_columns(g=1).clear().calib.report("p", "y", by=by, path=tmp_path / "r.html")
     assert not list(tmp_path.iterdir())
 
 

@@ -262,6 +262,18 @@ def test_a_large_group_that_was_not_sampled_borrows_nothing():
     assert_frame_equal(together.filter(g=-1), unsampled.calib.score(dict(enumerate("abc")), "y", **options))
 
 
+@pytest.mark.parametrize("odd_weights", ["all uneven", "one huge"])
+def test_odd_weights_in_one_group_leave_the_others_alone(odd_weights):
+    rows = kept(true_forecasts(-1, groups=3), pl.when(pl.col("y") | (pl.col("g") == 0)).then(1.0).otherwise(0.5))
+    factor = pl.Series(np.random.default_rng(0).lognormal(0, 2, rows.height))
+    if odd_weights == "one huge":
+        factor = pl.when(pl.int_range(pl.len()) == (~pl.col("y")).arg_true().last()).then(1e4).otherwise(1)
+    rows = rows.with_columns(w=pl.col("w") * pl.when(g=2).then(factor).otherwise(1))
+    options = {"by": "g", "weight": "w", "confidence": 0.95}
+    found = rows.calib.score("p", "y", **options)
+    assert_frame_equal(found.head(2), rows.filter(pl.col("g") < 2).calib.score("p", "y", **options))
+
+
 def test_one_heavy_event_among_a_few_rows_raises_no_alarm():
     rows = kept(true_forecasts(0, groups=1, rows=20_000), pl.when("y").then(1 / 30).otherwise(1.0))
     parts = rows.with_columns(g=pl.int_range(pl.len()) // 50).partition_by("g")

@@ -63,6 +63,21 @@ def test_nor_does_one_that_was_read_into_memory(tmp_path, read):
     assert pl.read_parquet(lake, glob=False).height == 2
 
 
+@pytest.mark.parametrize("days", [[3, 3], [3, 4], [4]], ids=["late rows", "yesterday and today", "today"])
+def test_the_latest_days_do_not_replace_the_others(tmp_path, days):
+    rows = pl.DataFrame({"day": [1, 2, 3], "p": 0.5})
+    rows.calib.sink_parquet(tmp_path / "lake", partition_by="day")
+    with pytest.raises(calib.InputError, match="does not write back 'day=1/', 'day=2/'"):
+        pl.DataFrame({"day": days, "p": 0.4}).calib.sink_parquet(tmp_path / "lake", partition_by="day")
+    assert_frame_equal(pl.read_parquet(tmp_path / "lake"), rows)
+
+
+def test_a_whole_new_run_may_lack_a_few_of_the_old_hive_folders(tmp_path):
+    for days in ([1, 2, 3], [2, 3, 3, 4]):
+        pl.DataFrame({"day": days, "p": 0.5}).calib.sink_parquet(tmp_path / "lake", partition_by="day")
+        assert pl.read_parquet(tmp_path / "lake")["day"].to_list() == days
+
+
 def test_other_rows_replace_all_hive_folders_of_an_earlier_output(forecasters, tmp_path):
     forecasters.calib.sink_parquet(tmp_path / "out", partition_by="season")
     forecasters.head(5).calib.sink_parquet(tmp_path / "out2")
