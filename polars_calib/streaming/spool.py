@@ -1,6 +1,7 @@
 """Keeps arrays for later passes: in memory while they fit, then in a temporary file."""
 
 import errno
+import os
 import tempfile
 import threading
 import weakref
@@ -12,6 +13,7 @@ import numpy as np
 from polars_calib.arrays import Array
 
 MEMORY_BYTES = 256 << 20
+ALIGNMENT = 64  # bytes; NumPy copies an array that starts at an odd address before it computes with it
 
 
 class _Stored(NamedTuple):
@@ -62,7 +64,9 @@ class Spool:
             self._file = tempfile.TemporaryFile(prefix="polars-calib-")  # noqa: SIM115
             weakref.finalize(self, self._file.close)  # a query that fails just drops its spool
         narrow = _narrowed(array)
-        stored = _Stored(self._file.seek(0, 2), array.shape, narrow.dtype, array.dtype)
+        end = self._file.seek(0, os.SEEK_END)
+        start = self._file.seek(-end % ALIGNMENT, os.SEEK_END)
+        stored = _Stored(start, array.shape, narrow.dtype, array.dtype)
         self._file.write(np.ascontiguousarray(narrow).data)
         self._file.flush()
         return stored
