@@ -16,6 +16,7 @@ from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
 MOST_DENSE_CLASSES = 24  # past this, products with the Hessian cost less than forming it
 MOST_DENSE_ENTRIES = 10_000_000
 FEW_CLASSES = 4  # whose Hessians are formed for any number of cells
+LEAST_YIELD = 0.25  # so that the start is at most four of IPF's steps
 LIFT_ZEROS = "A probability of 0 stays 0: lift such values with `floor=`, or change the targets."
 
 
@@ -42,11 +43,31 @@ class ClassShifts(Balancing):
             start = self.start(columns)
         return self.solve(start, self._tol)
 
+    def start(self, by_cell: Array) -> Array:
+        """Sharp rows yield less to a shift than rows that all equal their mean, as IPF's step assumes they do."""
+        step = super().start(by_cell)
+        if "sharpness" not in self._rows.sums or not self.layout.single:
+            return step
+        weight = self.layout.sum_by_level(self._rows.sums["weight"])
+        of_rows = divide(self.layout.sum_by_level(self._rows.sums["sharpness"]), weight, 0)
+        of_mean = (divide(self.layout.sum_by_level(by_cell), weight, 0) ** 2).sum(axis=0)
+        return step / divide(1 - of_rows, 1 - of_mean, 1).clip(LEAST_YIELD, 1)
+
+    def quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
+        """Steps aim at the logarithms of the totals, which follow the shifts more nearly in a line."""
+        quadratic = super().quadratic(x, sums)
+        if not self.layout.single or np.isnan(self.totals).any():
+            return quadratic
+        reached = self.layout.sum_by_level(sums["reached"])
+        in_logs = reached * self.ipf_step(reached)
+        excess = in_logs.sum(axis=0) - quadratic.residual.sum(axis=0)  # which no shift can bring about
+        return quadratic._replace(aim=in_logs - reached * divide(excess, reached.sum(axis=0), 0))
+
     def _sampled_start(self) -> Array | None:
         """The shifts that a sample needs, which are about three digits of the answer."""
         if not self.layout.single:
             return None
-        sample = self._rows.sample(kernels.add_unshifted)
+        sample = self._rows.sample(kernels.add_for_start)
         if sample is None or not sample.sums["reached"][self.free].all():
             return None
         totals = self.totals * divide(sample.sums["weight"], self._rows.sums["weight"])

@@ -11,7 +11,10 @@ from polars_calib.frames import Schema, each
 from polars_calib.inputs.columns import names_of
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.raking.methods import RakeMethod, RakeSolution, SolverInput, series_of
+from polars_calib.solver import kernels
+from polars_calib.solver.blocks import Block
 from polars_calib.solver.kernels import minus_max
+from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.streaming.softmax import IN_LOGS, TOTAL, with_exponentials
 from polars_calib.streaming.transforms import result_name
 from polars_calib.text import listing
@@ -72,6 +75,9 @@ class LogitShift(RakeMethod):
         if self.untargeted < 2:
             return values
         return np.vstack([values[: -self.untargeted], values[-self.untargeted :].sum(axis=0)])
+
+    def add_first_sums(self, block: Block, running: RunningSums, n_cells: int) -> None:
+        kernels.add_for_start(block, running, n_cells)
 
     def solve(self, inputs: SolverInput) -> RakeSolution:
         problem = ClassShifts(inputs.rows, inputs.layout, inputs.totals, self.labels, inputs.tol)

@@ -117,6 +117,12 @@ def add_unshifted(block: Block, running: RunningSums, n_cells: int) -> None:
         block.add(running, "reached", times(block.values, block.weight), n_cells)
 
 
+def add_for_start(block: Block, running: RunningSums, n_cells: int) -> None:
+    """The unshifted sums, and that of the rows' sharpness: the sum of a row's squares."""
+    add_unshifted(block, running, n_cells)
+    block.add(running, "sharpness", times(np.einsum("jn,jn->n", block.values, block.values), block.weight), n_cells)
+
+
 def add_shifted(factors: Factors, curvature: str | None, block: Block, running: RunningSums, n_cells: int) -> None:
     """The sums of w q_j and, for `curvature`, of w q_j q_k over all "pairs" or of the "squares" alone."""
     q = _Shifted(block, factors, running, n_cells)

@@ -20,6 +20,8 @@ FIRST_CHECK = 8  # the pass at which a slow problem is first checked for being o
 CHECK_EVERY = 4
 DIAGONAL_GAIN = 8  # the factor by which a gap must shrink in each pass for the diagonal alone to go on serving
 LONG_LEAP = 1  # a leap beyond this many log odds is taken instead of a Newton step, every other pass
+AIMED_STEPS = 4  # only so many steps follow `Quadratic.aim`, so that it cannot keep a problem from converging
+LEAST_DAMPING = 0.01  # of such a step, relative to the usual
 SHORT_STEP = 0.3  # over a step shorter than this, the curvature may be reused
 
 FIRST_RADIUS = 4.0
@@ -39,6 +41,7 @@ class Quadratic(NamedTuple):
     product: Callable[[Array, Array], Array] | None = None  # Hessian times vector, if `curvature` is not all of it
     direct_step: Callable[[Array, Array], Array] | None = None  # from damping and residual, with no products
     leap: Array | None = None  # a step that always descends, for when the residuals are large
+    aim: Array | None = None  # in place of the residual, it usually gives a better step, but may give a bad one
 
 
 class Problem(ABC):
@@ -133,6 +136,7 @@ class _Search:
         self._drift = np.zeros(problem.n_problems)  # how far each has moved since its curvature was measured
         self._gap_before = np.full(problem.n_problems, np.inf)
         self._diagonal_serves = not problem.exact_curvature
+        self._steps = 0
 
     @property
     def active(self) -> Array:
@@ -146,7 +150,12 @@ class _Search:
         self._gap_before = gap
         if self._diagonal_serves:
             quadratic = quadratic._replace(product=None)
-        step = _newton_step(problem, quadratic, self.active, self._radius, gap, self._tol)
+        radius = self._radius
+        self._steps += 1
+        if quadratic.aim is not None and self._steps <= AIMED_STEPS:
+            quadratic = quadratic._replace(residual=quadratic.aim)
+            radius = radius / gap.clip(LEAST_DAMPING, 1)  # the usual damping would be most of the step's error
+        step = _newton_step(problem, quadratic, self.active, radius, gap, self._tol)
         length = problem.step_length(step)
         limit = RADII_PER_STEP * self._radius
         shortening = np.minimum(divide(limit, length, 1), 1)

@@ -57,7 +57,7 @@ def passes(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("targets", [{"turnout": 0.5}, SHARES], ids=["binary", "classes"])
+@pytest.mark.parametrize("targets", [{"turnout": 0.3}, SHARES], ids=["binary", "classes"])
 def test_the_last_pass_is_saved(call, voters, passes, monkeypatch, targets):
     foreseen = call(voters, "rake", targets)
     fewer = len(passes)
