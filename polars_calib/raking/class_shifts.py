@@ -46,7 +46,7 @@ class ClassShifts(Balancing):
     def start(self, by_cell: Array) -> Array:
         """Sharp rows yield less to a shift than rows that all equal their mean, as IPF's step assumes they do."""
         step = super().start(by_cell)
-        if "sharpness" not in self._rows.sums or not self.layout.single:
+        if "sharpness" not in self._rows.sums:
             return step
         weight = self.layout.sum_by_level(self._rows.sums["weight"])
         of_rows = divide(self.layout.sum_by_level(self._rows.sums["sharpness"]), weight, 0)
