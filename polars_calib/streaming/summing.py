@@ -211,7 +211,7 @@ class BucketCollector:
             totals[int(place)] = by_group
         parts = self._sparse.parts
         bins = self._dense.size + sum(len(part.bins) for part in parts)
-        pieces = 1 + bins // max(BATCH_ROWS, BINS_PER_SLICE * len(parts))
+        pieces = 1 + bins // max(4 * BATCH_ROWS, BINS_PER_SLICE * len(parts))
         step = 1 + n_groups // pieces
         groups = [slice(first, first + step) for first in range(0, max(n_groups, 1), step)]
         return pl.concat(map(pl.DataFrame, in_threads(partial(self._columns, totals), groups)))
