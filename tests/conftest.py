@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import polars_calib  # noqa: F401
 from polars_calib import frames
+from polars_calib.raking import class_shifts
 from polars_calib.scoring import ordering
 from polars_calib.solver import blocks
 from polars_calib.streaming import bin_sums, joining, passes, sorting, spool, summing
@@ -52,6 +53,7 @@ def tiny_memory(monkeypatch):
     monkeypatch.setattr(summing, "BATCH_ROWS", 257)
     monkeypatch.setattr(summing, "BINS_PER_SLICE", 1)
     monkeypatch.setattr(joining, "MOST_JOINED_ROWS", 2)
+    monkeypatch.setattr(class_shifts, "MANY_GROUPS", 4)
     monkeypatch.setattr(frames, "FEW_ROWS", 0)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 60_000)
     monkeypatch.setattr(sorting, "PAGE_ROWS", 64)

@@ -8,7 +8,7 @@ from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.errors import InfeasibleError
 from polars_calib.keys import describe, of_the_first
 from polars_calib.solver import kernels, newton
-from polars_calib.solver.balancing import Balancing, Curvature, OutOfReach, ShiftsAndSums
+from polars_calib.solver.balancing import QUICK_PASSES, Balancing, Curvature, OutOfReach, ShiftsAndSums
 from polars_calib.solver.kernels import Factors
 from polars_calib.solver.layout import Levels, MarginLayout
 from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
@@ -16,6 +16,8 @@ from polars_calib.solver.rows import SAMPLE_PASSES, SAMPLE_TOLERANCE, Rows
 MOST_DENSE_CLASSES = 24  # past this, products with the Hessian cost less than forming it
 MOST_DENSE_ENTRIES = 10_000_000
 FEW_CLASSES = 4  # whose Hessians are formed for any number of cells
+MANY_GROUPS = 20_000
+FEW_LEFT = 1 / 4  # of them
 LEAST_YIELD = 0.25  # so that the start is at most four of IPF's steps
 LIFT_ZEROS = "A probability of 0 stays 0: lift such values with `floor=`, or change the targets."
 
@@ -28,6 +30,7 @@ class ClassShifts(Balancing):
         self._rows = rows
         self._labels = labels
         self._tol = tol
+        self._may_aim = layout.single and not np.isnan(totals).any()
         self._hessians_fit = len(totals) ** 2 * layout.cells.height <= MOST_DENSE_ENTRIES
         self.exact_curvature = len(totals) <= FEW_CLASSES or (len(totals) <= MOST_DENSE_CLASSES and self._hessians_fit)
 
@@ -43,6 +46,28 @@ class ClassShifts(Balancing):
             start = self.start(columns)
         return self.solve(start, self._tol)
 
+    def solve(self, start: Array, tol: float) -> ShiftsAndSums:
+        """The solver's own arithmetic covers all groups in each pass. So of many, the last few go on by themselves."""
+        if not self.layout.single or self.n_problems < MANY_GROUPS:
+            return super().solve(start, tol)
+        few = int(self.n_problems * FEW_LEFT)
+        rough = newton.solve(self, start, tol / 2, QUICK_PASSES, may_leave=few)
+        left = np.flatnonzero(~(rough.gap <= tol / 2))
+        if len(left) > few:
+            return super().solve(rough.x, tol)
+        shifts, sums = rough.x, rough.sums["reached"]
+        if len(left):
+            shifts[:, left], sums[:, left] = self._solve_alone(left, shifts[:, left], tol)
+        return ShiftsAndSums(shifts, sums)
+
+    def _solve_alone(self, groups: Array, start: Array, tol: float) -> ShiftsAndSums:
+        rows = self._rows.of_cells(groups)
+        layout = MarginLayout(rows.keys, [rows.keys.columns])
+        try:
+            return ClassShifts(rows, layout, self.totals[:, groups], self._labels, tol).solve(start, tol)
+        except OutOfReach as error:
+            raise OutOfReach(str(error), groups[error.levels]) from None
+
     def start(self, by_cell: Array) -> Array:
         """Sharp rows yield less to a shift than rows that all equal their mean, as IPF's step assumes they do."""
         step = super().start(by_cell)
@@ -56,10 +81,10 @@ class ClassShifts(Balancing):
     def quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         """Steps aim at the logarithms of the totals, which follow the shifts more nearly in a line."""
         quadratic = super().quadratic(x, sums)
-        if not self.layout.single or np.isnan(self.totals).any():
+        if quadratic.leap is None or not self._may_aim:
             return quadratic
         reached = self.layout.sum_by_level(sums["reached"])
-        in_logs = reached * self.ipf_step(reached)
+        in_logs = reached * quadratic.leap  # IPF's step is the gap in logarithms
         excess = in_logs.sum(axis=0) - quadratic.residual.sum(axis=0)  # which no shift can bring about
         return quadratic._replace(aim=in_logs - reached * divide(excess, reached.sum(axis=0), 0))
 

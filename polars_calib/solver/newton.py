@@ -106,8 +106,8 @@ class Solution(NamedTuple):
     gap: Array
 
 
-def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES) -> Solution:
-    """Iterate until every gap is within `tol`. The caller decides what a larger one means."""
+def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES, *, may_leave: int = 0) -> Solution:
+    """Iterate until every gap, or all but `may_leave`, is within `tol`. The caller decides what a larger one means."""
     search = _Search(problem, x, tol)
     for passes in range(1, most_passes + 1):
         logger.info("fitting: pass %d, gap %.1e", passes, search.point.gap.max(initial=0))
@@ -115,7 +115,7 @@ def solve(problem: Problem, x: Array, tol: float, most_passes: int = MOST_PASSES
             break
         step, length = search.propose()
         search.finish_by_extrapolation(step, length)
-        if not search.active.any():
+        if np.count_nonzero(search.active) <= may_leave:
             break
         if passes >= FIRST_CHECK and passes % CHECK_EVERY == 0:
             problem.check(search.point.x, step, search.active)
@@ -166,8 +166,8 @@ class _Search:
         is_short = self.active & (length * (length + 3 * self._drift) < 0.9 * self._tol)
         foreseen = self._problem.extrapolate(self.point.sums, step) if is_short.any() else None
         if foreseen is not None:
-            trial = Point.at(self._problem, self.point.x + step, self.point.sums | foreseen)
-            self._move(trial, is_short & (trial.gap <= self._tol / 2))
+            trial = self._moved(is_short, self.point.x + step, foreseen)
+            self._accept(trial, tried=is_short, accepted=is_short & (trial.gap <= self._tol / 2))
 
     def try_step(self, step: Array, length: Array) -> None:
         """Measure at the step's end, and move the problems for which that is better."""
@@ -176,9 +176,9 @@ class _Search:
         x = self.point.x + step
         curvature = not self._curvature_reusable(length)[active].all()
         measured = problem.measure(x, active, curvature=curvature)
-        trial = Point.at(problem, x, self.point.sums | measured)
+        trial = self._moved(active, x, measured)
         accepted = active & self._is_better(trial, step, length)
-        self._move(trial, accepted)
+        self._accept(trial, tried=active, accepted=accepted)
         self._drift[accepted] = 0 if curvature else (self._drift + length)[accepted]
         self._resize_region(grown=accepted & ~self._leaping, refused=active & ~accepted, length=length)
 
@@ -206,15 +206,20 @@ class _Search:
         """How fast each function falls along the step."""
         return self._problem.total(_significant(quadratic, self._problem.free, self._tol) * step)
 
-    def _move(self, trial: Point, accepted: Array) -> None:
-        problem, old = self._problem, self.point
-        if accepted.all():
+    def _accept(self, trial: Point, *, tried: Array, accepted: Array) -> None:
+        if np.array_equal(tried, accepted):
             self.point = trial
-            return
-        x = np.where(accepted[problem.problem_of_level], trial.x, old.x)
-        by_cell = accepted[problem.problem_of_cell]
-        sums = {name: np.where(by_cell, new, old.sums[name]) for name, new in trial.sums.items()}
-        self.point = Point.at(problem, x, sums)
+        else:
+            self.point = self._moved(accepted, trial.x, trial.sums)
+
+    def _moved(self, moving: Array, x: Array, sums: Sums) -> Point:
+        """The point at which only the `moving` problems have these unknowns and sums."""
+        problem, old = self._problem, self.point
+        if not moving.all():
+            x = np.where(moving[problem.problem_of_level], x, old.x)
+            by_cell = moving[problem.problem_of_cell]
+            sums = {name: np.where(by_cell, new, old.sums[name]) for name, new in sums.items()}
+        return Point.at(problem, x, old.sums | sums)
 
     def _resize_region(self, *, grown: Array, refused: Array, length: Array) -> None:
         """The radius grows fast until a step is refused."""

@@ -89,6 +89,20 @@ class Rows:
         sums = {name: _over_cells(name, values) for name, values in self.sums.items()}
         return Rows(Grouped(frame_of([], 1), sums), run)
 
+    def of_cells(self, chosen: Array) -> Rows:
+        """The rows of these cells alone, which are numbered anew in this order."""
+        numbers = np.full(self.keys.height, -1)
+        numbers[chosen] = np.arange(len(chosen))
+
+        def run(kernel: Kernel, active: Array | None) -> Sums:
+            visited = np.zeros(self.keys.height, bool)
+            visited[chosen] = True if active is None else active
+            sums = self._run(partial(_run_kernel_renumbered, numbers, len(chosen), kernel), visited)
+            return {name: values[..., : len(chosen)] for name, values in sums.items()}
+
+        sums = {name: values[..., chosen] for name, values in self.sums.items()}
+        return Rows(Grouped(self.keys[chosen], sums), run)
+
     def sum(self, kernel: Kernel, active: Array | None = None) -> Sums:
         """One pass. The sums of cells that are not `active` may be left at 0."""
         rows = self.sums["rows"]
@@ -140,3 +154,10 @@ def _run_changed(
 
 def _run_kernel_changed(change: Change, kernel: Kernel, block: Block, running: RunningSums, n_cells: int) -> None:
     kernel(change(block), running, n_cells)
+
+
+def _run_kernel_renumbered(
+    numbers: Array, n_cells: int, kernel: Kernel, block: Block, running: RunningSums, _: int
+) -> None:
+    assert block.cells is not None
+    kernel(Block(block.values, block.weight, numbers.take(block.cells)), running, n_cells)
