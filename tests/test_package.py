@@ -19,7 +19,7 @@ from polars_calib.scoring.schemes import SCHEMES
 ROOT = Path(__file__).parent.parent
 STORED = Path(__file__).parent / "stored"
 LAYERS = [
-    ["errors", "arrays", "text", "frames", "keys", "logs", "once", "polars_threads"],
+    ["errors", "arrays", "text", "frames", "intervals", "keys", "logs", "once", "polars_threads"],
     ["inputs"],
     ["storage"],
     ["streaming"],

@@ -71,7 +71,7 @@ def passes_test(table: pl.DataFrame, labels: list[str], limits: Mapping[str, flo
     """A limit of 0 allows no fault, so the calibration test counts too. It finds those that sparse buckets hide."""
     if limits.get("calibration_lower") != 0:
         return True
-    level = (1 - confidence) / 2  # as for one end of an interval
+    level = ((1 - confidence) / 2) ** 2  # squared, since a small group's p-value is only rough this far out
     is_not_named_yet = pl.col("calibration_lower") == 0
     rows = table.select("calibration_lower", "calibration_p_value").with_row_index("row")
     failed = rows.filter(is_not_named_yet, pl.col("calibration_p_value") < level).sort("calibration_p_value", "row")

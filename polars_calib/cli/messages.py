@@ -34,7 +34,8 @@ _BARE = r'(?<!\S)(?P<bare_name>[a-z_]+)="(?P<bare_value>[a-z]+)"'
 
 
 def for_command_line(error: CalibError, context: click.Context) -> str:
-    message = _respelt(str(error), context)
+    cause = str(error).partition("\n\nThis error occurred in")[0]  # Polars adds its expression
+    message = _respelt(cause, context)
     if error.fault is not None and error.fault.rule.percentages and _may_be_a_total(error.fault.examples):
         return message + _TOTAL_ROW
     return message

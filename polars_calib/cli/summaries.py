@@ -233,9 +233,10 @@ def estimate(source: str, scheduler: str | None, where: Condition | None, output
     keys = key_types(files, [*given["by"], *given["strata"], *given["cluster"], *given["rake_by"], *answers])
     data = rows.scan(numbers=numbers, keys=keys | {name: keys.get(name) or pl.Boolean() for name in flags})
     margins = [file.margin(schema_of(data)) for file in files]
-    with terminal.progress():
+    with terminal.progress() as warnings:
         result = Calib(data).estimate(**given, margins=margins or None)
     _deliver(result, output, labels=[*given["by"], "column"])
+    terminal.show_lines(warnings)
 
 
 def _require_no_design(given: dict[str, Any]) -> None:

@@ -168,9 +168,9 @@ class Layout:
                 f"If it is not, say which class {numbers[0]!r} is for with --columns."
             )
         raise InputError(
-            f"{no_such_column(self.in_data, absent[0], 'class', 'the data')} Name each key with --by. Then add "
-            "--columns to leave other columns out or to say which class each is for, and --long if the table has a "
-            "row for each class."
+            f"{no_such_column(self.in_data, absent[0], 'class', 'the data')} If it is the target for a column of "
+            "another name, add --columns YOURS=THEIRS, which also leaves other columns out. Name each key with --by, "
+            "and add --long if the table has a row for each class."
         )
 
 

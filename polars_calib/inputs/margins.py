@@ -272,8 +272,8 @@ def class_columns(schema: Schema, classes: Any, targeted: list[str]) -> list[Col
         unlisted = find_numbers(schema, [name for name in targeted if name not in listed], "class")
     except InputError as error:
         raise InputError(
-            f"{error} Whatever the targets name must be a class, or a label of a Vector in `classes=`. "
-            f"{way_out({}, schema)}"
+            f"{error} A target must be named like its column of probabilities, or like a label of a Vector in "
+            f"`classes=`. {way_out({}, schema)}"
         ) from None
     if unlisted and classes is not None:
         raise InputError(f"There are targets for {listing(sorted(names_of(unlisted)))}, which `classes` does not list.")

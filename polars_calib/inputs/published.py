@@ -103,6 +103,6 @@ def way_out(table: Schema, data: Schema) -> str:
             f"The table looks long, with a row for each class: pass `long=({label!r}, {numbers[0]!r})` in a `Margin`."
         )
     return (
-        "Name each key in `by`. Then, in a `Margin`, pass `columns=` to leave other columns out or to say which class "
-        "each is for, and `long=` if the table has a row for each class."
+        "Name each key in `by`. In a `Margin`, pass `columns=` to say which class each column of targets is for, as in "
+        "{'yours': 'theirs'}, and to leave other columns out. Pass `long=` if the table has a row for each class."
     )

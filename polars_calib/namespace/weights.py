@@ -8,6 +8,7 @@ from polars_calib.errors import InputError
 from polars_calib.fit import Fit, as_fit
 from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_columns, find_keys, find_optional_number
 from polars_calib.inputs.options import require_choice
+from polars_calib.logs import logger
 from polars_calib.namespace.base import Namespace, as_record_callback
 lazy from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
 lazy from polars_calib.weights.estimate import Estimation
@@ -298,6 +299,12 @@ class WeightMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         groups = find_keys(source.schema, rake_by, role="rake_by")
         if groups and margins is None:
             raise InputError("`rake_by` names groups to rake on their own, so it needs `margins`.")
+        if margins is None and (kind, missing) != ("totals", "raise"):
+            raise InputError("`kind` and `missing` say how to weight the sample, so they need `margins`.")
+        if margins is None and weight is None and "calibrated_weight" in source.schema:
+            logger.warning(
+                "These estimates are unweighted. To use the column 'calibrated_weight', name it as the weight."
+            )
         estimation = Estimation(
             values=find_columns(source.schema, values, "values"),
             by=find_keys(source.schema, by),

@@ -19,6 +19,7 @@ FEW_CLASSES = 4  # whose Hessians are formed for any number of cells
 MANY_GROUPS = 20_000
 FEW_LEFT = 1 / 4  # of them
 LEAST_YIELD = 0.25  # so that the start is at most four of IPF's steps
+MOST_EXTRA = 3.0  # and at most this much longer than one, since far out all rows yield fully
 LIFT_ZEROS = "A probability of 0 stays 0: lift such values with `floor=`, or change the targets."
 
 
@@ -76,7 +77,9 @@ class ClassShifts(Balancing):
         weight = self.layout.sum_by_level(self._rows.sums["weight"])
         of_rows = divide(self.layout.sum_by_level(self._rows.sums["sharpness"]), weight, 0)
         of_mean = (divide(self.layout.sum_by_level(by_cell), weight, 0) ** 2).sum(axis=0)
-        return step / divide(1 - of_rows, 1 - of_mean, 1).clip(LEAST_YIELD, 1)
+        extra = 1 / divide(1 - of_rows, 1 - of_mean, 1).clip(LEAST_YIELD, 1) - 1
+        longest = np.abs(np.where(self.free, step, 0)).max(axis=0)
+        return step * (1 + np.minimum(extra, divide(np.full_like(longest, MOST_EXTRA), longest, 0)))
 
     def quadratic(self, x: Array, sums: Sums) -> newton.Quadratic:
         """Steps aim at the logarithms of the totals, which follow the shifts more nearly in a line."""

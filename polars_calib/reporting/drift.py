@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 lazy from scipy.sparse import csr_array
-lazy from scipy.special import chdtrc, ndtr, ndtri, stdtr, stdtrit
+lazy from scipy.special import chdtrc, ndtr, ndtri, stdtr
 
 from polars_calib.arrays import Array
 from polars_calib.frames import floats
+from polars_calib.intervals import t_quantile
 
 DRAWS = 4000  # of the largest statistic, if nothing changed
 PLAUSIBLE = 7.35  # the 95% point of the likelihood ratio between the best place for a change and the true one
@@ -101,7 +102,7 @@ class Drift:
             units = np.bincount(self._place)
             squares = self._cluster_squares("observed", "expected")
             score_squares = self._cluster_squares("loss", "weight")
-        quantile = stdtrit(units - 1.0, (1 + confidence) / 2)
+        quantile = t_quantile(confidence, units - 1.0)
 
         # Wilson's interval for a count, in events of the size that this variance implies.
         pooled_event = self._pooled_squares() / (self._ratio * expected)

@@ -9,7 +9,7 @@ from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.scoring.outcome_weights import EVIDENT, OutcomeWeights
 
 NOTABLE_FACTOR = 1.2  # a smaller one hardly moves an interval, and is not worth making a group depend on the others
-TRUSTED_SHARE = 0.9  # of the groups; the most uneven ones are cut down to these, so that one odd weight does no harm
+LEAST_HEAVY_ROWS = 4  # in all groups, so that one odd weight does not pass for sampling
 
 
 class AllGroups:
@@ -57,12 +57,14 @@ class AllGroups:
     def _usual_effects(self) -> Array:
         """Unevenness that both outcomes share is a group's own. Only what one has beyond it comes from sampling."""
         shared = self._own_effects.min(axis=0)
+        sums = self._sums
+        carrying_rows = sums.total("level_squares") ** 2 / sums.total("level_fourth_powers")
         usual = []
         for own, rows in zip(self._own_effects, self._whole.rows, strict=True):
-            beyond = self._sums.by_class(np.nan_to_num(own / shared, nan=1))
-            trusted = np.minimum(beyond, np.quantile(beyond, TRUSTED_SHARE, axis=0, method="lower"))
-            usual.append(shared * self._mean(trusted.ravel(), weight=rows))
-        return np.stack(usual)
+            beyond = own / shared - 1
+            heavy_rows = self._sum(rows * beyond) ** 2 / self._sum((rows * beyond) ** 2 / carrying_rows)
+            usual.append(1 + np.where(heavy_rows >= LEAST_HEAVY_ROWS, self._mean(beyond, weight=rows), 0))
+        return shared * np.stack(usual)
 
     @cached_property
     def _outcomes_differ(self) -> Array:

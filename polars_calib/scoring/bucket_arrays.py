@@ -2,17 +2,11 @@
 
 from functools import cached_property
 
-import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, divide, sum_by
+from polars_calib.arrays import Array, sum_by
+from polars_calib.intervals import effective_size
 from polars_calib.streaming.passes import GROUP
-
-
-def effective_size(weight: Array, squares: Array) -> Array:
-    """How many equally weighted rows would tell as much (Kish)."""
-    # The test needs the weights' fourth powers, which a float cannot hold outside this range.
-    return np.where((squares > 1e-140) & (squares < 1e140), weight * divide(weight, squares), np.nan)
 
 
 class BucketArrays:

@@ -11,12 +11,12 @@ import polars as pl
 
 from polars_calib.frames import collect
 from polars_calib.inputs.columns import Column, names_of
+from polars_calib.intervals import normal_quantile, wilson
 from polars_calib.scoring.clusters import ClusterSums
 from polars_calib.scoring.decomposition import INDICES
 from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes.ordered import OrderedScheme
 from polars_calib.scoring.scores import COUNTS, Scoring, forecaster_name, result_schema
-from polars_calib.scoring.uncertainty import normal_quantile, wilson
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
 from polars_calib.streaming.sources import Source
 

@@ -4,6 +4,7 @@ import numpy as np
 lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
+from polars_calib.intervals import Interval, normal_quantile, wald, wilson
 from polars_calib.scoring.bias import SampledBias
 from polars_calib.scoring.calibration_test import over_classes
 from polars_calib.scoring.clustered_test import clustered_test
@@ -12,17 +13,13 @@ from polars_calib.scoring.decomposition import Decomposition
 from polars_calib.scoring.losses import Brier, Loss
 from polars_calib.scoring.sampling import Sampling
 from polars_calib.scoring.uncertainty import (
-    Interval,
     calibration_lower,
+    divergence_interval,
     end_columns,
     entropy_range,
+    imagined_rows_variance,
     losses_if_each_occurs,
-    near_zero,
-    normal_quantile,
-    skill_floor,
-    unseen,
-    wald,
-    wilson,
+    skill_null_variance,
 )
 
 ROWS_AT_ONCE = 1024  # of a product of sparse matrices
@@ -58,7 +55,7 @@ def _whole_scores(
     t = clusters.quantile(confidence)
     score, uncertainty, base_rate = scores[loss.column], scores["uncertainty"], scores["base_rate"]
     losses = [loss.of(scores["mean_forecast"], outcome) for outcome in (0.0, 1.0)]
-    imagined = unseen(losses, score, _outcome_sizes(split, sampling), normal_quantile(confidence))
+    imagined = imagined_rows_variance(losses, score, _outcome_sizes(split, sampling), normal_quantile(confidence))
 
     ratio = (score / uncertainty)[split.owner]
     stake = loss.stake(base_rate)[split.owner]
@@ -69,7 +66,9 @@ def _whole_scores(
     return {
         loss.column: wald(score, score_variance + imagined, t, most=loss.most),
         "uncertainty": entropy_range(loss, *wilson(base_rate, size, t)),
-        "skill": wald(scores["skill"], skill_variance + skill_floor(loss, scores, size), t, least=-np.inf, most=1),
+        "skill": wald(
+            scores["skill"], skill_variance + skill_null_variance(loss, scores, size), t, least=-np.inf, most=1
+        ),
     }
 
 
@@ -82,7 +81,7 @@ def _outcome_sizes(split: ClusterSums, sampling: Sampling) -> list[Array]:
 def _multiclass_score(split: ClusterSums, sampling: Sampling, loss: Loss, score: Array, confidence: float) -> Interval:
     sums, clusters = split.sums, split.of_groups
     sizes = sums.by_class(_outcome_sizes(split, sampling)[1]).T
-    imagined = unseen(losses_if_each_occurs(sums, loss), score, sizes, normal_quantile(confidence))
+    imagined = imagined_rows_variance(losses_if_each_occurs(sums, loss), score, sizes, normal_quantile(confidence))
     variance = clusters.variance(split["loss_sum"]) + imagined
     return wald(score, variance, clusters.quantile(confidence), most=2 * loss.most)
 
@@ -130,14 +129,16 @@ class _Calibration:
         influence = 2 * gap * (split["forecast_sum"] - split["event_weight"]) - gap**2 * split["weight"]
         variance = split.of_forecasters.variance(influence)
         bias = estimate - self._proven
-        floor = np.maximum(self._variance_of_products(), self._claimed_variance())
-        lower = calibration_lower(estimate, bias, variance, floor, t, sampling=self._sampling, confidence=confidence)
+        null_variance = np.maximum(self._variance_of_products(), self._claimed_variance())
+        lower = calibration_lower(
+            estimate, bias, variance, null_variance, t, sampling=self._sampling, confidence=confidence
+        )
 
         # A bucket of one cluster rules out no fault beyond the noise that its forecast claims.
         forecast = sums["mean_forecast"]
         unexplained = np.maximum(self._gap**2 - forecast * (1 - forecast), 0)
         least_bias = bias - sums.total(self._share * self._single * unexplained)
-        _, upper = near_zero(estimate, least_bias, variance, floor, t)
+        _, upper = divergence_interval(estimate, least_bias, variance, null_variance, t)
         return lower, np.where(self._too_sparse, np.nan, upper)
 
     def _claimed_variance(self) -> Array:

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 import polars as pl
-lazy from scipy.special import stdtrit
 
 from polars_calib.arrays import Array, compacted, divide, sum_by
 from polars_calib.frames import collect
+from polars_calib.intervals import t_quantile
 from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.streaming.passes import GROUP
 
@@ -69,7 +69,7 @@ class Clusters:
     def quantile(self, confidence: float) -> Array:
         """Student's t, which takes the place of z."""
         distinct, place = np.unique(self.freedom, return_inverse=True)
-        return stdtrit(distinct, (1 + confidence) / 2)[place]
+        return t_quantile(confidence, distinct)[place]
 
 
 class ClusterSums:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-lazy from scipy.special import stdtr, stdtrit
+lazy from scipy.special import stdtr
 
 from polars_calib.arrays import every_pair, times
 from polars_calib.errors import InputError
@@ -14,6 +14,7 @@ from polars_calib.inputs.columns import Column, IntoColumn, find_column, find_co
 from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.models import Models, find_models
 from polars_calib.inputs.options import require_confidence
+from polars_calib.intervals import t_quantile
 from polars_calib.keys import distinct
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.losses import Loss, zero_unless
@@ -183,7 +184,7 @@ class Comparison:
         # Rows that all differ by the same amount show no variance, but are no proof that there is none.
         varies = error > NO_VARIANCE * np.abs(difference) / np.sqrt(units)
         error = np.where(varies | (difference == 0), error, np.nan)
-        half = stdtrit(units - 1, (1 + self.confidence) / 2) * error
+        half = t_quantile(self.confidence, units - 1) * error
         statistic = np.where((difference == 0) & (error == 0), 0, np.abs(difference) / error)
         results = {"lower": difference - half, "upper": difference + half, "p_value": 2 * stdtr(units - 1, -statistic)}
         return differences.hstack([pl.Series(name, values, nan_to_null=True) for name, values in results.items()])

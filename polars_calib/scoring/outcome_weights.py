@@ -3,7 +3,7 @@
 import numpy as np
 
 from polars_calib.arrays import Array, divide
-from polars_calib.scoring.bucket_arrays import effective_size
+from polars_calib.intervals import effective_size
 
 EVIDENT = 3  # standard errors between the events' weights and the others'
 WEIGHT_SUMS = ("kept", "event_kept", "weight", "event_weight", "w2", "event_w2")

@@ -2,39 +2,27 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 lazy from scipy.special import chdtri
 
 from polars_calib.arrays import Array, Sums, divide
+from polars_calib.intervals import Interval, effective_size, normal_quantile, wald, wilson
 from polars_calib.scoring.bias import SampledBias, log_bias
-from polars_calib.scoring.bucket_arrays import BucketArrays, effective_size
+from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.scoring.calibration_test import calibration_test, over_classes
 from polars_calib.scoring.decomposition import PARTS, Decomposition
 from polars_calib.scoring.losses import Loss
 from polars_calib.scoring.sampling import Sampling
 
-type Interval = tuple[Array, Array]
 ONE_ROW = 1 + 1e-9  # an effective size up to this is a single row
+NEARLY_ONE_ROW = 1.25  # below this effective size, one row has about nine tenths of the weight
 
 
 def uncertainty_columns(loss: Loss) -> list[str]:
     ends = [f"{name}_{end}" for name in [loss.column, *PARTS] for end in ("lower", "upper")]
     return [*ends, "calibration_debiased", "calibration_p_value"]
-
-
-def normal_quantile(confidence: float) -> float:
-    return NormalDist().inv_cdf((1 + confidence) / 2)
-
-
-@np.errstate(all="ignore")
-def wilson(rate: Array, n: Array, z: Array | float) -> Interval:
-    """Wilson's interval for a proportion, which keeps its width at 0 and at n events."""
-    middle = (n * rate + z * z / 2) / (n + z * z)
-    half = z * np.sqrt(n * rate * (1 - rate) + z * z / 4) / (n + z * z)
-    return np.where(rate == 0, 0, middle - half), np.where(rate == 1, 1, middle + half)
 
 
 def _finite(values: Array) -> Array:
@@ -106,7 +94,11 @@ class _Noise:
         return SampledBias(self.sums, self.sampling, self.loss) if self.sampling.by_outcome.any() else None
 
     def _bias(self, *, if_single: Array, cautious: bool) -> Array:
-        """What noise in its observed rate is expected to move from each bucket's entropy to its divergence."""
+        """What noise in its observed rate is expected to move from each bucket's entropy to its divergence.
+
+        In a sampled log, intervals take off a `cautious`, larger amount, which keeps false alarms rare.
+        `calibration_debiased` takes off only what is expected, so that it is right on average.
+        """
         if self.loss.bounded:
             bias = self.loss.entropy(self.observed) / (self.rows - 1)  # Ferro and Fricker
         else:
@@ -127,6 +119,7 @@ class _Noise:
         bias = self._bias(if_single=self._divergence, cautious=cautious)
         if not cautious:
             return bias
+        bias = np.where(self.rows < NEARLY_ONE_ROW, self._divergence, bias)
         is_one_heavy_row = self.sampling.thinned & (self.rows < 2)  # which outweighs any others
         return np.where(is_one_heavy_row, np.maximum(bias, self._divergence), bias)
 
@@ -134,7 +127,7 @@ class _Noise:
         """A bucket of one row is given the noise that its forecast claims."""
         return self._bias(if_single=self.loss.entropy(self.forecast), cautious=True)
 
-    def second_order(self) -> Array:
+    def null_variance(self) -> Array:
         """The variance that remains in a sum of divergences when their true value is 0."""
         nearer_half = np.abs(self.forecast - 0.5) < np.abs(self.observed - 0.5)
         rate = np.where(nearer_half, self.forecast, self.observed)
@@ -187,20 +180,15 @@ def entropy_range(loss: Loss, low: Array, high: Array) -> Interval:
     return np.minimum(loss.entropy(low), loss.entropy(high)), loss.entropy(np.clip(0.5, low, high))
 
 
-def wald(estimate: Array, variance: Array, z: Array | float, least: float = 0, most: float = np.inf) -> Interval:
-    half = z * np.sqrt(variance)
-    return np.maximum(estimate - half, least), np.minimum(estimate + half, most)
-
-
-def unseen(losses: Iterable[Array], score: Array, sizes: Iterable[Array], z: float) -> Array:
+def imagined_rows_variance(losses: Iterable[Array], score: Array, sizes: Iterable[Array], z: float) -> Array:
     """The variance from z^2 / 2 imagined rows with each loss, so that a sample without events still has some."""
     squares = [(_finite(loss - score) / size) ** 2 for loss, size in zip(losses, sizes, strict=True)]
     return z * z / 2 * np.sum(squares, axis=0)
 
 
-def _unseen_outcomes(noise: _Noise, scores: Sums, z: float) -> Array:
+def _imagined_outcomes(noise: _Noise, scores: Sums, z: float) -> Array:
     losses = [noise.loss.of(scores["mean_forecast"], outcome) for outcome in (0.0, 1.0)]
-    return unseen(losses, scores[noise.loss.column], noise.sampling.outcome_sizes, z)
+    return imagined_rows_variance(losses, scores[noise.loss.column], noise.sampling.outcome_sizes, z)
 
 
 def _base_bias(loss: Loss, base_rate: Array, size: Array) -> Array:
@@ -208,7 +196,7 @@ def _base_bias(loss: Loss, base_rate: Array, size: Array) -> Array:
     return np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate)) / (2 * size)
 
 
-def skill_floor(loss: Loss, scores: Sums, size: Array) -> Array:
+def skill_null_variance(loss: Loss, scores: Sums, size: Array) -> Array:
     """The variance from the square of that noise. A constant forecast of the base rate has no other."""
     relative_bias = _base_bias(loss, scores["base_rate"], size) / scores["uncertainty"]
     return 2 * ((1 - scores["skill"]) * relative_bias) ** 2
@@ -218,15 +206,15 @@ def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
     """The intervals that do not depend on the buckets."""
     loss, owner = noise.loss, noise.sums.owner
     score, uncertainty = scores[loss.column], scores["uncertainty"]
-    score_variance = noise.variance(_Influence(loss=1.0)) + _unseen_outcomes(noise, scores, z)
+    score_variance = noise.variance(_Influence(loss=1.0)) + _imagined_outcomes(noise, scores, z)
 
     size = noise.sampling.size(scores["base_rate"])
     low, high = wilson(scores["base_rate"], size, z)
 
     ratio = (score / uncertainty)[owner]
-    climate = noise.entropy(scores["base_rate"][owner])
-    on_skill = _Influence(constant=climate.constant * ratio, outcome=climate.outcome * ratio, loss=-1.0)
-    skill_variance = noise.variance(on_skill) / uncertainty**2 + skill_floor(loss, scores, size)
+    on_uncertainty = noise.entropy(scores["base_rate"][owner])
+    on_skill = _Influence(constant=on_uncertainty.constant * ratio, outcome=on_uncertainty.outcome * ratio, loss=-1.0)
+    skill_variance = noise.variance(on_skill) / uncertainty**2 + skill_null_variance(loss, scores, size)
     return {
         loss.column: wald(score, score_variance, z, most=loss.most),
         "uncertainty": entropy_range(loss, low, high),
@@ -239,30 +227,34 @@ def _bucket_parts(noise: _Noise, scores: Sums, confidence: float) -> dict[str, I
     loss, base_rate = noise.loss, scores["base_rate"]
     bias = noise.mean(noise.entropy_bias())
     base_bias = _base_bias(loss, base_rate, noise.sampling.size(base_rate))
-    floor = noise.second_order()
+    null_variance = noise.null_variance()
 
     on_calibration = noise.divergence()
     on_classification = noise.entropy(noise.observed)
     on_resolution = noise.entropy(base_rate[noise.sums.owner]) - on_classification
     on_remainder = _Influence(loss=1.0) - on_calibration - on_classification
-    classification_variance = noise.variance(on_classification) + floor + _unseen_outcomes(noise, scores, z)
+    classification_variance = noise.variance(on_classification) + null_variance + _imagined_outcomes(noise, scores, z)
     remainder_variance = np.where(noise.too_sparse, np.nan, noise.variance(on_remainder))
+    calibration_variance, resolution_variance = noise.variance(on_calibration), noise.variance(on_resolution)
+    resolution_bias = bias - base_bias
     return {
-        "calibration": _calibration(noise, scores["calibration"], noise.variance(on_calibration), floor, confidence),
-        "resolution": near_zero(scores["resolution"], bias - base_bias, noise.variance(on_resolution), floor, z),
+        "calibration": _calibration(noise, scores["calibration"], calibration_variance, null_variance, confidence),
+        "resolution": divergence_interval(scores["resolution"], resolution_bias, resolution_variance, null_variance, z),
         "classification": wald(scores["classification"] + bias, classification_variance, z),
         "within_bucket": wald(scores["within_bucket"], remainder_variance, z, least=-np.inf),
     }
 
 
-def _calibration(noise: _Noise, estimate: Array, variance: Array, floor: Array, confidence: float) -> Interval:
+def _calibration(noise: _Noise, estimate: Array, variance: Array, null_variance: Array, confidence: float) -> Interval:
     """Buckets of one row prove no fault, and rule none out. So there is a lower end however many there are."""
     z = normal_quantile(confidence)
     bias = noise.divergence_bias(cautious=True)
     most_bias = noise.sums.total(noise.share * bias)
-    lower = calibration_lower(estimate, most_bias, variance, floor, z, sampling=noise.sampling, confidence=confidence)
+    lower = calibration_lower(
+        estimate, most_bias, variance, null_variance, z, sampling=noise.sampling, confidence=confidence
+    )
     least_bias = np.minimum(bias, noise.entropy_bias())
-    _, upper = near_zero(estimate, noise.mean(least_bias), variance, floor, z)
+    _, upper = divergence_interval(estimate, noise.mean(least_bias), variance, null_variance, z)
     return lower, upper
 
 
@@ -270,14 +262,15 @@ def calibration_lower(
     estimate: Array,
     bias: Array,
     variance: Array,
-    floor: Array,
+    null_variance: Array,
     z: Array | float,
     *,
     sampling: Sampling,
     confidence: float,
 ) -> Array:
-    """The lower end of `near_zero`, allowing for skew. It is 0 where a sampled outcome may be missing by chance."""
-    lower, _ = near_zero(estimate, bias, variance, floor * _skew_allowance(bias, floor, confidence), z)
+    """The interval's lower end, allowing for skew. It is 0 where a sampled outcome may be missing by chance."""
+    if_skewed = null_variance * _skew_allowance(bias, null_variance, confidence)
+    lower, _ = divergence_interval(estimate, bias, variance, if_skewed, z)
     return np.where(sampling.chance_of_one_outcome > (1 - confidence) / 2, 0, lower)
 
 
@@ -288,15 +281,17 @@ def _skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:
     return np.maximum(quantile / normal_quantile(confidence), 1) ** 2
 
 
-def near_zero(estimate: Array, bias: Array, variance: Array, floor: Array, z: Array | float) -> Interval:
+def divergence_interval(
+    estimate: Array, bias: Array, variance: Array, null_variance: Array, z: Array | float
+) -> Interval:
     """An interval for a sum of divergences, whose variance grows in step with its true value t.
 
-    It holds each t for which (estimate - bias - t)^2 <= z^2 (floor + t * variance / estimate).
+    It holds each t for which (estimate - bias - t)^2 <= z^2 (null_variance + t * variance / estimate).
     """
     debiased = np.maximum(estimate - bias, 0)
     slope = z * z * divide(variance, estimate, 0)
     middle = debiased + slope / 2
-    half = np.sqrt(slope * debiased + slope * slope / 4 + z * z * floor)
+    half = np.sqrt(slope * debiased + slope * slope / 4 + z * z * null_variance)
     return np.maximum(middle - half, 0), middle + half
 
 
@@ -312,7 +307,8 @@ def _multiclass_score(noise: _Noise, score: Array, z: float) -> Interval:
     variance = squares / weight**2 * size / (size - 1)
 
     sizes = sums.by_class(noise.sampling.outcome_sizes[1]).T
-    return wald(score, variance + unseen(losses_if_each_occurs(sums, loss), score, sizes, z), z, most=2 * loss.most)
+    imagined = imagined_rows_variance(losses_if_each_occurs(sums, loss), score, sizes, z)
+    return wald(score, variance + imagined, z, most=2 * loss.most)
 
 
 def losses_if_each_occurs(sums: BucketArrays, loss: Loss) -> Array:

@@ -1,4 +1,8 @@
-"""Means and shares of a survey sample, with their standard errors, from one pass of sums."""
+"""Means and shares of a survey sample, with their standard errors, from one pass of sums.
+
+A *record* is the rows that share all their keys: domain, stratum, cluster, margins and text answers. Its sums are named
+as products, of the design weight d and the value y: "ddy" is the sum of d * d * y.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-lazy from scipy.special import stdtrit
 
 from polars_calib.arrays import Array, divide, times
 from polars_calib.errors import InputError
@@ -15,9 +18,8 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, holds_numbers, names_of, require_room, schema_of
 from polars_calib.inputs.margins import TargetTable, all_keys
 from polars_calib.inputs.options import require_confidence
+from polars_calib.intervals import effective_size, t_quantile, wilson
 from polars_calib.keys import labels, numbered_rows
-from polars_calib.scoring.bucket_arrays import effective_size
-from polars_calib.scoring.uncertainty import wilson
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, with_keys
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import Summing
@@ -30,16 +32,19 @@ RESULTS = {"column": pl.String(), "n": pl.Int64(), **dict.fromkeys(["mean", "se"
 MOST_ANSWERS = 1000
 FEW_ANSWERS = 10  # on the rarer side of a share, counted as independent rows
 LEAST_SPREAD = 1e-3  # values that vary by less, relative to their mean, are summed again around that mean
-_UNWEIGHTED = {"count": "rows", "d": "rows", "dd": "rows", "ddy": "dy"}
+_UNWEIGHTED = {"sampled": "rows", "d": "rows", "dd": "rows", "ddy": "dy"}
 
 
 class _Moments(NamedTuple):
-    """By record, over the rows that have a value y. d is the design weight."""
+    """By record, over the rows that have a value."""
 
     rows: Array
     sampled: Array  # those with a weight above 0
-    first: list[Array]  # the sums of d and d y
-    second: list[Array]  # of d^2, d^2 y and d^2 y^2
+    d: Array
+    dy: Array
+    dd: Array
+    ddy: Array
+    ddyy: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +93,7 @@ class Estimation:
         d = None if self.weight is None else self.weight.floats
         terms: dict[str, pl.Expr | None] = {"rows": None}
         if d is not None:
-            terms |= {"count": indicator(d > 0), "d": d, "dd": d * d}
+            terms |= {"sampled": indicator(d > 0), "d": d, "dd": d * d}
         for column in self._numbers:
             terms |= {f"{name} of {column.name}": term for name, term in self._terms(column, d).items()}
         inputs = [*self._numbers, *([] if self.weight is None else [self.weight])]
@@ -109,7 +114,7 @@ class Estimation:
         if holds_numbers(column.dtype):
             terms["not 0 or 1"] = one_or_zero((column.floats != 0) & (column.floats != 1))
         if d is not None:
-            terms |= {"count": indicator(column.values.is_not_null() & (d > 0)), "d": known * d}
+            terms |= {"sampled": indicator(column.values.is_not_null() & (d > 0)), "d": known * d}
             terms |= {"dd": known * d * d, "ddy": dy * d}
         return terms
 
@@ -157,10 +162,7 @@ class Estimation:
     def _moments(self, records: _Records, column: Column) -> Iterator[tuple[str, _Moments]]:
         """A number has one mean, and a text a share for each of its answers."""
         if not isinstance(column.dtype, TEXT):
-            rows, count, *sums = (
-                records.sums(name, column) for name in ("rows", "count", "d", "dy", "dd", "ddy", "ddyy")
-            )
-            yield column.name, _Moments(rows, count, sums[:2], sums[2:])
+            yield column.name, _Moments(*(records.sums(name, column) for name in _Moments._fields))
             return
         answers, answer_of_record = numbered_rows(records.keys([column]))
         if answers.height > MOST_ANSWERS:
@@ -169,13 +171,13 @@ class Estimation:
             )
         texts = answers.to_series().to_list()
         known = np.array([text is not None for text in texts])[answer_of_record]
-        rows, count, d, dd = (records.sums(name) * known for name in ("rows", "count", "d", "dd"))
+        rows, sampled, d, dd = (records.sums(name) * known for name in ("rows", "sampled", "d", "dd"))
         for place, text in enumerate(texts):
             y = answer_of_record == place
             if text is not None:
-                yield f"{column.name} = {text}", _Moments(rows, count, [d, d * y], [dd, dd * y, dd * y])
+                yield f"{column.name} = {text}", _Moments(rows, sampled, d=d, dy=d * y, dd=dd, ddy=dd * y, ddyy=dd * y)
         if not known.any():
-            yield column.name, _Moments(rows, count, [d, d], [dd, dd, dd])
+            yield column.name, _Moments(rows, sampled, d=d, dy=d, dd=dd, ddy=dd, ddyy=dd)
 
     def _design(self, records: _Records, domains: Numbering) -> SampleDesign:
         strata, stratum_of_record = numbered_rows(records.keys(self.strata))
@@ -208,7 +210,7 @@ class Estimation:
         if not self.targets:
             return np.ones(records.height), []
         cells, cell_of_record = numbered_rows(records.keys(all_keys(self.targets)))
-        weight, count = (Numbering(cell_of_record, cells.height).sum(records.sums(name)) for name in ("d", "count"))
+        weight, count = (Numbering(cell_of_record, cells.height).sum(records.sums(name)) for name in ("d", "sampled"))
         margins = [(target, target.collect()) for target in self.targets]
         population = Population.of(cells, weight, margins, by=names_of(self.rake_by), ignore_nulls=self.ignore_nulls)
         shifts = WeightSolver(old_weights=OldWeights(weight=weight, count=count), population=population).solve()
@@ -217,7 +219,8 @@ class Estimation:
         return ratio_of(layout.sum_by_cell(shifts))[cell_of_record], levels
 
     def _results(self, design: SampleDesign, moments: _Moments, *, is_share: bool) -> dict[str, Array]:
-        domains, (d, dy), (dd, ddy, ddyy) = design.domains, moments.first, moments.second
+        domains = design.domains
+        rows, sampled, d, dy, dd, ddy, ddyy = moments
         weight = domains.sum(design.ratio * d)
         mean = divide(domains.sum(design.ratio * dy), weight)
         centre = np.nan_to_num(mean)[domains.of_record]
@@ -225,15 +228,15 @@ class Estimation:
         cross = ddy - centre * dd
         second = np.maximum(ddyy - centre * ddy - centre * cross, 0)
         u = Deviations(first=(dy - centre * d) * scale, cross=cross * scale, second=second * scale * scale)
-        freedom = design.degrees_of_freedom(moments.sampled * (design.ratio > 0))
+        freedom = design.degrees_of_freedom(sampled * (design.ratio > 0))
         se = np.where(freedom > 0, np.sqrt(design.variance(u)), np.nan)
-        t = stdtrit(np.maximum(freedom, 1), (1 + self.confidence) / 2)
+        t = t_quantile(self.confidence, np.maximum(freedom, 1))
         lower, upper = mean - t * se, mean + t * se
         if is_share:
-            rows = effective_size(weight, domains.sum(design.ratio**2 * dd))
-            least, most = _with_few_answers(mean.clip(0, 1), se, t, rows=rows, clusters=freedom + 1)
+            size = effective_size(weight, domains.sum(design.ratio**2 * dd))
+            least, most = _with_few_answers(mean.clip(0, 1), se, t, rows=size, clusters=freedom + 1)
             lower, upper = np.minimum(lower, least), np.maximum(upper, most)
-        n = domains.sum(moments.rows).astype(np.int64)
+        n = domains.sum(rows).astype(np.int64)
         return {"n": n, "mean": mean, "se": se, "lower": lower, "upper": upper}
 
 

@@ -33,6 +33,14 @@ def test_many_calibrated_groups_pass_together(shell):
     assert shell(command, 3).count("Failed") == 1
 
 
+def test_many_small_groups_of_sharp_forecasts_pass_together(shell):
+    rng = np.random.default_rng(0)
+    p = rng.beta(0.2, 0.2, 150_000)
+    pl.DataFrame({"g": np.arange(len(p)) // 30, "p": p, "y": rng.random(len(p)) < p}).write_parquet("many.parquet")
+    command = "score many.parquet --forecast p --outcome y --by g --fail-above calibration_lower=0 -o out.parquet"
+    assert "Failed" not in shell(command)
+
+
 def test_one_high_forecast_does_not_hide_a_shuffle_of_rare_events(shell):
     rng = np.random.default_rng(0)
     p = rng.lognormal(-8, 1, 10**6).clip(max=0.0049)

@@ -73,3 +73,14 @@ def test_rows_that_are_left_can_be_the_whole_sample(shell, poll):
     assert left.height < poll.height
     assert_frame_equal(pl.read_parquet("out.parquet"), expected)
     assert "vote = Blue" in shell("estimate poll.csv --value vote --where 'design_weight > 1'")
+
+
+def test_weights_that_are_left_unused_are_pointed_out(shell):
+    shell(f"weights poll.csv weighted.csv {MARGINS}")
+    assert "unweighted" in shell("estimate weighted.csv --value vote")
+    assert "unweighted" not in shell("estimate weighted.csv --value vote --weight calibrated_weight")
+
+
+@pytest.mark.parametrize("option", ["--kind shares", "--missing ignore"])
+def test_options_for_margins_need_them(shell, option):
+    assert "need `--margins`" in shell(f"estimate poll.csv --value vote {option}", 1)

@@ -262,6 +262,14 @@ def test_a_large_group_that_was_not_sampled_borrows_nothing():
     assert_frame_equal(together.filter(g=-1), unsampled.calib.score(dict(enumerate("abc")), "y", **options))
 
 
+def test_one_large_group_shows_the_sampling_to_many_small_ones():
+    _, large = small_groups_of_classes(100_000, 0.002, groups=1)
+    _, small = small_groups_of_classes(200, 0.002)
+    log = pl.concat([large.with_columns(pl.col("g") - 1), small])
+    found = log.calib.score(dict(enumerate("abc")), "y", by="g", weight="w", per_class=True, confidence=0.95)
+    assert (found.filter(forecast="a")["calibration_p_value"] < 0.05).mean() < 0.05
+
+
 @pytest.mark.parametrize("odd_weights", ["all uneven", "one huge"])
 def test_odd_weights_in_one_group_leave_the_others_alone(odd_weights):
     rows = kept(true_forecasts(-1, groups=3), pl.when(pl.col("y") | (pl.col("g") == 0)).then(1.0).otherwise(0.5))
@@ -272,6 +280,13 @@ def test_odd_weights_in_one_group_leave_the_others_alone(odd_weights):
     options = {"by": "g", "weight": "w", "confidence": 0.95}
     found = rows.calib.score("p", "y", **options)
     assert_frame_equal(found.head(2), rows.filter(pl.col("g") < 2).calib.score("p", "y", **options))
+
+
+def test_one_heavy_event_beside_a_light_row_proves_no_fault():
+    rows = true_forecasts(-5, spread=1.2, groups=3000, rows=100)
+    rows = rows.with_columns(w=np.random.default_rng(0).lognormal(0, 1.5, rows.height))
+    found = rows.calib.score("p", "y", by="g", weight="w", confidence=0.9996)
+    assert (found["calibration_lower"] > 0).sum() <= 2
 
 
 def test_one_heavy_event_among_a_few_rows_raises_no_alarm():

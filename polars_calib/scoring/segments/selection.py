@@ -6,13 +6,13 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-lazy from scipy.special import ndtri_exp, stdtrit
+lazy from scipy.special import ndtri_exp
 
 from polars_calib.arrays import Array
+from polars_calib.intervals import t_quantile, wilson
 from polars_calib.scoring.segments.background import Background, Segment
 from polars_calib.scoring.segments.judging import Judge, Verdicts
 from polars_calib.scoring.segments.tables import Table
-from polars_calib.scoring.uncertainty import wilson
 
 EVIDENT = 3  # standard errors between a part of a segment and the rest
 SPARE_ROUNDS = 5  # for findings that later ones will explain
@@ -121,5 +121,5 @@ class Selector:
         log_p, size, freedom = (np.broadcast_to(values, verdicts.log_p.shape)[segment.place] for values in verdicts)
         weight = segment.sum("weight")
         rate = np.asarray(min(segment.sum("observed") / weight, 1))
-        rates = np.stack(wilson(rate, size, stdtrit(freedom, (1 + self.confidence) / 2)))
+        rates = np.stack(wilson(rate, size, t_quantile(self.confidence, freedom)))
         return Finding(segment, float(log_p), *(rates * weight / segment.sum("expected")))
