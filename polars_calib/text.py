@@ -40,3 +40,9 @@ def no_such_column(columns: Collection[str], name: str, role: str, place: str) -
     if nearest:
         hint = f"Did you mean {folded[nearest[0]]!r}?"
     return f"There is no {role} column {name!r} in {place}. {hint}"
+
+
+def without_polars_context(message: str) -> str:
+    """Polars adds our own expression to an error that is raised inside it, which tells the user nothing."""
+    cause, context, _ = message.partition("This error occurred in the following expression")
+    return cause.strip() if context else message

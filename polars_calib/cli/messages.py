@@ -8,6 +8,7 @@ import click
 
 from polars_calib import CalibError
 from polars_calib.cli.paths import named_paths
+from polars_calib.text import without_polars_context
 
 _PHRASES = {
     "filter them out to drop them": "leave them out with `--where`",
@@ -34,8 +35,7 @@ _BARE = r'(?<!\S)(?P<bare_name>[a-z_]+)="(?P<bare_value>[a-z]+)"'
 
 
 def for_command_line(error: CalibError, context: click.Context) -> str:
-    cause = str(error).partition("\n\nThis error occurred in")[0]  # Polars adds its expression
-    message = _respelt(cause, context)
+    message = _respelt(without_polars_context(str(error)), context)
     if error.fault is not None and error.fault.rule.percentages and _may_be_a_total(error.fault.examples):
         return message + _TOTAL_ROW
     return message

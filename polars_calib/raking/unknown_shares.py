@@ -23,6 +23,7 @@ from polars_calib.keys import describe
 from polars_calib.logs import logger
 from polars_calib.raking.methods import RakeSolution, SolverInput
 from polars_calib.raking.shifting import LogitShift
+from polars_calib.solver import kernels
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.rows import Rows
 from polars_calib.streaming.running_sums import RunningSums
@@ -45,6 +46,9 @@ class UnknownShares(LogitShift):
             raise InputError(
                 f"`prior` must be one table with a share for every class, but it lacks {listing(lacking)}."
             )
+
+    def add_first_sums(self, block: Block, running: RunningSums, n_cells: int) -> None:
+        kernels.add_unshifted(block, running, n_cells)  # its own solver has no use for the rows' sharpness
 
     def solve(self, inputs: SolverInput) -> RakeSolution:
         weight = inputs.weight

@@ -19,8 +19,8 @@ from polars_calib.scoring.scores import Scoring
 from polars_calib.streaming.passes import GROUP, Grouped
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import BUCKET, Contribution, Summing
+from polars_calib.text import without_polars_context
 
-_POLARS_CONTEXT = "This error occurred in the following expression"
 _EVENT_PARTS = {"weight": "observed", "w2": "event_w2", "w2_forecast": "event_w2_forecast"}
 
 
@@ -134,11 +134,10 @@ class Ledger:
         try:
             return self.source.run_pass(summing.as_pass(self._binary_forecasts.selection))
         except InputError as error:
-            # Polars adds our own expression to the message about a bad time, which tells the user nothing.
-            message, context, _ = str(error).partition(_POLARS_CONTEXT)
-            if not context:
+            message = without_polars_context(str(error))  # of a bad time
+            if message == str(error):
                 raise
-            raise InputError(message.strip()) from None
+            raise InputError(message) from None
 
     @cached_property
     def _with_clusters(self) -> pl.DataFrame:
