@@ -111,7 +111,7 @@ def _stored_margin(fit: FitRecord, method: RakeMethod, place: int, schema: Schem
     table = margin_table(fit, place)
     by = key_columns(fit, schema, place)
     parameters = np.stack([floats(table.get_column(name)) for name in method.parameters])
-    found = pl.Series(_of_margin(_FOUND, place), np.ones(table.height, bool))
+    found = pl.Series(_of_margin(_FOUND, place), np.ones(table.height, np.uint8))  # Booleans join more slowly
     if len(fit.margins) == 1:
         values = method.table(parameters)
     else:

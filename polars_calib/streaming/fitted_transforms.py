@@ -142,7 +142,7 @@ class _Watch:
         self._lock = threading.Lock()
 
     def add(self, batch: pl.DataFrame) -> pl.DataFrame:
-        if batch[_RUN].has_nulls():  # a group that the fit never saw
+        if batch[_MARK].has_nulls():  # a group that the fit never saw
             raise InputError(CHANGED)
         if batch.height:
             run = batch.item(0, _RUN)

@@ -9,9 +9,11 @@ from polars_calib.frames import Frame, Schema, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, names_of, schema_of
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import conform, key_names
+from polars_calib.streaming.numbering import SMALL_INTEGERS, KeyNumbers
+from polars_calib.streaming.row_finder import RowFinder
 from polars_calib.text import listing
 
-# From a longer table, Polars' ordered join copies each value on its own. It is faster to join a place, and gather.
+# From a longer table, Polars' ordered join is several times as slow. It is faster to find a place, and gather.
 MOST_JOINED_ROWS = 1 << 16
 PLACE = hidden("place")
 
@@ -24,8 +26,13 @@ def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.DataFrame) 
         return rows.with_columns(pl.lit(value, dtype).alias(name) for (name, dtype), value in columns)
     if table.height <= MOST_JOINED_ROWS:
         return _joined(rows, keys, table)
-    places, values = _split(table, joined=key_names(len(keys)))
-    return with_values(_joined(rows, keys, places), values.__getitem__, values.schema)
+    if not all(key.dtype in SMALL_INTEGERS for key in keys):  # to code the rows' texts would take unbounded memory
+        places = select(table, key_names(len(keys))).with_row_index(PLACE)
+        values = table.drop(key_names(len(keys)))
+        return with_values(_joined(rows, keys, places), values.__getitem__, values.schema)
+    long_table = _LongTable(keys, table.schema)
+    long_table.fill(long_table.coded(table))
+    return long_table.give_values(long_table.coded_rows(rows))
 
 
 def join_deferred(
@@ -33,28 +40,49 @@ def join_deferred(
 ) -> pl.LazyFrame:
     """`join_table` for a table that is made only when the query runs, and may then have up to `most_rows`.
 
-    The plan keeps the table's values. So it must be `planned_afresh`, and runs may differ only in the `varying` column.
+    The plan keeps the table's values. So it must be `planned_afresh`, and runs may differ only in the `varying` column,
+    which has one value throughout a run.
     """
     if most_rows <= MOST_JOINED_ROWS:
         return _joined(rows, keys, table)
-    joined = [*key_names(len(keys)), varying]
-    no_places, values = _split(pl.DataFrame(schema=table.collect_schema()), joined=joined)
+    schema = table.collect_schema()
+    joined_schema = {varying: schema.pop(varying)}
+    long_table = _LongTable(keys, schema)
 
-    def set_values_aside(whole: pl.DataFrame) -> pl.DataFrame:
-        nonlocal values
-        places, values = _split(whole, joined=joined)
-        return places
+    def set_values_aside(coded: pl.DataFrame) -> pl.DataFrame:
+        long_table.fill(coded)
+        return pl.DataFrame({varying: [coded[varying].max()]}, joined_schema)
 
-    def look_up(places: pl.Series) -> pl.DataFrame:
-        return values[places]  # those that were set aside by now
-
-    places = table.map_batches(set_values_aside, schema=no_places.schema)
-    return with_values(_joined(rows, keys, places), look_up, values.schema)
+    one_row = long_table.coded(table).map_batches(set_values_aside, schema=joined_schema)
+    waiting = _joined(long_table.coded_rows(rows), [], one_row)  # for the table
+    return long_table.give_values(waiting)
 
 
-def _split(table: pl.DataFrame, *, joined: list[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The columns to join, with each row's place, and the other columns."""
-    return select(table, joined).with_row_index(PLACE), table.drop(joined)
+class _LongTable:
+    """Gives rows their values without a join. It must be filled before they arrive."""
+
+    def __init__(self, keys: Sequence[Column], schema: Schema) -> None:
+        self._keys = {name: key.values for name, key in zip(key_names(len(keys)), keys, strict=True)}
+        self._codes = KeyNumbers(schema_of(keys)).codes
+        self._schema = {name: dtype for name, dtype in schema.items() if name not in self._keys}
+
+    def coded[Table: (pl.DataFrame, pl.LazyFrame)](self, table: Table) -> Table:
+        return table.with_columns(**self._codes)
+
+    def fill(self, coded: pl.DataFrame) -> None:
+        self._finder = RowFinder(select(coded, self._codes))
+        self._values = select(coded, self._schema)
+
+    def coded_rows(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """This comes before any join, since Polars codes texts much faster straight from a Parquet dictionary."""
+        return self.coded(rows.with_columns(**self._keys)).drop(*self._keys)
+
+    def give_values(self, coded: pl.LazyFrame) -> pl.LazyFrame:
+        packed = coded.with_columns(pl.struct(*self._codes).alias(PLACE)).drop(*self._codes)
+        return with_values(packed, self._look_up, self._schema)
+
+    def _look_up(self, codes: pl.Series) -> pl.DataFrame:
+        return self._values[self._finder.find(codes.struct.unnest())]
 
 
 def with_values(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.DataFrame], schema: Schema) -> pl.LazyFrame:

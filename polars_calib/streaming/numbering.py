@@ -16,7 +16,7 @@ from polars_calib.keys import by_position, key_names
 
 MOST_REMEMBERED = 1 << 24  # combinations of codes; memory is taken only where they occur
 NEIGHBOURS = 128  # pairs of rows that show whether a batch is clustered
-_SMALL_INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64)
+SMALL_INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64)
 
 
 def _code_names(count: int) -> list[str]:
@@ -34,7 +34,7 @@ def _code(key: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         key = pl.when(key == 0).then(0.0).otherwise(key)  # minus zero is written differently
     elif dtype == pl.Binary:
         key = key.bin.encode("hex")
-    if dtype in (pl.String, pl.Binary) or (dtype.is_numeric() and dtype not in _SMALL_INTEGERS):
+    if dtype in (pl.String, pl.Binary) or (dtype.is_numeric() and dtype not in SMALL_INTEGERS):
         key = key.cast(pl.String).cast(own_categories())
     return key.to_physical().cast(pl.Int64, wrap_numerical=True)
 
