@@ -61,8 +61,10 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
     with terminal.progress():  # a cluster does the work at once
         result = Calib(data).score(**arguments)
     labels = [*given["by"], "forecast"]
-    gate.require_testable(fail_above, result.collect_schema().names()[len(labels) :], arguments)
-    table = _deliver(result, output, labels=labels)
+    measures = result.collect_schema().names()[len(labels) :]
+    gate.require_testable(fail_above, measures, arguments)
+    unprinted = gate.beside_the_point(measures, fail_above) if chooses_confidence else []
+    table = _deliver(result, output, labels=labels, unprinted=unprinted)
 
     def scored_again(confidence: float) -> pl.DataFrame:
         changed: dict[str, Any] = {**arguments, "confidence": confidence}

@@ -21,6 +21,16 @@ def test_the_lower_end_needs_no_other_option(shell):
     assert all(f"segment={place}," in complaint for place in range(3, 13)) and "noise" not in complaint
 
 
+def test_a_gate_prints_what_it_judges_and_stores_everything(shell):
+    command = f"{SMALL} --forecast calibrated --fail-above calibration_lower=0.005"
+    printed = shell(command)
+    assert "calibration_lower" in printed and "calibration_p_value" in printed and "brier" in printed
+    assert "skill_upper" not in printed
+    assert "skill_upper" in shell(f"{command} --confidence 0.99")
+    shell(f"{command} -o out.parquet")
+    assert "skill_upper" in pl.read_parquet("out.parquet").columns
+
+
 def test_many_calibrated_groups_pass_together(shell):
     rng = np.random.default_rng(0)
     p = rng.choice([0.2, 0.5, 0.8], 400_000)
