@@ -161,7 +161,7 @@ class CalibExpr:
         """
         rows = _Rows.in_buckets(self._given, outcome, weight)
         gap = rows.mean(rows.forecast - rows.event)  # the divergence depends on it alone, and one mean is cheaper
-        divergence = Brier().divergence(gap, 0).over(rows.bucket(buckets))
+        divergence = Brier().divergence(gap.over(rows.bucket(buckets)), 0)
         return rows.if_valid(rows.weighted(divergence).sum())
 
     def classification_index(

@@ -61,9 +61,7 @@ class Unpacker:
 
     @np.errstate(all="ignore")
     def _classes(self, vectors: pl.Series) -> pl.Series:
-        rows, present, has_gaps = self._matrix(vectors)
-        if self.logits:
-            self._require_no_probabilities(rows, present)
+        rows, present, has_gaps = self._checked_matrix(vectors)
         values = np.empty(rows.shape[::-1], np.float64 if self.logits else rows.dtype)
         for part in self._parts(len(rows)):
             values[:, part] = rows[part].T
@@ -84,9 +82,7 @@ class Unpacker:
 
     @np.errstate(all="ignore")
     def _summary(self, vectors: pl.Series) -> pl.Series:
-        rows, present, _ = self._matrix(vectors)
-        if self.logits:
-            self._require_no_probabilities(rows, present)
+        rows, present, _ = self._checked_matrix(vectors)
         predicted, least, total = np.empty(len(rows), np.int64), np.zeros(len(rows)), np.empty(len(rows))
         ones = np.ones(self.width, np.float64 if self.logits else rows.dtype)
         for part in self._parts(len(rows)):
@@ -125,6 +121,12 @@ class Unpacker:
         """Runs of rows that fit the processor's cache."""
         step = max(CACHED_VALUES // self.width, 64)
         return [slice(start, start + step) for start in range(0, height, step)]
+
+    def _checked_matrix(self, vectors: pl.Series) -> tuple[Array, Array, bool]:
+        rows, present, has_gaps = self._matrix(vectors)
+        if self.logits:
+            self._require_no_probabilities(rows, present)
+        return rows, present, has_gaps
 
     def _matrix(self, vectors: pl.Series) -> tuple[Array, Array, bool]:
         """Rows by classes, which rows are not null, and whether a null or a wrong length left NaN in any."""

@@ -47,25 +47,24 @@ class ClassShifts(Balancing):
             start = self.start(columns)
         return self.solve(start, self._tol)
 
-    def solve(self, start: Array, tol: float) -> ShiftsAndSums:
+    def quick_passes(self, start: Array, goal: float) -> newton.Solution:
         """The solver's own arithmetic covers all groups in each pass. So of many, the last few go on by themselves."""
         if not self.layout.single or self.n_problems < MANY_GROUPS:
-            return super().solve(start, tol)
+            return super().quick_passes(start, goal)
         few = int(self.n_problems * FEW_LEFT)
-        rough = newton.solve(self, start, tol / 2, QUICK_PASSES, may_leave=few)
-        left = np.flatnonzero(~(rough.gap <= tol / 2))
-        if len(left) > few:
-            return super().solve(rough.x, tol)
-        shifts, sums = rough.x, rough.sums["reached"]
-        if len(left):
-            shifts[:, left], sums[:, left] = self._solve_alone(left, shifts[:, left], tol)
-        return ShiftsAndSums(shifts, sums)
+        solution = newton.solve(self, start, goal, QUICK_PASSES, may_leave=few)
+        left = np.flatnonzero(~(solution.gap <= goal))
+        if 0 < len(left) <= few:
+            solution.x[:, left], solution.sums["reached"][:, left] = self._solve_alone(left, solution.x[:, left])
+            solution.gap[left] = goal  # or less, since it would have raised otherwise
+        return solution
 
-    def _solve_alone(self, groups: Array, start: Array, tol: float) -> ShiftsAndSums:
+    def _solve_alone(self, groups: Array, start: Array) -> ShiftsAndSums:
         rows = self._rows.of_cells(groups)
         layout = MarginLayout(rows.keys, [rows.keys.columns])
+        problem = ClassShifts(rows, layout, self.totals[:, groups], self._labels, self._tol)
         try:
-            return ClassShifts(rows, layout, self.totals[:, groups], self._labels, tol).solve(start, tol)
+            return problem.solve(start, self._tol)
         except OutOfReach as error:
             raise OutOfReach(str(error), groups[error.levels]) from None
 

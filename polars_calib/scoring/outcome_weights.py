@@ -1,5 +1,7 @@
 """How the weights of events compare with those of non-events."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from polars_calib.arrays import Array, divide
@@ -7,6 +9,22 @@ from polars_calib.intervals import effective_size
 
 EVIDENT = 3  # standard errors between the events' weights and the others'
 WEIGHT_SUMS = ("kept", "event_kept", "weight", "event_weight", "w2", "event_w2")
+ROUNDING = 1e-9  # of sums, relative to them
+
+
+class TypicalWeights(NamedTuple):
+    """The weight of the row that a random unit of weight belongs to, or NaN if there is none."""
+
+    of_event: Array
+    of_other: Array
+    of_any: Array
+
+    @classmethod
+    def from_sums(cls, *, weight: Array, event_weight: Array, w2: Array, event_w2: Array) -> TypicalWeights:
+        others = weight - event_weight
+        has_others = (others > ROUNDING * weight) & (w2 > event_w2)
+        of_other = np.where(has_others, divide(w2 - event_w2, others), np.nan)
+        return cls(divide(event_w2, event_weight), of_other, divide(w2, weight))
 
 
 class OutcomeWeights:
@@ -17,9 +35,8 @@ class OutcomeWeights:
         self.total = weight
         self.others = np.where(n > events, np.maximum(weight - event_weight, 0), 0)
         self.pooled_size = effective_size(weight, w2)
-        # The weight of the row that a random unit of weight belongs to, or NaN if there is none.
-        self.of_event = divide(event_w2, event_weight)
-        self.of_other = np.where(w2 > event_w2, divide(w2 - event_w2, self.others), np.nan)
+        typical = TypicalWeights.from_sums(weight=weight, event_weight=event_weight, w2=w2, event_w2=event_w2)
+        self.of_event, self.of_other = typical.of_event, typical.of_other
 
         # These pairs have the non-events first.
         self.rows = (n - events, events)

@@ -153,9 +153,13 @@ class Balancing(newton.Problem):
         sizes = sorted(margin.keys.height for margin in self.layout.margins)
         self._factorise = sum(sizes[:-1]) * len(self.totals) <= MOST_COUPLED
 
+    def quick_passes(self, start: Array, goal: float) -> newton.Solution:
+        """Enough for all but badly scaled problems."""
+        return newton.solve(self, start, goal, most_passes=QUICK_PASSES)
+
     def solve(self, start: Array, tol: float) -> ShiftsAndSums:
         goal = tol / 2  # half is left for the rounding of the pass that writes the result
-        solution = newton.solve(self, start, goal, most_passes=QUICK_PASSES)
+        solution = self.quick_passes(start, goal)
         if not (solution.gap <= goal).all():
             self.use_exact_steps()
             solution = newton.solve(self, solution.x, goal)

@@ -8,10 +8,9 @@ lazy from scipy.special import log_ndtr, stdtr
 
 from polars_calib.arrays import Array, Sums, divide
 from polars_calib.scoring.calibration_test import tempered
+from polars_calib.scoring.outcome_weights import ROUNDING, TypicalWeights
 from polars_calib.scoring.segments.background import Background
 from polars_calib.scoring.segments.tables import Table
-
-ROUNDING = 1e-9  # of sums, relative to them
 
 
 class Verdicts(NamedTuple):
@@ -78,10 +77,13 @@ class Judge:
         if "w2" not in sums:
             return 1, 1
         own, overall = _typical_weights(sums), _typical_weights(self._everything.sums)
-        scale = np.minimum(own[2] / overall[2], np.fmax(own[0] / overall[0], own[1] / overall[1]))
-        floors = [np.where(np.isnan(weight * scale), own[2], weight * scale) for weight in overall]
-        of_event, of_other = np.fmax(own[:2], floors[:2])
-        return of_event, of_other
+        by_outcome = np.fmax(own.of_event / overall.of_event, own.of_other / overall.of_other)
+        scale = np.minimum(own.of_any / overall.of_any, by_outcome)
+
+        def floor(weight: Array) -> Array:
+            return np.where(np.isnan(weight * scale), own.of_any, weight * scale)
+
+        return np.fmax(own.of_event, floor(overall.of_event)), np.fmax(own.of_other, floor(overall.of_other))
 
     @cached_property
     def _heaviness(self) -> tuple[float, float]:
@@ -141,8 +143,7 @@ class Judge:
         )
 
 
-def _typical_weights(sums: Sums) -> tuple[Array, Array, Array]:
-    """Of the row that a random unit of weight belongs to: among the events, among the others, and among all."""
-    others = sums["weight"] - sums["observed"]
-    of_other = np.where(others > ROUNDING * sums["weight"], (sums["w2"] - sums["event_w2"]) / others, np.nan)
-    return sums["event_w2"] / sums["observed"], of_other, sums["w2"] / sums["weight"]
+def _typical_weights(sums: Sums) -> TypicalWeights:
+    return TypicalWeights.from_sums(
+        weight=sums["weight"], event_weight=sums["observed"], w2=sums["w2"], event_w2=sums["event_w2"]
+    )
