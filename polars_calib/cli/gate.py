@@ -15,7 +15,7 @@ from polars_calib.text import listing
 FAILED = 3
 CONFIDENCE = 0.99  # stricter than usual, since a gate tests many groups, and does so every day
 FEW_ROWS = 4  # of scores, beyond which the default confidence rises with their number
-_CONTEXT = ("n", "base_rate", "mean_forecast", "brier", "log_loss", "calibration")
+_CONTEXT = ("n", "n_missing", "base_rate", "mean_forecast", "brier", "log_loss", "calibration")
 _NOISY = ("calibration", "calibration_index", "ece")
 _NOISE_ADVICE = "Small groups fail by chance alone. To allow for that, use --fail-above calibration_lower=LIMIT."
 
@@ -24,7 +24,7 @@ def needs_intervals(limits: Mapping[str, float]) -> bool:
     return any(name.endswith(("_lower", "_upper", "_debiased", "_p_value")) for name in limits)
 
 
-def beside_the_point(measures: list[str], limits: Mapping[str, float]) -> list[str]:
+def unprinted_columns(measures: list[str], limits: Mapping[str, float]) -> list[str]:
     """The columns not to print if only the gate asked for intervals, since they would bury its answer."""
     shown = {*_CONTEXT, *limits}
     if "calibration_lower" in limits:

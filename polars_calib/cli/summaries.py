@@ -63,7 +63,7 @@ def score(output: str | None, fail_above: dict[str, float], **given: Any) -> Non
     labels = [*given["by"], "forecast"]
     measures = result.collect_schema().names()[len(labels) :]
     gate.require_testable(fail_above, measures, arguments)
-    unprinted = gate.beside_the_point(measures, fail_above) if chooses_confidence else []
+    unprinted = gate.unprinted_columns(measures, fail_above) if chooses_confidence else []
     table = _deliver(result, output, labels=labels, unprinted=unprinted)
 
     def scored_again(confidence: float) -> pl.DataFrame:

@@ -48,7 +48,10 @@ class ClassShifts(Balancing):
         return self.solve(start, self._tol)
 
     def quick_passes(self, start: Array, goal: float) -> newton.Solution:
-        """The solver's own arithmetic covers all groups in each pass. So of many, the last few go on by themselves."""
+        """The solver's own arithmetic covers all groups in each pass.
+
+        So of many groups, the last few are solved to the end as a problem of their own, which raises if they cannot be.
+        """
         if not self.layout.single or self.n_problems < MANY_GROUPS:
             return super().quick_passes(start, goal)
         few = int(self.n_problems * FEW_LEFT)
@@ -56,7 +59,7 @@ class ClassShifts(Balancing):
         left = np.flatnonzero(~(solution.gap <= goal))
         if 0 < len(left) <= few:
             solution.x[:, left], solution.sums["reached"][:, left] = self._solve_alone(left, solution.x[:, left])
-            solution.gap[left] = goal  # or less, since it would have raised otherwise
+            solution.gap[left] = goal  # at most
         return solution
 
     def _solve_alone(self, groups: Array, start: Array) -> ShiftsAndSums:

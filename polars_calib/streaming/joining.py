@@ -9,7 +9,7 @@ from polars_calib.frames import Frame, Schema, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, names_of, schema_of
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import conform, key_names
-from polars_calib.streaming.numbering import SMALL_INTEGERS, KeyNumbers
+from polars_calib.streaming.numbering import SMALL_INTEGERS, codes_by_position
 from polars_calib.streaming.row_finder import RowFinder
 from polars_calib.text import listing
 
@@ -26,13 +26,13 @@ def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.DataFrame) 
         return rows.with_columns(pl.lit(value, dtype).alias(name) for (name, dtype), value in columns)
     if table.height <= MOST_JOINED_ROWS:
         return _joined(rows, keys, table)
-    if not all(key.dtype in SMALL_INTEGERS for key in keys):  # to code the rows' texts would take unbounded memory
+    if not all(key.dtype in SMALL_INTEGERS for key in keys):  # coding any other type may take memory for each key
         places = select(table, key_names(len(keys))).with_row_index(PLACE)
         values = table.drop(key_names(len(keys)))
         return with_values(_joined(rows, keys, places), values.__getitem__, values.schema)
     long_table = _LongTable(keys, table.schema)
-    long_table.fill(long_table.coded(table))
-    return long_table.give_values(long_table.coded_rows(rows))
+    long_table.fill(long_table.with_codes(table))
+    return long_table.give_values(long_table.prepare_rows(rows))
 
 
 def join_deferred(
@@ -51,31 +51,34 @@ def join_deferred(
 
     def set_values_aside(coded: pl.DataFrame) -> pl.DataFrame:
         long_table.fill(coded)
-        return pl.DataFrame({varying: [coded[varying].max()]}, joined_schema)
+        value = coded.item(0, varying) if coded.height else None
+        return pl.DataFrame({varying: [value]}, joined_schema)
 
-    one_row = long_table.coded(table).map_batches(set_values_aside, schema=joined_schema)
-    waiting = _joined(long_table.coded_rows(rows), [], one_row)  # for the table
+    one_row = long_table.with_codes(table).map_batches(set_values_aside, schema=joined_schema)
+    # This join lets no row by until the table has been set aside.
+    waiting = _joined(long_table.prepare_rows(rows), [], one_row)
     return long_table.give_values(waiting)
 
 
 class _LongTable:
-    """Gives rows their values without a join. It must be filled before they arrive."""
+    """Gives rows their values without a join. Until it is filled, it has none."""
 
     def __init__(self, keys: Sequence[Column], schema: Schema) -> None:
         self._keys = {name: key.values for name, key in zip(key_names(len(keys)), keys, strict=True)}
-        self._codes = KeyNumbers(schema_of(keys)).codes
+        self._codes = codes_by_position(schema_of(keys))  # the same ones for the table and the rows
         self._schema = {name: dtype for name, dtype in schema.items() if name not in self._keys}
+        self.fill(pl.DataFrame(schema=dict.fromkeys(self._codes, pl.Int64()) | self._schema))
 
-    def coded[Table: (pl.DataFrame, pl.LazyFrame)](self, table: Table) -> Table:
+    def with_codes[Table: (pl.DataFrame, pl.LazyFrame)](self, table: Table) -> Table:
         return table.with_columns(**self._codes)
 
     def fill(self, coded: pl.DataFrame) -> None:
         self._finder = RowFinder(select(coded, self._codes))
         self._values = select(coded, self._schema)
 
-    def coded_rows(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+    def prepare_rows(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         """This comes before any join, since Polars codes texts much faster straight from a Parquet dictionary."""
-        return self.coded(rows.with_columns(**self._keys)).drop(*self._keys)
+        return self.with_codes(rows.with_columns(**self._keys)).drop(*self._keys)
 
     def give_values(self, coded: pl.LazyFrame) -> pl.LazyFrame:
         packed = coded.with_columns(pl.struct(*self._codes).alias(PLACE)).drop(*self._codes)
@@ -86,7 +89,7 @@ class _LongTable:
 
 
 def with_values(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.DataFrame], schema: Schema) -> pl.LazyFrame:
-    """Replace the column of places by the columns that are looked up for them.
+    """Replace the column `PLACE`, of row numbers or of key codes, by the columns that are looked up for it.
 
     Indexing a frame is three times as fast as `Series.gather`, which runs a query of its own.
     """

@@ -29,6 +29,12 @@ def key_codes(keys: Sequence[Column]) -> dict[str, pl.Expr]:
     return dict(zip(_code_names(len(keys)), codes, strict=True))
 
 
+def codes_by_position(keys: Schema) -> dict[str, pl.Expr]:
+    """The `key_codes` of columns that go by their `key_names`. Each call numbers texts in a way of its own."""
+    named = zip(keys.items(), key_names(len(keys)), strict=True)
+    return key_codes([Column(name, dtype, source) for (name, dtype), source in named])
+
+
 def _code(key: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     if dtype.is_float():
         key = pl.when(key == 0).then(0.0).otherwise(key)  # minus zero is written differently
@@ -86,10 +92,8 @@ class KeyNumbers:
 
     @cached_property
     def codes(self) -> dict[str, pl.Expr]:
-        """The `key_codes` of columns that go by their `key_names`. They mean the same in every plan."""
-        sources = key_names(len(self._schema))
-        keys = zip(self._schema.items(), sources, strict=True)
-        return key_codes([Column(name, dtype, source) for (name, dtype), source in keys])
+        """The `codes_by_position`, which mean the same in every plan."""
+        return codes_by_position(self._schema)
 
     def _memo_for(self, codes: Sequence[_Codes]) -> _Memo | None:
         """The memo, widened or moved if need be, or None if the codes lie too far apart."""

@@ -22,23 +22,25 @@ class RowFinder:
     def __init__(self, codes: pl.DataFrame) -> None:
         self._of_keys = [_Ranks(column.drop_nulls().to_numpy()) for column in codes]
         self._of_pairs: list[_Ranks] = []
-        ranks = self._of_keys[0].of_column(codes.to_series(0))
         for place in range(1, codes.width):
-            pairs = self._paired(ranks, codes, place)
-            self._of_pairs.append(_Ranks(pairs))
-            ranks = self._of_pairs[-1].of(pairs)
-        self._row_of_rank = np.full(codes.height + 2, _NO_ROW, np.uint32)
-        self._row_of_rank[ranks] = np.arange(codes.height)
+            self._of_pairs.append(_Ranks(self._paired(self._ranked(codes), codes, place)))
+        self._row_of_rank = np.full(codes.height + 2, _NO_ROW, np.uint32)  # with the ranks of other codes and of null
+        self._row_of_rank[self._ranked(codes)] = np.arange(codes.height)
 
     def find(self, codes: pl.DataFrame) -> pl.Series:
         """The table's row for each of these, or null."""
-        ranks = self._of_keys[0].of_column(codes.to_series(0))
-        for place, of_pairs in enumerate(self._of_pairs, start=1):
-            ranks = of_pairs.of(self._paired(ranks, codes, place))
+        ranks = self._ranked(codes)
         rows = self._row_of_rank.take(ranks, mode="wrap")  # all are in range, and this mode is the fastest
         if rows.max(initial=0) < _NO_ROW:
             return pl.Series(rows)
         return pl.Series(rows).scatter(np.flatnonzero(rows == _NO_ROW), None)
+
+    def _ranked(self, codes: pl.DataFrame) -> Array:
+        """By the first key, and by each further one whose pairs are known."""
+        ranks = self._of_keys[0].of_column(codes.to_series(0))
+        for place, of_pairs in enumerate(self._of_pairs, start=1):
+            ranks = of_pairs.of(self._paired(ranks, codes, place))
+        return ranks
 
     def _paired(self, ranks: Array, codes: pl.DataFrame, place: int) -> Array:
         of_key = self._of_keys[place]

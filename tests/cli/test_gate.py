@@ -24,7 +24,7 @@ def test_the_lower_end_needs_no_other_option(shell):
 def test_a_gate_prints_what_it_judges_and_stores_everything(shell):
     command = f"{SMALL} --forecast calibrated --fail-above calibration_lower=0.005"
     printed = shell(command)
-    assert "calibration_lower" in printed and "calibration_p_value" in printed and "brier" in printed
+    assert all(name in printed for name in ("calibration_lower", "calibration_p_value", "brier", "n_missing"))
     assert "skill_upper" not in printed
     assert "skill_upper" in shell(f"{command} --confidence 0.99")
     shell(f"{command} -o out.parquet")

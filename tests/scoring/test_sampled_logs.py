@@ -320,3 +320,11 @@ def test_the_unit_of_the_weights_changes_nothing():
     rows = sampled(Log(-1, 1000, events_kept=0.1), 0).with_columns(tenth=pl.col("w") / 10)
     found = [rows.calib.score("p", "y", by="g", weight=name, confidence=0.95) for name in ("w", "tenth")]
     assert_frame_equal(*(each.select("calibration_debiased", "calibration_p_value") for each in found), abs_tol=1e-10)
+
+
+def test_a_weight_that_is_lost_in_rounding_does_not_narrow_an_interval(call):
+    events = pl.DataFrame({"p": [0.9] * 5000, "y": 1, "w": 1.0})
+    rows = pl.concat([events, events.head(1).with_columns(pl.col("y") * 0, w=1e-6)])
+    with_it, without = (call(each, "buckets", "p", "y", weight="w", confidence=0.95) for each in (rows, events))
+    assert with_it["observed_lower"].item() == pytest.approx(without["observed_lower"].item(), abs=1e-6)
+    assert with_it["observed_lower"].item() < 0.9995
