@@ -26,10 +26,16 @@ class CalibExpr:
     forecast
         An expression that gives probabilities.
 
+    Raises
+    ------
+    InputError
+        If `forecast` is not an expression.
+
     Examples
     --------
     >>> games = pl.DataFrame({"season": [1, 1, 2, 2], "p": [0.2, 0.9, 0.6, 0.7], "won": [0, 1, 0, 1]})
-    >>> games.group_by("season").agg(brier=pl.col("p").calib.brier("won").round(3)).sort("season")
+    >>> brier = calib.CalibExpr(pl.col("p")).brier("won")
+    >>> games.group_by("season").agg(brier=brier.round(3)).sort("season")
     shape: (2, 2)
     ┌────────┬───────┐
     │ season ┆ brier │
@@ -42,6 +48,8 @@ class CalibExpr:
     """
 
     def __init__(self, forecast: pl.Expr) -> None:
+        if not isinstance(forecast, pl.Expr):
+            raise InputError(f"`CalibExpr` takes an expression, such as `pl.col(name)`, not {type(forecast).__name__}.")
         self._given = forecast
 
     def bucket(self, buckets: FixedScheme = Nearest(0.01)) -> pl.Expr:

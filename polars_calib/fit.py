@@ -9,7 +9,7 @@ lazy import altair as alt
 from polars_calib.errors import InputError
 from polars_calib.frames import floats, select
 from polars_calib.inputs.options import require_between
-from polars_calib.keys import labels
+from polars_calib.key_text import labels
 from polars_calib.storage.fits import FitRecord, PathOrFile, raked_groups, read_record, targeted_classes, write_record
 lazy from polars_calib.renaming import renamed_fit
 lazy from polars_calib.reporting.fit_charts import balance_chart, curve_chart, rake_chart

@@ -1,6 +1,5 @@
 """A fit for other column names."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from polars_calib.inputs.columns import Formula
 from polars_calib.raking.solved import share_columns
 from polars_calib.recalibration.curves import parameter_names
 from polars_calib.storage.fits import FitRecord, changed_names, status_name
-from polars_calib.text import listing, no_such_column
+from polars_calib.text import listing, no_such_column, repeated
 from polars_calib.weights.shares import LEVEL_COLUMNS
 
 
@@ -70,9 +69,9 @@ def _new_classes(fit: FitRecord, names: Mapping[str, str]) -> dict[str, str]:
 
 
 def _require_distinct(names: Iterable[str]) -> None:
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
-        raise InputError(f"The renamed fit would have two columns called {listing(repeated)}. Choose another name.")
+    clashing = repeated(names)
+    if clashing:
+        raise InputError(f"The renamed fit would have two columns called {listing(clashing)}. Choose another name.")
 
 
 def _renamed_frame(frame: pl.DataFrame, names: Mapping[str, str]) -> pl.DataFrame:

@@ -191,4 +191,16 @@ def _schema(
     check_types: Callable[[Any], Any],
     unique: Sequence[str] = (),
 ) -> DataFrameSchema:
-    return public_schema(rules.as_schema(rules.one_by_one(found)), names_of(columns), check_types, unique)
+    names = names_of(columns)
+    check = partial(_check_types, names, check_types)
+    return public_schema(rules.as_schema(rules.one_by_one(found)), names, check, unique)
+
+
+def _check_types(names: Sequence[str], check_types: Callable[[Any], Any], schema: Any) -> None:
+    for name in names:
+        if name in schema and schema[name].is_nested():
+            raise InputError(
+                f"A schema checks columns of single values, but {name!r} is {schema[name]}. Give each class a column, "
+                "or leave the checks to the method that takes the Vector."
+            )
+    check_types(schema)

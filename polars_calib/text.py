@@ -1,10 +1,12 @@
-"""Users' names and values as text for messages."""
+"""Users' names and values as text, mostly for messages."""
 
 import difflib
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
 LONGEST_VALUE = 200
+MISSING_SPELLINGS = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]  # in upper case
 
 
 def listing(values: Iterable[Any], most: int = 5) -> str:
@@ -20,6 +22,10 @@ def _short(text: str) -> str:
     if len(text) <= LONGEST_VALUE or text[0] not in "[{":
         return text
     return f"{text[:LONGEST_VALUE]}...{text[-1]}"
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def printable(text: str) -> str:

@@ -106,3 +106,8 @@ def test_a_measure_is_named_after_its_forecast(games, name, weight):
 def test_a_bucket_without_weight_adds_nothing():
     frame = pl.DataFrame({"p": [0.2, 0.2, 0.9], "y": [1, 0, 0], "w": [1.0, 3.0, 0.0]})
     assert frame.select(**measures(weight="w")).row(0) == approx((0.19, 0.01, 0.75))
+
+
+def test_the_typed_namespace_takes_only_an_expression():
+    with pytest.raises(calib.InputError, match="takes an expression"):
+        calib.CalibExpr("p")

@@ -88,3 +88,8 @@ def test_the_samples_of_both_formats_hold_the_same_fit(voters, method):
     assert_frame_equal(new.table, old.table, check_exact=True)
     assert_frame_equal(new.diagnostics, old.diagnostics, check_exact=True)
     assert_frame_equal(voters.calib.apply(new), voters.calib.apply(old), check_exact=True)
+
+
+def test_a_folder_is_no_fit(tmp_path):
+    with pytest.raises(calib.InputError, match="is a folder"):
+        calib.read_fit(tmp_path)

@@ -19,7 +19,7 @@ from polars_calib.scoring.schemes import SCHEMES
 ROOT = Path(__file__).parent.parent
 STORED = Path(__file__).parent / "stored"
 LAYERS = [
-    ["errors", "arrays", "text", "frames", "intervals", "keys", "logs", "once", "polars_threads"],
+    ["errors", "arrays", "text", "frames", "intervals", "keys", "key_text", "logs", "once", "polars_threads"],
     ["inputs"],
     ["storage"],
     ["streaming"],
@@ -56,7 +56,7 @@ def test_the_command_line_uses_only_the_public_api_the_file_layer_and_small_help
     imported = {name for file in ROOT.glob("polars_calib/cli/*.py") for name in imported_by(file)}
     ours = {name.removeprefix("polars_calib.") for name in imported if name.startswith("polars_calib")}
     others = {name for name in ours if not name.startswith(("cli.", "storage.", "text.", "frames."))}
-    assert others - {*calib.__all__, "__version__"} == {"keys.describe"}  # it words a group's keys
+    assert others - {*calib.__all__, "__version__"} == {"key_text.describe"}  # it words a group's keys
 
 
 def test_the_command_line_offers_all_that_the_library_has():

@@ -11,7 +11,7 @@ import polars as pl
 from polars_calib import InputError, Partitions
 from polars_calib.cli import csv_cells
 from polars_calib.cli.columns import require_column
-from polars_calib.cli.spreadsheets import UNCHANGED, Reading, Sheet, as_read
+from polars_calib.cli.spreadsheets import UNCHANGED, Conversion, Sheet, as_read
 from polars_calib.cli.total_rows import TotalRow
 from polars_calib.frames import Schema, has_rows
 from polars_calib.text import listing
@@ -161,7 +161,7 @@ def _largest_first(names: list[str]) -> Iterator[list[str]]:
         yield from map(list, itertools.combinations(names, size))
 
 
-def _exact_numbers(name: str, reading: Reading, text: pl.Series) -> pl.Series:
+def _exact_numbers(name: str, reading: Conversion, text: pl.Series) -> pl.Series:
     numbers = reading.parse(text)
     large = text.filter(numbers.abs() >= EXACT_INTEGERS)
     identifiers = large.filter(large.str.contains(r"^\s*-?\d+\s*$"))

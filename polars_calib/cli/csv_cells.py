@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from polars_calib import InputError
-from polars_calib.text import listing
+from polars_calib.text import MISSING_SPELLINGS, listing
 
-MISSING = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]
 _TRUTH = {"TRUE": "1", "FALSE": "0"}
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
@@ -20,7 +19,7 @@ def stripped(text: pl.Series) -> pl.Series:
 def without_missing(text: pl.Series) -> pl.Series:
     """The stripped text, with null for each way to write a missing value."""
     text = text.str.strip_chars()
-    is_missing = text.str.to_uppercase().is_in(MISSING)
+    is_missing = text.str.to_uppercase().is_in(MISSING_SPELLINGS)
     return text.set(is_missing.fill_null(False), None)
 
 

@@ -23,7 +23,7 @@ SAVE_AS_UTF8 = 'Save it as "CSV UTF-8".'
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class CsvLayout:
     path: str
     separator: str
     line_end: str
@@ -36,7 +36,7 @@ class _Row(NamedTuple):
     end: int  # how many characters of the file have been read after it
 
 
-def find_layout(path: str) -> Layout:
+def find_layout(path: str) -> CsvLayout:
     head = _read_head(path)
     separator = max(SEPARATORS, key=partial(_regularity, head))
     rows = _filled_rows(head, separator)
@@ -60,7 +60,7 @@ def find_layout(path: str) -> Layout:
         raise InputError(f"The header of {path}, on line {header_line}, has {listing(repeated)} more than once.")
     below = [row.cells for row in rows if row.end > header.end and len(row.cells) == len(names)]
     sample = _as_frame(names, below)
-    return Layout(path=path, separator=separator, line_end=line_end, header_line=header_line, sample=sample)
+    return CsvLayout(path=path, separator=separator, line_end=line_end, header_line=header_line, sample=sample)
 
 
 def _read_head(path: str) -> str:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import polars as pl
 
 from polars_calib import InputError
-from polars_calib.cli.csv_layout import SAVE_AS_UTF8, Layout
+from polars_calib.cli.csv_layout import SAVE_AS_UTF8, CsvLayout
 
 _QUOTING = 'Put such a cell in quotes and double the quotes in it, as in "5"" pipe".'
 
 
-def scan_text(layout: Layout) -> pl.LazyFrame:
+def scan_text(layout: CsvLayout) -> pl.LazyFrame:
     """The rows below the header, less the blank ones."""
     checker = _ShapeChecker(layout)
     checker.check_file()
@@ -33,7 +33,7 @@ def scan_text(layout: Layout) -> pl.LazyFrame:
     return rows
 
 
-def _unusual_lines(layout: Layout) -> pl.LazyFrame:
+def _unusual_lines(layout: CsvLayout) -> pl.LazyFrame:
     """The numbered lines that are not plainly one whole row. Most files have none, which keeps the check fast."""
     lines = pl.scan_csv(
         layout.path,
@@ -69,7 +69,7 @@ def _in_order(lines: pl.LazyFrame) -> Iterator[tuple[int, str]]:
 class _ShapeChecker:
     """Judges the unusual lines in order: blank rows, the parts of rows that span lines, and faults."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: CsvLayout) -> None:
         self.saw_blank_rows = False
         self.lines_above_rows = layout.header_line  # Polars takes the table's width from the first line that it reads
         self._layout = layout

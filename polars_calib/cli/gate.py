@@ -9,7 +9,7 @@ import polars as pl
 from polars_calib import Isotonic
 from polars_calib.cli import terminal
 from polars_calib.frames import select
-from polars_calib.keys import describe
+from polars_calib.key_text import describe
 from polars_calib.text import listing
 
 FAILED = 3

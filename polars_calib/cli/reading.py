@@ -13,7 +13,7 @@ from polars_calib.cli.columns import require_column
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
 from polars_calib.cli.listings import dataset_at, list_files
-from polars_calib.cli.spreadsheets import STRIPPED, KeyTypes, Reading, Sheet
+from polars_calib.cli.spreadsheets import STRIPPED, Conversion, KeyTypes, Sheet
 from polars_calib.frames import Schema
 
 type Data = Any  # a LazyFrame or `Partitions`. `Calib` takes both, but is typed for frames alone
@@ -108,7 +108,7 @@ def _require_no_totals(kept: Sheet, where: Condition | None) -> None:
             raise InputError(f"{row}, so it may be a row of totals. {row.advice()}")
 
 
-def _readings(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[str, Reading]:
+def _readings(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
     readings = sheet.readings(numbers=numbers, keys=keys)
     for name, reading in readings.items():
         must_be_a_number = name in numbers or keys[name] is not None

@@ -21,15 +21,15 @@ _AS_READ = "polars-calib as read::"  # starts the name of a parsed column's copy
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class Conversion:
     """How to get a column from its text."""
 
     dtype: pl.DataType
     parse: Callable[[pl.Series], pl.Series]
 
 
-UNCHANGED = Reading(dtype=pl.String(), parse=lambda text: text)
-STRIPPED = Reading(dtype=pl.String(), parse=csv_cells.stripped)
+UNCHANGED = Conversion(dtype=pl.String(), parse=lambda text: text)
+STRIPPED = Conversion(dtype=pl.String(), parse=csv_cells.stripped)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,16 +74,16 @@ class Sheet:
                 renames[candidates[0]] = name
         return replace(self, text=self.text.rename(renames), sample=self.sample.rename(renames))
 
-    def readings(self, *, numbers: Collection[str], keys: KeyTypes) -> dict[str, Reading]:
+    def readings(self, *, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
         """How to parse those of the named columns that the sheet has."""
         numbers = [name for name in self.columns if name in numbers]
         keys = {name: dtype for name, dtype in keys.items() if name in self.columns and name not in numbers}
         cells = pl.concat([pl.Series(dtype=pl.String), *map(self.first_cells, numbers)])
         decimal_mark = csv_cells.find_decimal_mark(cells, self.separator)
 
-        def parsed_as(name: str, dtype: pl.DataType) -> Reading:
+        def parsed_as(name: str, dtype: pl.DataType) -> Conversion:
             parser = csv_cells.CellParser(source=self.source, column=name, dtype=dtype, decimal_mark=decimal_mark)
-            return Reading(dtype=dtype, parse=parser)
+            return Conversion(dtype=dtype, parse=parser)
 
         readings = {name: parsed_as(name, pl.Float64()) for name in numbers}
         readings |= dict.fromkeys(keys, STRIPPED)
@@ -93,14 +93,14 @@ class Sheet:
                 readings[name] = parsed_as(name, dtype)
         return readings
 
-    def lossless(self, names: Collection[str]) -> dict[str, Reading]:
+    def lossless(self, names: Collection[str]) -> dict[str, Conversion]:
         """Readings as numbers, for those columns in which that changes no value's text."""
         candidates: list[tuple[str, pl.DataType]] = list(itertools.product(names, [pl.Float64(), pl.Int64()]))
         candidates = _surviving(self.sample.lazy(), candidates)  # spares most text columns the pass below
         candidates = _surviving(self.text, candidates)
-        return {name: Reading(dtype=dtype, parse=partial(_cast, dtype)) for name, dtype in candidates}
+        return {name: Conversion(dtype=dtype, parse=partial(_cast, dtype)) for name, dtype in candidates}
 
-    def require_distinct(self, name: str, reading: Reading) -> None:
+    def require_distinct(self, name: str, reading: Conversion) -> None:
         """Refuse a key in which two texts, such as 1 and 1.0, would become one number."""
         distinct = self.text.select(literal(name).str.strip_chars().alias("text")).unique().sort("text")
         texts = distinct.collect(engine="streaming").to_series()
@@ -113,7 +113,9 @@ class Sheet:
                 "targets or the fit."
             )
 
-    def scan(self, readings: Mapping[str, Reading], *, copies: Mapping[str, Reading] | None = None) -> pl.LazyFrame:
+    def scan(
+        self, readings: Mapping[str, Conversion], *, copies: Mapping[str, Conversion] | None = None
+    ) -> pl.LazyFrame:
         """The parsed rows. `copies` go along with them, until `as_read` puts them in their columns' places."""
         outputs = {name: (name, readings.get(name, UNCHANGED)) for name in self.columns}
         for name, reading in (copies or {}).items():

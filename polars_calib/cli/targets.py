@@ -97,7 +97,7 @@ def key_types(margins: Sequence[MarginFile], keys: Collection[str]) -> dict[str,
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class TargetLayout:
     """What the options say of the files' columns. Each option serves the files that have the columns that it names."""
 
     keys: Mapping[str, str]

@@ -14,7 +14,7 @@ from polars_calib.cli.columns import require_column
 from polars_calib.cli.forecasts import load_forecasts
 from polars_calib.cli.lost_zeros import require_zeros_kept
 from polars_calib.cli.reading import Data, Input, schema_of
-from polars_calib.cli.targets import Layout, key_types, take_weight_margins
+from polars_calib.cli.targets import TargetLayout, key_types, take_weight_margins
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import RowsOutput, saving_fit
 from polars_calib.storage.fits import changed_names
@@ -96,7 +96,7 @@ def _take_rake(given: dict[str, Any], output: RowsOutput) -> tuple[Data, dict[st
     keys = {name: name for name in by} | renamed
     classes = given.get("classes", ())
     labels = _take_classes(given, rows) if "classes" in given else []
-    margins = Layout(keys=keys, columns=columns, long=long, in_data=[*labels, *rows.columns]).open(files)
+    margins = TargetLayout(keys=keys, columns=columns, long=long, in_data=[*labels, *rows.columns]).open(files)
     class_columns = list(classes)
     if not labels:
         class_columns += [*target, *(name for margin in margins for name in margin.columns)]

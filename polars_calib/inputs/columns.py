@@ -2,7 +2,6 @@
 
 import math
 import uuid
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, each, hidden, literal
-from polars_calib.text import listing, no_such_column
+from polars_calib.text import listing, no_such_column, repeated
 lazy from polars_calib.inputs.vectors import Packed
 
 IntoColumn = str | pl.Expr  # no `type` alias, which `isinstance` refuses
@@ -128,10 +127,15 @@ def as_list(given: Any) -> list[Any]:
 
 def find_columns(schema: Schema, given: IntoColumns | None, role: str, *, repeats: bool = False) -> list[Column]:
     found = [column for argument in as_list(given) for column in _expand(schema, argument, role)]
-    repeated = [name for name, count in Counter(names_of(found)).items() if count > 1]
-    if repeated and not repeats:
-        raise InputError(f"`{role}` names {listing(repeated)} more than once. Give an expression its own `alias`.")
+    if not repeats:
+        require_each_once(found, role)
     return found
+
+
+def require_each_once(columns: Iterable[Column], role: str) -> None:
+    names = repeated(names_of(columns))
+    if names:
+        raise InputError(f"`{role}` names {listing(names)} more than once. Give an expression its own `alias`.")
 
 
 def find_column(schema: Schema, given: IntoColumn, role: str) -> Column:

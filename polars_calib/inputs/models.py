@@ -1,13 +1,12 @@
 """Multiclass forecasts: mappings from label to column, and Vectors."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from polars_calib.errors import InputError
 from polars_calib.frames import TEXT, Schema
-from polars_calib.inputs.columns import Column, find_columns, names_of
+from polars_calib.inputs.columns import Column, find_columns, require_each_once
 from polars_calib.inputs.vectors import Packed, Vector, find_packed
 from polars_calib.text import listing
 
@@ -52,9 +51,7 @@ def find_models(schema: Schema, given: Any, outcome: Column, *, top_only: bool =
         columns = [
             column for model, own in zip(found, labels, strict=True) for column in _in_order(model, own, labels[0])
         ]
-    repeated = [name for name, count in Counter(names_of(columns)).items() if count > 1]
-    if repeated:
-        raise InputError(f"`forecast` names {listing(repeated)} more than once. Give an expression its own `alias`.")
+    require_each_once(columns, "forecast")
     return Models(labels[0], columns)
 
 

@@ -12,7 +12,6 @@ from polars_calib.namespace.base import Namespace, find_forecasts
 from polars_calib.scoring.schemes import Scheme
 from polars_calib.scoring.schemes.fixed import Graded
 lazy from polars_calib.reporting.document import Report
-lazy from polars_calib.reporting.evidence import Evidence
 lazy from polars_calib.reporting.periods import Calendar, Every
 lazy from polars_calib.reporting.reliability import reliability_chart
 lazy from polars_calib.reporting.report import build_report
@@ -83,7 +82,7 @@ class ReportingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             per_class=per_class,
             confidence=confidence,
         )
-        return reliability_chart(Evidence(source, scoring, merge_buckets=buckets is None, with_overall=False), log_odds)
+        return reliability_chart(source, scoring, merge_buckets=buckets is None, log_odds=log_odds)
 
     def report(
         self,

@@ -12,7 +12,7 @@ import polars as pl
 
 from polars_calib.errors import InputError
 from polars_calib.frames import Frame, Schema, has_rows
-from polars_calib.inputs.columns import IntoColumns, find_column
+from polars_calib.inputs.columns import IntoColumn, IntoColumns, find_column
 from polars_calib.inputs.foreign import refuse_foreign
 from polars_calib.inputs.options import require_between
 from polars_calib.storage.access import DEFAULT_ACCESS, Access, cloud_of, is_remote
@@ -156,13 +156,13 @@ class Partitions:
             parts.append(part)
         return parts
 
-    def filter(self, condition: pl.Expr) -> Partitions:
+    def filter(self, condition: IntoColumn) -> Partitions:
         """Keep the rows for which a condition is true.
 
         Parameters
         ----------
         condition
-            A Boolean expression that looks only at its own row.
+            The name of a Boolean column, or a Boolean expression that looks only at its own row.
 
         Returns
         -------
@@ -172,8 +172,8 @@ class Partitions:
         Raises
         ------
         InputError
-            If the condition names an unknown column or looks at other rows, as `mean` and `rank` do, or a transform
-            has already been called.
+            If the condition is not Boolean, names an unknown column or looks at other rows, as `mean` and `rank` do,
+            or a transform has already been called.
 
         Examples
         --------
@@ -195,7 +195,11 @@ class Partitions:
         source = self._source
         if source.parts[0].steps:
             raise InputError("`Partitions` can be filtered only before a transform.")
-        find_column(source.schema, condition, "condition")
+        column = find_column(source.schema, condition, "condition")
+        if column.dtype != pl.Boolean:
+            raise InputError(f"The condition {column.name!r} must be Boolean, not {column.dtype}.")
+        if isinstance(condition, str):
+            condition = column.values
         source.require_row_by_row([condition])
         parts = [replace(part, plan=part.plan.filter(condition)) for part in source.parts]
         return self._with(replace(source, parts=parts))

@@ -47,6 +47,10 @@ class Partitioned(Source):
         self.require_row_by_row(expressions_of(columns))
         return cluster.keep(self._tasks(itertools.repeat(job)), self.parts[0])
 
+    def in_one_place[Result](self, job: Callable[[Source], Result]) -> Result:
+        [result] = self._each_on_all([job])
+        return result
+
     def run_pass(self, pass_: Pass) -> Grouped[pl.DataFrame]:
         selection = pass_.selection
         if pass_.merger is None:
@@ -59,8 +63,8 @@ class Partitioned(Source):
         if pass_.merger is not None:
             return finish(self, self.run_pass(pass_))
         keys = pass_.selection.separable_keys(schema)
-        shares = whole_groups.shares_of(pass_, keys, self.threads)
-        jobs = [partial(whole_groups.summarise_whole, share, finish) for share in shares]
+        portions = whole_groups.portions_of(pass_, keys, self.threads)
+        jobs = [partial(whole_groups.summarise_whole, portion, finish) for portion in portions]
         return whole_groups.in_order(self._on_whole_groups(pass_, jobs), keys)
 
     def transform(self, transform: Transform) -> Any:
@@ -106,13 +110,17 @@ class Partitioned(Source):
         cluster = DaskCluster.behind(self.executor)
         return self.executor if cluster is None else cluster.executor
 
-    def _on_whole_groups[Result](self, pass_: Pass, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
+    def _each_on_all[Result](self, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
         """Run jobs that each read all the partitions."""
+        in_place = replace(self, executor=InPlace(), for_user=None, client_directory=self._directory)
+        return list(run_tasks(self._impure_executor, [partial(job, in_place) for job in jobs]))
+
+    def _on_whole_groups[Result](self, pass_: Pass, jobs: Sequence[Callable[[Source], Result]]) -> list[Result]:
+        """The same for jobs that share a pass, whose bad rows are counted once."""
         columns = pass_.selection.read
         self.require_row_by_row(expressions_of(columns))
-        in_place = replace(self, executor=InPlace(), for_user=None, client_directory=self._directory)
         try:
-            return list(run_tasks(self._impure_executor, [partial(job, in_place) for job in jobs]))
+            return self._each_on_all(jobs)
         except CalibError as error:
             if error.fault is not None:  # the jobs overlap, so their counts of bad rows do not add up
                 list(self.each(partial(whole_groups.check_rows, pass_.selection), columns))

@@ -15,7 +15,7 @@ from polars_calib.keys import sort_order
 from polars_calib.streaming.passes import Grouped, Pass, RunningPass, Selection, for_each_batch
 from polars_calib.streaming.sources import FinishPass, Source
 
-MOST_SHARES = 8  # each reads all the rows, so more would only add to the reading
+MOST_PORTIONS = 8  # each reads all the rows, so more would only add to the reading
 
 
 def run_on_whole(pass_: Pass, source: Source) -> Grouped[pl.DataFrame]:
@@ -39,24 +39,24 @@ def check_rows(selection: Selection, rows: pl.LazyFrame) -> None:
     for_each_batch(selection.plan(rows, coded=False), lambda _: None)
 
 
-def shares_of(pass_: Pass, keys: Sequence[Column], threads: int) -> list[Pass]:
+def portions_of(pass_: Pass, keys: Sequence[Column], threads: int) -> list[Pass]:
     """Passes that each take some of the groups, by a hash of these keys."""
-    count = min(threads, MOST_SHARES)
+    count = min(threads, MOST_PORTIONS)
     if not keys or count == 1:
         return [pass_]
     # A category's hash follows its number, which differs from process to process.
     values = [key.values.cast(pl.String) if isinstance(key.dtype, TEXT) else key.values for key in keys]
-    share = pl.struct(key.alias(str(place)) for place, key in enumerate(values)).hash() % count
+    portion = pl.struct(key.alias(str(place)) for place, key in enumerate(values)).hash() % count
     selection = pass_.selection
     passes = []
     for own in range(count):
-        where = share == own if selection.where is None else (share == own) & selection.where
+        where = portion == own if selection.where is None else (portion == own) & selection.where
         passes.append(replace(pass_, selection=replace(selection, where=where)))
     return passes
 
 
 def in_order(summaries: Sequence[pl.DataFrame], keys: Sequence[Column]) -> pl.DataFrame:
-    """The summaries of all shares, sorted by their keys and otherwise as they are."""
+    """The summaries of all portions, sorted by their keys and otherwise as they are."""
     rows = pl.concat(summaries)
     names = [key.name for key in keys]
     return rows[sort_order(select(rows, names))]

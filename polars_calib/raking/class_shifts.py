@@ -6,7 +6,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide, sum_by
 from polars_calib.errors import InfeasibleError
-from polars_calib.keys import describe, of_the_first
+from polars_calib.key_text import describe, of_the_first
 from polars_calib.solver import kernels, newton
 from polars_calib.solver.balancing import QUICK_PASSES, Balancing, Curvature, OutOfReach, ShiftsAndSums
 from polars_calib.solver.kernels import Factors
@@ -198,7 +198,7 @@ class ClassShifts(Balancing):
 
     def advice(self, direction: Array, involved: Array) -> str:
         """Zeros are to blame if they hold the rows back, and the totals ask for no more than rows without any give."""
-        by_cell = self.layout.sum_by_cell(np.where(self.totals == 0, -np.inf, direction))
+        by_cell = self.direction_by_cell(direction)
         weight = self._rows.sums["weight"]
         without_zeros = sum_by(
             self.problem_of_cell, np.where(weight > 0, by_cell.max(axis=0), 0) * weight, self.n_problems

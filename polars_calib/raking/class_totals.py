@@ -10,7 +10,7 @@ from polars_calib.arrays import Array, divide
 from polars_calib.errors import CalibError, InfeasibleError, InputError
 from polars_calib.inputs.margins import TargetTable
 from polars_calib.inputs.rules import CLIP, agree, rounding
-from polars_calib.keys import describe, of_the_first
+from polars_calib.key_text import describe, of_the_first
 from polars_calib.raking.class_shifts import ClassShifts
 from polars_calib.solver import kernels
 from polars_calib.solver.blocks import Block

@@ -11,7 +11,7 @@ from polars_calib.arrays import Array, Sums
 from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import select
 from polars_calib.inputs.margins import TargetTable
-from polars_calib.keys import describe, of_the_first, unused_keys
+from polars_calib.key_text import describe, of_the_first, unused_keys
 from polars_calib.raking.class_totals import TargetSums, fill_implied
 from polars_calib.raking.methods import RakeMethod
 from polars_calib.raking.options import KEEP_UNREACHABLE, RakeOptions

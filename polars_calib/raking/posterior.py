@@ -21,7 +21,7 @@ from polars_calib.arrays import Array, divide
 from polars_calib.errors import InputError
 from polars_calib.frames import Schema, hidden
 from polars_calib.inputs.margins import TargetTable
-from polars_calib.keys import describe, of_the_first
+from polars_calib.key_text import describe, of_the_first
 from polars_calib.raking.methods import RakeSolution, SolverInput
 from polars_calib.raking.shifting import LogitShift
 from polars_calib.solver import kernels

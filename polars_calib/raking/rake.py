@@ -9,9 +9,10 @@ import polars as pl
 
 from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import floats, hidden
+from polars_calib.inputs.class_margins import class_columns, class_targets
 from polars_calib.inputs.classes import Classes
 from polars_calib.inputs.columns import Column, find_optional_number, names_of, require_room
-from polars_calib.inputs.margins import Margin, Targets, TargetTable, all_keys, class_columns, class_targets
+from polars_calib.inputs.margins import Margin, Targets, TargetTable, all_keys
 from polars_calib.raking.all_orders import SLOPE
 from polars_calib.raking.choosing import method_for
 from polars_calib.raking.class_totals import Agreement, TargetSums

@@ -17,9 +17,10 @@ import polars as pl
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InputError
 from polars_calib.frames import Frame, Schema
+from polars_calib.inputs.class_margins import class_columns
 from polars_calib.inputs.columns import names_of
-from polars_calib.inputs.margins import Margin, TargetTable, class_columns
-from polars_calib.keys import describe
+from polars_calib.inputs.margins import Margin, TargetTable
+from polars_calib.key_text import describe
 from polars_calib.logs import logger
 from polars_calib.raking.methods import RakeSolution, SolverInput
 from polars_calib.raking.shifting import LogitShift

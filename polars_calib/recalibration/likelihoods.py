@@ -7,7 +7,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide
 from polars_calib.errors import ConvergenceError, InputError
-from polars_calib.keys import describe
+from polars_calib.key_text import describe
 from polars_calib.solver import newton
 from polars_calib.solver.blocks import Block, Kernel
 from polars_calib.solver.rows import Rows

@@ -1,5 +1,6 @@
 """What charts and reports are drawn from: bucket sums by group, and over all groups."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from polars_calib.scoring.clusters import BUCKET_KEYS, CLUSTER, ClusterSums, poo
 from polars_calib.scoring.decomposition import rate
 from polars_calib.scoring.sampling import Sampling, sampled_sums
 from polars_calib.scoring.schemes.fixed import FixedScheme, LogOdds
+from polars_calib.scoring.schemes.ordered import Exact
 from polars_calib.scoring.scores import Scoring
 from polars_calib.streaming.passes import GROUP, Grouped, apart_from_total, with_total
 from polars_calib.streaming.sources import Source
@@ -101,6 +103,13 @@ class Evidence:
         if not self.scoring.clustered:
             return None
         return bucket_sums.result.filter(pl.col(GROUP) == group, pl.col("weight") > 0)[CLUSTER].n_unique()
+
+
+def near_the_buckets[Drawn](source: Source, scoring: Scoring, draw: Callable[[Source], Drawn]) -> Drawn:
+    """`Exact` buckets may be as many as the rows. On a cluster, the drawing then goes to them."""
+    if isinstance(scoring.scheme, Exact):
+        return source.in_one_place(draw)
+    return draw(source)
 
 
 def _bucket_sums(source: Source, bucket_pass: BucketPass, counted: Grouped[pl.DataFrame]) -> GroupedSums:

@@ -20,7 +20,7 @@ from polars_calib.text import counted, printable
 BANDS = 12  # in which a fault of no simple shape is looked for
 
 
-class Fault(NamedTuple):
+class ForecastFault(NamedTuple):
     where: str
     what: str
     evidence: str
@@ -101,17 +101,17 @@ def _worst_band(buckets: pl.DataFrame) -> pl.DataFrame:
     return banded.filter(error == error.max())
 
 
-def overall_fault(row: dict[str, Any], fixes: Fixes, where: str) -> Fault:
+def overall_fault(row: dict[str, Any], fixes: Fixes, where: str) -> ForecastFault:
     """From a verdict and its `size`."""
     evidence = f"On average {row['rates']}"
     if row["by_test"]:
         evidence += f"; {p_clause(row['adjusted'])}"
-    return Fault(where, row["size"], evidence + ".", fixes.overall(any_shape=row["any_shape"]))
+    return ForecastFault(where, row["size"], evidence + ".", fixes.overall(any_shape=row["any_shape"]))
 
 
-def infinite_fault(fixes: Fixes) -> Fault:
+def infinite_fault(fixes: Fixes) -> ForecastFault:
     evidence = "At least one outcome had a forecast of exactly 0. A floor keeps forecasts away from 0 and 1."
-    return Fault("Overall", "something that was given no chance happened", evidence, fixes.floored())
+    return ForecastFault("Overall", "something that was given no chance happened", evidence, fixes.floored())
 
 
 def _distance_from_one(ratio: float) -> float:
@@ -119,7 +119,7 @@ def _distance_from_one(ratio: float) -> float:
     return abs(math.log(ratio)) if ratio > 0 else math.inf
 
 
-def change_fault(change: Change, calendar: Calendar, periods: Periods, subject: str, fixes: Fixes) -> Fault:
+def change_fault(change: Change, calendar: Calendar, periods: Periods, subject: str, fixes: Fixes) -> ForecastFault:
     """Led by the side of the change that is further off. It always says how things stand now."""
     before, after = off_by(1, change.before), off_by(1, change.after)
     evidence = f"For the change, {p_clause(change.p_value)}."
@@ -130,7 +130,7 @@ def change_fault(change: Change, calendar: Calendar, periods: Periods, subject: 
         evidence = f"Until then they were {before}. {evidence}"
     where = f"{side} {calendar.prefix}".rstrip()
     fix = fixes.since(calendar, periods.starts[change.period])
-    return Fault(where, what, evidence, fix, when=periods.labels[change.period])
+    return ForecastFault(where, what, evidence, fix, when=periods.labels[change.period])
 
 
 def is_exception(finding: dict[str, Any]) -> bool:
@@ -139,13 +139,13 @@ def is_exception(finding: dict[str, Any]) -> bool:
     return lower is not None and upper is not None and lower <= 1 <= upper
 
 
-def without_repeated_fixes(faults: Sequence[Fault]) -> list[Fault]:
+def without_repeated_fixes(faults: Sequence[ForecastFault]) -> list[ForecastFault]:
     """One call corrects all classes, so only the last of the faults that share it shows it."""
     last = {fault.fix: place for place, fault in enumerate(faults)}
     return [fault if last[fault.fix] == place else fault._replace(fix="") for place, fault in enumerate(faults)]
 
 
-def finding_fault(finding: dict[str, Any], features: Sequence[Column], subject: str, fixes: Fixes) -> Fault:
+def finding_fault(finding: dict[str, Any], features: Sequence[Column], subject: str, fixes: Fixes) -> ForecastFault:
     """From a row of the search."""
     named = [feature for feature in features if finding[feature.name] is not None]
     rates = Rates(finding["mean_forecast"], finding["base_rate"])
@@ -155,9 +155,9 @@ def finding_fault(finding: dict[str, Any], features: Sequence[Column], subject: 
     evidence = f"{figures}; {p_clause(finding['p_value'])}."
     what = f"{subject} are {off_by(1, finding['ratio'])}"
     if not named:
-        return Fault("Across all segments", what, evidence, fixes.overall())
+        return ForecastFault("Across all segments", what, evidence, fixes.overall())
     where = ", ".join(printable(f"{feature.name} = {finding[feature.name]}") for feature in named)
     if is_exception(finding):  # a small p-value beside "within noise" would read as a fault
-        return Fault(f"Where {where}", f"{subject} are within noise", f"{figures}.", fix="")
+        return ForecastFault(f"Where {where}", f"{subject} are within noise", f"{figures}.", fix="")
     conditions = [condition_code(feature, finding[feature.name]) for feature in named]
-    return Fault(f"Where {where}", what, evidence, fixes.in_segment(conditions, named))
+    return ForecastFault(f"Where {where}", what, evidence, fixes.in_segment(conditions, named))

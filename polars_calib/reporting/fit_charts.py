@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from polars_calib.frames import floats, frame_of, select
-from polars_calib.keys import labels
+from polars_calib.key_text import labels
 from polars_calib.recalibration.curves import applying_curves
 from polars_calib.reporting import style
 from polars_calib.reporting.style import Spec, category, number

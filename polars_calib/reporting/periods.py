@@ -17,7 +17,7 @@ from polars_calib.arrays import Array
 from polars_calib.errors import InputError
 from polars_calib.frames import TEXT, Schema, hidden
 from polars_calib.inputs.columns import Column, IntoColumn, find_column
-from polars_calib.text import listing, printable
+from polars_calib.text import MISSING_SPELLINGS, listing, printable
 
 type Every = str | int | timedelta
 
@@ -26,7 +26,6 @@ MOST_DEFAULT_PERIODS = 60
 _LENGTHS = {"1h": "hour", "6h": "6 hours", "1d": "day", "1w": "week", "1mo": "month", "1q": "quarter", "1y": "year"}
 _DURATION = re.compile(r"(0*[1-9]\d{0,5}(mo|[yqw]))|(0*[1-9]\d{0,8}(ms|[dhms]))+")
 TEXT_FORMATS = ["%F", "%F %T%.f", "%F %R", "%F %T%.f%#z", "%F %R%#z"]
-_NO_TIME = ["", "NA", "N/A", "#N/A", "NULL", "NONE"]
 
 
 class Periods(NamedTuple):
@@ -141,7 +140,7 @@ def _parsed(name: str, text: pl.Series) -> pl.Series:
     iso = pl.when(cell.str.contains(r"^\d{4}-")).then(cell.str.replace("T", " ", literal=True))
     readings = [iso.str.to_datetime(form, time_unit="us", strict=False) for form in TEXT_FORMATS]
     in_utc = pl.coalesce(reading.dt.replace_time_zone(None) for reading in readings)
-    cells = text.to_frame("text").with_columns(time=in_utc, is_given=~cell.is_in(_NO_TIME))
+    cells = text.to_frame("text").with_columns(time=in_utc, is_given=~cell.is_in(MISSING_SPELLINGS))
     unread = text.filter((cells["time"].is_null() & cells["is_given"]).fill_null(False))
     if len(unread):
         raise InputError(

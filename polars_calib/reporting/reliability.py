@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,16 @@ import polars as pl
 from polars_calib.arrays import Array, sum_by
 from polars_calib.errors import InputError
 from polars_calib.frames import floats
-from polars_calib.keys import labels, sort_order
+from polars_calib.key_text import labels
+from polars_calib.keys import sort_order
 from polars_calib.reporting import style
 from polars_calib.reporting.classes import class_caption, class_of, has_classes, top_label_of, worst_classes
-from polars_calib.reporting.evidence import Evidence, buckets_of
+from polars_calib.reporting.evidence import Evidence, buckets_of, near_the_buckets
 from polars_calib.reporting.style import Spec, category, number
 from polars_calib.scoring.schemes.fixed import Graded
+from polars_calib.scoring.scores import Scoring
 from polars_calib.streaming.passes import GROUP
+from polars_calib.streaming.sources import Source
 from polars_calib.text import printable
 
 MOST_PANELS = 24
@@ -31,7 +35,13 @@ ZOOMS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # among many classes, non
 type Panels = dict[tuple[str, str], pl.DataFrame]  # buckets, by the panel's caption and the name in the legend
 
 
-def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:
+def reliability_chart(source: Source, scoring: Scoring, *, merge_buckets: bool, log_odds: bool | None) -> Any:
+    draw = partial(_chart_spec, scoring=scoring, merge_buckets=merge_buckets, log_odds=log_odds)
+    return style.chart(near_the_buckets(source, scoring, draw))
+
+
+def _chart_spec(source: Source, *, scoring: Scoring, merge_buckets: bool, log_odds: bool | None) -> Spec:
+    evidence = Evidence(source, scoring, merge_buckets=merge_buckets, with_overall=False)
     by_class = has_classes(evidence.scoring) and not evidence.scoring.by
     panels, titles = _class_panels(evidence) if by_class else _group_panels(evidence)
     if log_odds is None:
@@ -39,7 +49,7 @@ def reliability_chart(evidence: Evidence, log_odds: bool | None) -> Any:
     spec = diagram(evidence, panels, log_odds, facets=by_class or bool(evidence.scoring.by))
     if titles:
         spec["title"] = ". ".join(titles)
-    return style.chart(spec)
+    return spec
 
 
 def _group_panels(evidence: Evidence) -> tuple[Panels, list[str]]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import polars as pl
@@ -12,9 +12,9 @@ from polars_calib.inputs.columns import Column, names_of
 from polars_calib.reporting import style
 from polars_calib.reporting.classes import TOP_FORECASTS, has_classes, model_of
 from polars_calib.reporting.document import Report
-from polars_calib.reporting.evidence import Evidence
+from polars_calib.reporting.evidence import Evidence, near_the_buckets
 from polars_calib.reporting.faults import (
-    Fault,
+    ForecastFault,
     change_fault,
     finding_fault,
     infinite_fault,
@@ -69,8 +69,23 @@ def build_report(
             confidence=scoring.confidence,
             limit=MOST_FINDINGS,
         )
+    confidence = scoring.confidence
+    write = partial(_write, scoring, calendar, search, merge_buckets=merge_buckets, confidence=confidence, title=title)
+    return near_the_buckets(source, scoring, write)
+
+
+def _write(
+    scoring: Scoring,
+    calendar: Calendar | None,
+    search: Search | None,
+    source: Source,
+    *,
+    merge_buckets: bool,
+    confidence: float,
+    title: str,
+) -> Report:
     evidence = Evidence(source, scoring, merge_buckets=merge_buckets)
-    sections = _Sections(source, evidence, calendar, search, confidence=scoring.confidence)
+    sections = _Sections(source, evidence, calendar, search, confidence=confidence)
     for most_models in MOST_MODELS:
         page = render(title=title, **sections.content(most_models))
         if len(page.encode()) < MOST_BYTES:
@@ -229,7 +244,9 @@ class _Sections:
             "exceptions": exceptions,
         }
 
-    def _local_faults(self, model: int, fixes: Fixes, *, is_off_overall: bool) -> tuple[list[Fault], list[Fault]]:
+    def _local_faults(
+        self, model: int, fixes: Fixes, *, is_off_overall: bool
+    ) -> tuple[list[ForecastFault], list[ForecastFault]]:
         """The faults of a period or a segment, and the exceptions to them."""
         subject = "forecasts" if self._scoring.forecasts.labels is None else TOP_FORECASTS
         faults, exceptions = [], []

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.keys import labels
+from polars_calib.key_text import labels
 from polars_calib.reporting.classes import model_of, top_label_of
 from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.faults import Rates, sized

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import every_pair
-from polars_calib.frames import hidden, indicator, one_or_zero, select
+from polars_calib.frames import indicator, one_or_zero, select
 from polars_calib.inputs.columns import Column, names_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.keys import distinct
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
-from polars_calib.scoring.clusters import CLUSTER
+from polars_calib.scoring.clusters import CLUSTER, cluster_keys
 from polars_calib.scoring.ordering import ordered_pass
 from polars_calib.scoring.positive import require_known_positive
 from polars_calib.scoring.schemes import Scheme
@@ -42,11 +42,6 @@ class BucketPass:
     cluster: list[Column] = field(default_factory=list)
 
     @property
-    def _cluster_keys(self) -> list[Column]:
-        """Clusters are known by their place, so that their names can be any."""
-        return [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(self.cluster)]
-
-    @property
     def _forecasters(self) -> int:
         return len(self.forecasts.names) + self.also_top_label * len(self.forecasts.models)
 
@@ -55,7 +50,7 @@ class BucketPass:
         all_class_loss = self.terms.loss if self.sums_classes and self.terms.confidence else None
         found = BinaryForecasts.of(
             self.forecasts,
-            [*self.by, *self._cluster_keys],
+            [*self.by, *cluster_keys(self.cluster)],
             all_class_loss=all_class_loss,
             also_top_label=self.also_top_label,
             other_trials=self.terms.weighted_trials,
@@ -127,7 +122,7 @@ class BucketPass:
         keys, group = distinct(select(counted.keys, names_of(self.by)))
         if counted.keys.is_empty():  # without `by`, no rows still make one group
             return self._without_rows(counted.result, keys.height)
-        _, cluster = distinct(select(counted.keys, names_of(self._cluster_keys)))
+        _, cluster = distinct(select(counted.keys, names_of(cluster_keys(self.cluster))))
         numbers = {
             name: pl.lit(pl.Series(of)).gather(pl.col(GROUP)) for name, of in [(GROUP, group), (CLUSTER, cluster)]
         }

@@ -10,9 +10,7 @@ from polars_calib.scoring.calibration_test import over_classes
 from polars_calib.scoring.clustered_test import clustered_test
 from polars_calib.scoring.clusters import ClusterSums
 from polars_calib.scoring.decomposition import Decomposition
-from polars_calib.scoring.losses import Brier, Loss
-from polars_calib.scoring.sampling import Sampling
-from polars_calib.scoring.uncertainty import (
+from polars_calib.scoring.interval_formulas import (
     calibration_lower,
     divergence_interval,
     end_columns,
@@ -21,6 +19,8 @@ from polars_calib.scoring.uncertainty import (
     losses_if_each_occurs,
     skill_null_variance,
 )
+from polars_calib.scoring.losses import Brier, Loss
+from polars_calib.scoring.sampling import Sampling
 
 ROWS_AT_ONCE = 1024  # of a product of sparse matrices
 

@@ -3,13 +3,16 @@
 With `cluster=`, the bucket sums are split into parts: one row for each cluster that a bucket holds.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, compacted, divide, sum_by
-from polars_calib.frames import collect
+from polars_calib.frames import collect, hidden
+from polars_calib.inputs.columns import Column
 from polars_calib.intervals import t_quantile
 from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.streaming.passes import GROUP
@@ -17,6 +20,11 @@ from polars_calib.streaming.passes import GROUP
 CLUSTER = "cluster"
 BUCKET_KEYS = [GROUP, "forecaster", "lower", "upper"]
 _SUMS = ["weight", "event_weight", "forecast_sum", "loss_sum", "slope_score", "w2"]
+
+
+def cluster_keys(columns: Sequence[Column]) -> list[Column]:
+    """Clusters are known by their place, so that their names can be any."""
+    return [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(columns)]
 
 
 def pooled(split_sums: pl.LazyFrame) -> pl.DataFrame:

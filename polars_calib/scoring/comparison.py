@@ -1,6 +1,6 @@
 """Paired differences between forecasters and a baseline."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ lazy from scipy.special import stdtr
 
 from polars_calib.arrays import every_pair, times
 from polars_calib.errors import InputError
-from polars_calib.frames import Schema, collect, floats, hidden, indicator, select
+from polars_calib.frames import Schema, collect, floats, indicator, select
 from polars_calib.inputs.columns import Column, IntoColumn, find_column, find_columns, names_of
 from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.models import Models, find_models
@@ -17,6 +17,7 @@ from polars_calib.inputs.options import require_confidence
 from polars_calib.intervals import t_quantile
 from polars_calib.keys import distinct
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
+from polars_calib.scoring.clusters import cluster_keys
 from polars_calib.scoring.losses import Loss, zero_unless
 from polars_calib.scoring.positive import require_known_positive
 from polars_calib.scoring.scores import forecaster_name, result_schema
@@ -74,8 +75,7 @@ class Comparison:
         return ["forecast", "n", "n_missing", *scores, "difference", "lower", "upper", "p_value"]
 
     def run(self, source: Source) -> Any:
-        # Clusters are known by their place, so that their names can be any.
-        clusters = [replace(key, name=hidden(f"cluster {place}")) for place, key in enumerate(self.cluster)]
+        clusters = cluster_keys(self.cluster)
         binary_forecasts = BinaryForecasts.of(self.forecasts, [*self.by, *clusters], all_class_loss=self.loss)
         baseline, *challengers = binary_forecasts.binaries[:: len(self.forecasts.models[0])]
         contributions = [

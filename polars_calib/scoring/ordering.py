@@ -15,7 +15,7 @@ from polars_calib.scoring.schemes.ordered import OrderedScheme, Ties
 from polars_calib.scoring.terms import Observations, Terms
 from polars_calib.streaming.passes import GROUP, Pass
 from polars_calib.streaming.running_sums import RunningSums
-from polars_calib.streaming.sorting import Rows, Sorter
+from polars_calib.streaming.sorting import KeyedRows, Sorter
 from polars_calib.streaming.spool import Spool
 from polars_calib.streaming.threads import in_threads
 
@@ -100,7 +100,7 @@ class _Pieces:
 
 
 class _Stretch(NamedTuple):
-    rows: Rows
+    rows: KeyedRows
     weight_before: float  # what its first group had in earlier stretches
 
 
@@ -124,7 +124,7 @@ class _Ordering:
         self._running.add("weight", encoded.groups, _total_weight(encoded), count)
         self._sorter.add(encoded)
 
-    def _encode(self, rows: Observations, groups: Array | None) -> Rows:
+    def _encode(self, rows: Observations, groups: Array | None) -> KeyedRows:
         """Pack the forecast's bits and the outcome into one integer, which sorts far faster than a pair."""
         # To the log loss, 1 - 1e-16 is no rounding error: it is the difference between 37 and infinity.
         highest = 1 if self._terms.loss.bounded else 1 - 1e-7
@@ -132,7 +132,7 @@ class _Ordering:
         keys |= rows.outcome
         if groups is not None:
             groups = groups.astype(np.int32)
-        return Rows(keys, groups, [rows.weight, rows.trials, rows.all_class_loss, rows.other_trials])
+        return KeyedRows(keys, groups, [rows.weight, rows.trials, rows.all_class_loss, rows.other_trials])
 
     def bucket_sums(self, forecaster: int, count: int) -> Sums:
         """The columns of the buckets and, after them, of a row for each group that counts its missing rows."""
@@ -183,18 +183,18 @@ class _Ordering:
         return _Pieces(group, rows.forecast[starts], rows.forecast[starts + sizes - 1], sums)
 
 
-def _decode(rows: Rows) -> Observations:
+def _decode(rows: KeyedRows) -> Observations:
     return Observations((rows.keys >> 1).view(np.float64), (rows.keys & 1).astype(bool), *rows.companions)
 
 
-def _total_weight(rows: Rows) -> Array:
+def _total_weight(rows: KeyedRows) -> Array:
     total_weight = Observations(None, None, *rows.companions).total_weight
     if total_weight is None:
         return np.ones(rows.height)
     return total_weight
 
 
-def _stretches(runs: Iterator[Rows]) -> Iterator[list[_Stretch]]:
+def _stretches(runs: Iterator[KeyedRows]) -> Iterator[list[_Stretch]]:
     """Each run in stretches that can be cut side by side."""
     last_group = -1
     weight_so_far = 0.0  # of that group

@@ -11,7 +11,7 @@ from polars_calib.errors import InputError
 from polars_calib.frames import Schema, collect
 from polars_calib.inputs.columns import Column, find_column, find_numbers
 from polars_calib.inputs.options import require_confidence
-from polars_calib.keys import describe
+from polars_calib.key_text import describe
 from polars_calib.scoring.bucket_table import FORMAT, LOSS_SUMS, MOMENT, STORED_SUMS, Layout
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Brier, loss_named

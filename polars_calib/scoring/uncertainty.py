@@ -1,11 +1,9 @@
 """Intervals for the scores, from sums alone. docs/uncertainty.md gives the formulas and their sources."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-lazy from scipy.special import chdtri
 
 from polars_calib.arrays import Array, Sums, divide
 from polars_calib.intervals import Interval, effective_size, normal_quantile, wald, wilson
@@ -13,6 +11,17 @@ from polars_calib.scoring.bias import SampledBias, log_bias
 from polars_calib.scoring.bucket_arrays import BucketArrays
 from polars_calib.scoring.calibration_test import calibration_test, over_classes
 from polars_calib.scoring.decomposition import PARTS, Decomposition
+from polars_calib.scoring.interval_formulas import (
+    base_rate_bias,
+    calibration_lower,
+    divergence_interval,
+    end_columns,
+    entropy_range,
+    finite_or_zero,
+    imagined_rows_variance,
+    losses_if_each_occurs,
+    skill_null_variance,
+)
 from polars_calib.scoring.losses import Loss
 from polars_calib.scoring.sampling import Sampling
 
@@ -23,10 +32,6 @@ NEARLY_ONE_ROW = 1.25  # below this effective size, one row has about nine tenth
 def uncertainty_columns(loss: Loss) -> list[str]:
     ends = [f"{name}_{end}" for name in [loss.column, *PARTS] for end in ("lower", "upper")]
     return [*ends, "calibration_debiased", "calibration_p_value"]
-
-
-def _finite(values: Array) -> Array:
-    return np.where(np.isfinite(values), values, 0)
 
 
 class _Influence(NamedTuple):
@@ -79,13 +84,13 @@ class _Noise:
         return variance * self.sampling.variance_factor
 
     def entropy(self, rate: Array) -> _Influence:
-        stake = _finite(self.loss.stake(rate))
+        stake = finite_or_zero(self.loss.stake(rate))
         return _Influence(constant=self.loss.entropy(rate) - stake * rate, outcome=stake)
 
     def divergence(self) -> _Influence:
         forecast, observed = self.forecast, self.observed
         by_forecast = np.nan_to_num(self.loss.curvature(forecast) * (forecast - observed))
-        by_outcome = _finite(self.loss.stake(forecast)) - _finite(self.loss.stake(observed))
+        by_outcome = finite_or_zero(self.loss.stake(forecast)) - finite_or_zero(self.loss.stake(observed))
         constant = self.loss.divergence(forecast, observed) - by_forecast * forecast - by_outcome * observed
         return _Influence(constant=constant, forecast=by_forecast, outcome=by_outcome)
 
@@ -112,7 +117,7 @@ class _Noise:
 
     @cached_property
     def _divergence(self) -> Array:
-        return _finite(self.loss.divergence(self.forecast, self.observed))
+        return finite_or_zero(self.loss.divergence(self.forecast, self.observed))
 
     def divergence_bias(self, *, cautious: bool) -> Array:
         """For all that a bucket of one row can show, its divergence is noise."""
@@ -163,43 +168,9 @@ def intervals(sums: BucketArrays, scores: Sums, decomposition: Decomposition, co
     return columns | {"calibration_debiased": scores["calibration"] - bias, "calibration_p_value": p_value}
 
 
-def end_columns(loss: Loss, scores: Sums, ends: dict[str, Interval], has_variance: Array) -> Sums:
-    """Both ends of every score, widened to contain it, and NaN for those without an interval."""
-    nothing = np.full(len(has_variance), np.nan)
-    columns = {}
-    for name in [loss.column, *PARTS]:
-        lower, upper = ends.get(name, (nothing, nothing))
-        valid = has_variance & np.isfinite(scores[name])
-        columns[f"{name}_lower"] = np.where(valid & np.isfinite(lower), np.minimum(lower, scores[name]), np.nan)
-        columns[f"{name}_upper"] = np.where(valid & np.isfinite(upper), np.maximum(upper, scores[name]), np.nan)
-    return columns
-
-
-def entropy_range(loss: Loss, low: Array, high: Array) -> Interval:
-    """The least and most uncertainty of a base rate between these ends."""
-    return np.minimum(loss.entropy(low), loss.entropy(high)), loss.entropy(np.clip(0.5, low, high))
-
-
-def imagined_rows_variance(losses: Iterable[Array], score: Array, sizes: Iterable[Array], z: float) -> Array:
-    """The variance from z^2 / 2 imagined rows with each loss, so that a sample without events still has some."""
-    squares = [(_finite(loss - score) / size) ** 2 for loss, size in zip(losses, sizes, strict=True)]
-    return z * z / 2 * np.sum(squares, axis=0)
-
-
 def _imagined_outcomes(noise: _Noise, scores: Sums, z: float) -> Array:
     losses = [noise.loss.of(scores["mean_forecast"], outcome) for outcome in (0.0, 1.0)]
     return imagined_rows_variance(losses, scores[noise.loss.column], noise.sampling.outcome_sizes, z)
-
-
-def _base_bias(loss: Loss, base_rate: Array, size: Array) -> Array:
-    """How far too low the noise in the base rate makes `uncertainty`, on average."""
-    return np.nan_to_num(loss.curvature(base_rate) * base_rate * (1 - base_rate)) / (2 * size)
-
-
-def skill_null_variance(loss: Loss, scores: Sums, size: Array) -> Array:
-    """The variance from the square of that noise. A constant forecast of the base rate has no other."""
-    relative_bias = _base_bias(loss, scores["base_rate"], size) / scores["uncertainty"]
-    return 2 * ((1 - scores["skill"]) * relative_bias) ** 2
 
 
 def _whole_scores(noise: _Noise, scores: Sums, z: float) -> dict[str, Interval]:
@@ -226,7 +197,7 @@ def _bucket_parts(noise: _Noise, scores: Sums, confidence: float) -> dict[str, I
     z = normal_quantile(confidence)
     loss, base_rate = noise.loss, scores["base_rate"]
     bias = noise.mean(noise.entropy_bias())
-    base_bias = _base_bias(loss, base_rate, noise.sampling.size(base_rate))
+    base_bias = base_rate_bias(loss, base_rate, noise.sampling.size(base_rate))
     null_variance = noise.null_variance()
 
     on_calibration = noise.divergence()
@@ -258,43 +229,6 @@ def _calibration(noise: _Noise, estimate: Array, variance: Array, null_variance:
     return lower, upper
 
 
-def calibration_lower(
-    estimate: Array,
-    bias: Array,
-    variance: Array,
-    null_variance: Array,
-    z: Array | float,
-    *,
-    sampling: Sampling,
-    confidence: float,
-) -> Array:
-    """The interval's lower end, allowing for skew. It is 0 where a sampled outcome may be missing by chance."""
-    if_skewed = null_variance * _skew_allowance(bias, null_variance, confidence)
-    lower, _ = divergence_interval(estimate, bias, variance, if_skewed, z)
-    return np.where(sampling.chance_of_one_outcome > (1 - confidence) / 2, 0, lower)
-
-
-def _skew_allowance(mean: Array, variance: Array, confidence: float) -> Array:
-    """A factor on the noise's variance. Few buckets, or ones that move together, give it a chi-square's long tail."""
-    freedom = np.clip(divide(2 * mean**2, variance, 1), 1, 1e6)
-    quantile = (chdtri(freedom, (1 - confidence) / 2) - freedom) / np.sqrt(2 * freedom)
-    return np.maximum(quantile / normal_quantile(confidence), 1) ** 2
-
-
-def divergence_interval(
-    estimate: Array, bias: Array, variance: Array, null_variance: Array, z: Array | float
-) -> Interval:
-    """An interval for a sum of divergences, whose variance grows in step with its true value t.
-
-    It holds each t for which (estimate - bias - t)^2 <= z^2 (null_variance + t * variance / estimate).
-    """
-    debiased = np.maximum(estimate - bias, 0)
-    slope = z * z * divide(variance, estimate, 0)
-    middle = debiased + slope / 2
-    half = np.sqrt(slope * debiased + slope * slope / 4 + z * z * null_variance)
-    return np.maximum(middle - half, 0), middle + half
-
-
 def _multiclass_score(noise: _Noise, score: Array, z: float) -> Interval:
     """The interval of a multiclass score. Its classes share their rows, so the first has the weights of all."""
     sums, loss = noise.sums, noise.loss
@@ -309,10 +243,3 @@ def _multiclass_score(noise: _Noise, score: Array, z: float) -> Interval:
     sizes = sums.by_class(noise.sampling.outcome_sizes[1]).T
     imagined = imagined_rows_variance(losses_if_each_occurs(sums, loss), score, sizes, z)
     return wald(score, variance + imagined, z, most=2 * loss.most)
-
-
-def losses_if_each_occurs(sums: BucketArrays, loss: Loss) -> Array:
-    """The loss of each group's mean multiclass forecast, as classes by groups."""
-    means = sums.by_class(sums.total("forecast_sum") / sums.weight).T
-    if_absent, if_present = loss.of(means, 0.0), loss.of(means, 1.0)
-    return if_absent.sum(axis=0) - if_absent + if_present

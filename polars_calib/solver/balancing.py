@@ -132,11 +132,15 @@ class Balancing(newton.Problem):
         """Shifts that run away point at a direction in which the totals ask for more than the rows can give."""
         for direction in (np.where(self.free, x, 0), step):
             asked = self.scale * direction
-            by_cell = self.layout.sum_by_cell(np.where(self.totals == 0, -np.inf, direction))
+            by_cell = self.direction_by_cell(direction)
             given = sum_by(self.problem_of_cell, self.most_possible(by_cell, active), self.n_problems)
             proven = active & (self.total(asked) - given > 1e-11 * self.total(np.abs(asked)))
             if proven.any():
                 raise self._conflict(proven, direction)
+
+    def direction_by_cell(self, direction: Array) -> Array:
+        """Whatever has a total of 0 is ruled out."""
+        return self.layout.sum_by_cell(np.where(self.totals == 0, -np.inf, direction))
 
     def _conflict(self, proven: Array, direction: Array) -> InfeasibleError:
         involved = proven[self.problem_of_level]

@@ -16,7 +16,8 @@ lazy from scipy.sparse import csr_array
 from polars_calib.arrays import Array, compacted, linked, sum_by
 from polars_calib.frames import select
 from polars_calib.inputs.margins import TargetTable
-from polars_calib.keys import describe, find_rows, keyed_table, numbered_rows, ranks_of, sort_order
+from polars_calib.key_text import describe
+from polars_calib.keys import find_rows, keyed_table, numbered_rows, ranks_of, sort_order
 
 MOST_SWEEPS = 500
 

@@ -1,6 +1,5 @@
 """The whole SELECT: a fit's results beside the table's other columns."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from polars_calib.sql.spelling import identifier, joined
 from polars_calib.sql.steps import Steps
 from polars_calib.sql.weights import weights
 from polars_calib.storage.fits import FitRecord, changed_names
-from polars_calib.text import listing
+from polars_calib.text import listing, repeated
 
 
 class _Output(NamedTuple):
@@ -55,9 +54,9 @@ def _require_stored_columns(fit: FitRecord, columns: list[str]) -> None:
 
 
 def _require_distinct(names: Iterable[str]) -> None:
-    repeated = [name for name, count in Counter(name.lower() for name in names).items() if count > 1]
-    if repeated:
-        raise InputError(f"Several columns are called {listing(repeated)}, as SQL may ignore case. Rename one.")
+    clashing = repeated(name.lower() for name in names)
+    if clashing:
+        raise InputError(f"Several columns are called {listing(clashing)}, as SQL may ignore case. Rename one.")
 
 
 def _outputs(steps: Steps, fit: FitRecord, results: Results, suffix: str) -> dict[str, _Output]:

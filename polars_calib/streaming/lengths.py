@@ -1,5 +1,6 @@
 """The type of a List column does not say how many classes it has, so its first row is read for that."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from polars_calib.streaming.sources import Source
 
 def lists_as_vectors(source: Source, given: Any, role: str) -> Any:
     """The same argument, in which each List column is a `Vector` with labels."""
-    if isinstance(given, list | tuple):
+    if isinstance(given, Iterable) and not isinstance(given, IntoColumn | Mapping):
         return [measured for argument in given for measured in _measured(source, argument, role)]
     measured = _measured(source, given, role)
     return measured[0] if len(measured) == 1 else measured

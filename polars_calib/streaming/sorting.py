@@ -16,7 +16,7 @@ MANY_ROWS = 1 << 18  # worth sorting on several threads
 SMALL_GROUP = 20  # rows on average, below which a call for each group costs more than its sort
 
 
-class Rows(NamedTuple):
+class KeyedRows(NamedTuple):
     keys: Array
     groups: Array | None  # None if there is only one
     companions: Sequence[Array | None]  # arrays that travel with the keys
@@ -30,18 +30,18 @@ class Rows(NamedTuple):
         return [self.keys, self.groups, *self.companions]
 
     @classmethod
-    def of(cls, arrays: Sequence[Array | None]) -> Rows:
+    def of(cls, arrays: Sequence[Array | None]) -> KeyedRows:
         keys, groups, *companions = arrays
         assert keys is not None
         return cls(keys, groups, companions)
 
     @classmethod
-    def join(cls, parts: Sequence[Rows]) -> Rows:
+    def join(cls, parts: Sequence[KeyedRows]) -> KeyedRows:
         alike = zip(*(part.arrays for part in parts), strict=True)
         return cls.of([None if arrays[0] is None else np.concatenate(arrays) for arrays in alike])
 
-    def take(self, rows: Array | slice) -> Rows:
-        return Rows.of([None if array is None else array[rows] for array in self.arrays])
+    def take(self, rows: Array | slice) -> KeyedRows:
+        return KeyedRows.of([None if array is None else array[rows] for array in self.arrays])
 
     def group_at(self, row: int) -> int:
         return 0 if self.groups is None else int(self.groups[row])
@@ -66,12 +66,12 @@ class Sorter:
     def __init__(self, spool: Spool, run_rows: float) -> None:
         self._spool = spool
         self._run_rows = run_rows
-        self._waiting: list[Rows] = []
+        self._waiting: list[KeyedRows] = []
         self._waiting_rows = 0
         self._pages: list[_Page] = []
         self._lock = threading.Lock()
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: KeyedRows) -> None:
         with self._lock:
             if self._waiting_rows >= self._run_rows:
                 self._spill()
@@ -79,7 +79,7 @@ class Sorter:
                 self._waiting.append(rows)
                 self._waiting_rows += rows.height
 
-    def runs(self) -> Iterator[Rows]:
+    def runs(self) -> Iterator[KeyedRows]:
         """All rows in order, a run at a time. Equal keys may straddle two runs."""
         if self._pages:
             self._spill()
@@ -87,8 +87,8 @@ class Sorter:
         elif self._waiting:
             yield self._sort_waiting()
 
-    def _sort_waiting(self) -> Rows:
-        rows = Rows.join(self._waiting)
+    def _sort_waiting(self) -> KeyedRows:
+        rows = KeyedRows.join(self._waiting)
         self._waiting = []  # before the sort, which needs the memory
         self._waiting_rows = 0
         return _sorted(rows)
@@ -101,11 +101,11 @@ class Sorter:
             page = run.take(slice(start, start + PAGE_ROWS))
             self._pages.append(_Page(page.group_at(0), int(page.keys[0]), self._spool.append(page.arrays)))
 
-    def _read(self, page: _Page) -> Rows:
+    def _read(self, page: _Page) -> KeyedRows:
         """A copy, since each array that is mapped from the file holds a file descriptor."""
-        return Rows.of([None if array is None else array.copy() for array in self._spool[page.place]])
+        return KeyedRows.of([None if array is None else array.copy() for array in self._spool[page.place]])
 
-    def _merge(self) -> Iterator[Rows]:
+    def _merge(self) -> Iterator[KeyedRows]:
         pages = sorted(self._pages)
         step = max(int(self._run_rows) // PAGE_ROWS, 1)
         for start in range(0, len(pages), step):
@@ -119,7 +119,7 @@ class Sorter:
             yield run.take(slice(ready))
 
 
-def _sorted(rows: Rows) -> Rows:
+def _sorted(rows: KeyedRows) -> KeyedRows:
     """The rows in order. Their arrays may be reused."""
     if rows.groups is None:
         return _by_key(rows)
@@ -131,12 +131,12 @@ def _sorted(rows: Rows) -> Rows:
     return rows
 
 
-def _by_group(rows: Rows) -> Rows:
+def _by_group(rows: KeyedRows) -> KeyedRows:
     assert rows.groups is not None
     return rows.take(stable_order(rows.groups))
 
 
-def _by_key(rows: Rows) -> Rows:
+def _by_key(rows: KeyedRows) -> KeyedRows:
     if any(array is not None for array in rows.arrays[1:]):
         return rows.take(pl.Series(rows.keys).arg_sort().to_numpy())
     if rows.height < MANY_ROWS:
@@ -148,7 +148,7 @@ def _by_key(rows: Rows) -> Rows:
     return rows
 
 
-def _sort_spans(rows: Rows, edges: Array) -> None:
+def _sort_spans(rows: KeyedRows, edges: Array) -> None:
     """Sort the rows between each pair of edges by key, in place."""
     companions = [array for array in rows.companions if array is not None]
 

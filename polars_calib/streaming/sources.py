@@ -58,6 +58,10 @@ class Source(ABC):
         """The same, where the results stay on the workers. None if that is not possible."""
         return None
 
+    def in_one_place[Result](self, job: Callable[[Source], Result]) -> Result:
+        """Run a whole job on one machine that reads all the rows, so that only its result travels."""
+        return job(self)
+
     @abstractmethod
     def run_pass(self, pass_: Pass) -> Grouped[pl.DataFrame]:
         """Run a pass now."""

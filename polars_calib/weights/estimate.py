@@ -19,7 +19,8 @@ from polars_calib.inputs.columns import Column, holds_numbers, names_of, require
 from polars_calib.inputs.margins import TargetTable, all_keys
 from polars_calib.inputs.options import require_confidence
 from polars_calib.intervals import effective_size, t_quantile, wilson
-from polars_calib.keys import labels, numbered_rows
+from polars_calib.key_text import labels
+from polars_calib.keys import numbered_rows
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, with_keys
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import Summing

@@ -12,7 +12,8 @@ from polars_calib.errors import InfeasibleError, InputError
 from polars_calib.frames import select
 from polars_calib.inputs.margins import TargetTable
 from polars_calib.inputs.rules import agree, rounding
-from polars_calib.keys import describe, distinct, find_rows, of_the_first, unused_keys
+from polars_calib.key_text import describe, of_the_first, unused_keys
+from polars_calib.keys import distinct, find_rows
 from polars_calib.solver.layout import Levels, MarginLayout, Overlap, align
 
 

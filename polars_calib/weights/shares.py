@@ -3,7 +3,7 @@
 import polars as pl
 
 from polars_calib.frames import floats, select
-from polars_calib.keys import labels
+from polars_calib.key_text import labels
 from polars_calib.storage.fits import FitRecord, margin_table
 from polars_calib.text import printable
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide, times
 from polars_calib.errors import ConvergenceError, InfeasibleError, InputError
-from polars_calib.keys import describe
+from polars_calib.key_text import describe
 from polars_calib.solver.blocks import Block
 from polars_calib.solver.rows import Rows
 from polars_calib.streaming.running_sums import RunningSums

@@ -137,7 +137,7 @@ def test_a_class_that_is_named_like_a_column_of_the_fit(name, targets, options):
 @pytest.mark.parametrize(
     "limit, job",
     [
-        ("inputs.margins.MOST_CLASSES", lambda c: c.rake({"a": 0.5, "b": 0.5})),
+        ("inputs.class_margins.MOST_CLASSES", lambda c: c.rake({"a": 0.5, "b": 0.5})),
         ("inputs.published.MOST_LABELS", lambda c: c.rake(calib.Margin(LONG.fill_null("b"), long=("label", "value")))),
         ("raking.flips.MOST_ROWS", lambda c: c.rank_flips("a", "b")),
         ("scoring.segments.search.MOST_SEGMENTS", lambda c: c.segments("a", "y", "g")),

@@ -1,6 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from pandera.errors import SchemaError
 from polars.testing import assert_frame_equal
 from pytest import approx
 from scipy import special, stats
@@ -229,3 +230,17 @@ def test_bad_rows(call, bad, logits, cause):
 def test_bad_arguments(call, forecast, cause):
     with pytest.raises(calib.InputError, match=cause):
         call({"v": np.array([[0.5, 0.5]]), "y": [0]}, "score", forecast, "y")
+
+
+@pytest.mark.parametrize("several", [list, set, iter, pl.Series])
+def test_list_columns_may_be_named_in_any_collection(call, several):
+    rows = pl.DataFrame({"v": [[0.5, 0.5], [0.2, 0.8]], "y": [0, 1]})
+    assert call(rows, "score", several(["v"]), "y")["brier"].item() == pytest.approx((0.5 + 0.08) / 2)
+
+
+@pytest.mark.parametrize("dtype", [pl.List(pl.Float64), pl.Array(pl.Float64, 2)])
+@pytest.mark.parametrize("schema", [calib.schemas.forecasts("v", "y"), calib.schemas.class_probabilities("v")])
+def test_a_schema_says_that_it_cannot_check_a_vector(schema, dtype):
+    rows = pl.DataFrame({"v": pl.Series([[0.5, 0.5]], dtype=dtype), "y": [0]})
+    with pytest.raises(SchemaError, match="checks columns of single values, but 'v' is"):
+        schema.validate(rows)

@@ -258,3 +258,13 @@ def test_rows_in_memory_need_no_directory(client, voters, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     parts = calib.Partitions([voters, voters.lazy()], executor=client.get_executor())
     assert parts.calib.score("turnout", "voted")["n"].item() == 2 * voters.height
+
+
+def test_a_filter_takes_a_boolean_column_or_expression():
+    games = pl.LazyFrame({"p": [0.2, 0.9, 0.6], "won": [0, 1, 0], "^home$": [True, False, None]})
+    with ThreadPoolExecutor(1) as executor:
+        parts = calib.Partitions([games, games], executor=executor)
+        assert parts.filter("^home$").calib.score("p", "won")["n"].item() == 2
+        for condition in ("p", pl.col("p") * 2):
+            with pytest.raises(calib.InputError, match="'p' must be Boolean, not Float64"):
+                parts.filter(condition)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -110,6 +111,33 @@ def test_ordered_buckets_send_back_no_rows(continuous, buckets, by):
         found = parts.calib.score("p", "y", by=by, buckets=buckets)
     assert_frame_equal(found, continuous.calib.score("p", "y", by=by, buckets=buckets))
     assert sum(executor.sizes) < continuous.height
+
+
+def without_last_digits(text):
+    """Those depend on the order in which threads add up."""
+    return re.sub(r"\d+\.\d{7,}", lambda number: f"{float(number[0]):.6f}", text).replace(".000000", "")
+
+
+@pytest.mark.parametrize("by", [[], ["g"]])
+def test_charts_and_reports_of_exact_buckets_send_back_no_rows(by):
+    rng = np.random.default_rng(0)
+    p = rng.random(100_000)
+    rows = pl.DataFrame({"p": p, "y": rng.random(len(p)) < p, "g": rng.integers(0, 2, len(p))})
+    options = {"by": by, "buckets": calib.Exact()}
+    with Measuring() as executor:
+        parts = calib.Partitions([part.lazy() for part in rows.iter_slices(30_000)], executor=executor)
+        chart = parts.calib.plot("p", "y", **options)
+        report = parts.calib.report("p", "y", features="g", **options)
+    assert sum(executor.sizes) < 4 * rows.height
+    assert without_last_digits(chart.to_json()) == without_last_digits(rows.calib.plot("p", "y", **options).to_json())
+    expected = rows.calib.report("p", "y", features="g", **options)
+    assert without_last_digits(report.html) == without_last_digits(expected.html)
+
+
+def test_a_chart_of_exact_buckets_counts_each_bad_row_once():
+    parts = [pl.LazyFrame({"p": [0.5, 1.5, 2.5], "y": [0, 1, 0]})] * 3
+    with Measuring() as executor, pytest.raises(calib.InputError, match="but 6 rows"):
+        calib.Partitions(parts, executor=executor).calib.plot("p", "y", buckets=calib.Exact())
 
 
 def test_an_isotonic_fit_sends_back_no_rows(continuous):

@@ -73,7 +73,7 @@ def require_few_values(feature: Column, values: int, rows: float = math.inf) -> 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Levels:
+class FeatureLevels:
     """A feature's levels, in order and with any null last, and its *spans*: each level, and some runs of them."""
 
     codes: pl.Series  # that occur
@@ -83,7 +83,7 @@ class Levels:
     cut: int = 0  # how many of the first levels are numbers among which a span's ends are only rough
 
     @classmethod
-    def of(cls, feature: Column, counts: pl.DataFrame, dropped_bits: int, *, alone: bool) -> Levels:
+    def of(cls, feature: Column, counts: pl.DataFrame, dropped_bits: int, *, alone: bool) -> FeatureLevels:
         """`counts` has the codes and their rows. A feature that is not `alone` but in a pair has fewer runs."""
         codes, rows = counts.sort(counts.columns[0], nulls_last=True)
         known = len(codes) - codes.null_count()

@@ -18,7 +18,7 @@ from polars_calib.inputs.options import require_between, require_confidence
 from polars_calib.keys import numbered_rows
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.positive import require_known_positive
-from polars_calib.scoring.segments.features import Levels, coded
+from polars_calib.scoring.segments.features import FeatureLevels, coded
 from polars_calib.scoring.segments.selection import Finding, Selector
 from polars_calib.scoring.segments.tables import Records, Table, cell_numbers
 from polars_calib.scoring.segments.tallying import ROWS, Axes, Plan, Tallies, Tallying
@@ -153,10 +153,10 @@ class Search:
         if not sums[_term_name(0, "observed")].sum():
             require_known_positive(source, self.forecasts)
 
-    def _levels(self, tallies: Tallies, *, alone: bool) -> list[Levels]:
+    def _levels(self, tallies: Tallies, *, alone: bool) -> list[FeatureLevels]:
         counts = [tallies.tables[place,][code, ROWS] for place, code in enumerate(self._plan.codes)]
         described = zip(self.features, counts, tallies.dropped_bits, strict=True)
-        return [Levels.of(*feature, alone=alone) for feature in described]
+        return [FeatureLevels.of(*feature, alone=alone) for feature in described]
 
     def _clusters(self, records: pl.DataFrame) -> Array | None:
         if not self.cluster:
@@ -173,7 +173,7 @@ class Search:
         return {"weight": sums["n"]} | sums
 
     def _tables(
-        self, tallies: Tallies, levels: dict[int, list[Levels]], records: Records, forecaster: int
+        self, tallies: Tallies, levels: dict[int, list[FeatureLevels]], records: Records, forecaster: int
     ) -> list[Table]:
         """All rows, single features and pairs each get an equal share of the allowed false findings."""
         all_axes: list[Axes] = [(), *tallies.tables]
@@ -202,7 +202,7 @@ class Search:
         return (*labels, n, expected, observed, *ratios, math.exp(finding.log_p))
 
 
-def _require_few_segments(tallies: Tallies, levels: dict[int, list[Levels]]) -> None:
+def _require_few_segments(tallies: Tallies, levels: dict[int, list[FeatureLevels]]) -> None:
     segments = sum(math.prod(len(levels[len(axes)][axis].spans) for axis in axes) for axes in tallies.tables)
     if segments > MOST_SEGMENTS:
         raise InputError(

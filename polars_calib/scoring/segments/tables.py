@@ -11,13 +11,13 @@ lazy from scipy import sparse
 lazy from scipy.sparse import csr_array
 
 from polars_calib.arrays import Array, Sums, compacted, divide
-from polars_calib.scoring.segments.features import Levels
+from polars_calib.scoring.segments.features import FeatureLevels
 from polars_calib.scoring.segments.tallying import Axes
 
 BANDS = 241  # of a tenth in log odds
 
 
-def cell_numbers(axes: Sequence[Levels], levels: Sequence[Array], height: int) -> Array:
+def cell_numbers(axes: Sequence[FeatureLevels], levels: Sequence[Array], height: int) -> Array:
     """Each row's cell, from its level on each axis."""
     cells = np.zeros(height, np.intp)
     for axis, of_rows in zip(axes, levels, strict=True):
@@ -45,7 +45,7 @@ class Table:
     """A *cell* is a combination of levels, and a *segment* one of spans. Without axes, the one segment is all rows."""
 
     axes: Axes
-    levels: list[Levels]  # of those axes
+    levels: list[FeatureLevels]  # of those axes
     records: Records
     cell_sums: Sums
     share: float  # of the allowed false findings
