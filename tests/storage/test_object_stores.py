@@ -1,5 +1,6 @@
-"""S3 is a mock on this machine. The gs:// and az:// tests make no connection."""
+"""Every server is a mock on this machine."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -41,6 +42,26 @@ def wrong_server():
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
     assert not asked
+
+
+@pytest.fixture
+def taken_server():
+    """A server on which every name is a file already. Gives its address and the headers of each request."""
+    requests = []
+
+    class Taken(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests.append(self.headers)
+            self.send_response(200)
+            self.send_header("Content-Length", "4")
+            self.send_header("ETag", '"1"')
+            self.send_header("Last-Modified", "Wed, 01 Jan 2020 00:00:00 GMT")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Taken) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +135,9 @@ def test_object_storage(bucket, voters):
     assert after.keys() == before.keys() and after["out.parquet"] == before["out.parquet"]
 
 
-@pytest.fixture(params=["variable", "options", "provider", "profile variable", "profile option"])
+@pytest.fixture(
+    params=["variable", "options", "provider", "profile variable", "profile option", "short profile option"]
+)
 def options(request, bucket, endpoint, wrong_server, monkeypatch, tmp_path):
     """Each way to name the server, while a weaker setting names the wrong one. The data is there already."""
     ROWS.write_parquet("s3://data/in/0.parquet")
@@ -144,6 +167,8 @@ def options(request, bucket, endpoint, wrong_server, monkeypatch, tmp_path):
     if request.param == "profile variable":
         monkeypatch.setenv("AWS_PROFILE", name)
         return {}
+    if request.param == "short profile option":
+        return {"storage_options": {"profile": name}}
     return {"storage_options": {"aws_profile": name}}
 
 
@@ -162,6 +187,47 @@ def test_every_request_goes_to_the_same_server(options, bucket, executor, source
 def test_a_plain_polars_scan_meets_that_server_too(options, script):
     """The command line reads CSV files that way. In a new process, Polars remembers no server."""
     assert script("print(pl.read_parquet('s3://data/in/0.parquet').height)") == "4\n"
+
+
+def test_an_unknown_profile_is_named(endpoint, executor):
+    options = {"endpoint_url": endpoint, "region": "us-east-1", "profile": "absent"}
+    with pytest.raises(calib.InputError, match=r"Cannot read the AWS settings: .*\(absent\)"):
+        calib.Partitions.scan_parquet("s3://data/in", executor=executor, storage_options=options)
+
+
+def test_missing_credentials_are_explained(endpoint, monkeypatch):
+    monkeypatch.setattr(boto3.Session, "get_credentials", lambda _: None)  # a real search ends at a metadata service
+    with pytest.raises(calib.InputError, match=r"no AWS credentials.*AWS_PROFILE.*AWS_SKIP_SIGNATURE=true"):
+        ROWS.calib.sink_parquet("s3://data/out")
+
+
+def test_temporary_credentials_come_with_their_token(endpoint, taken_server, monkeypatch):
+    address, requests = taken_server
+    monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "temporary")
+    with pytest.raises(calib.InputError, match="a file has that name"):
+        ROWS.calib.sink_parquet("s3://data/out")
+    (headers,) = requests
+    assert headers["x-amz-security-token"] == "temporary"
+
+
+def test_the_options_for_one_cloud_do_not_go_to_another(
+    bucket, endpoint, executor, taken_server, wrong_server, monkeypatch
+):
+    address, requests = taken_server
+    for name in [name for name in os.environ if name.startswith("AZURE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", address)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "ours")
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "dGVzdA==")
+    monkeypatch.setenv("AZURE_MSI_ENDPOINT", wrong_server)
+    ROWS.write_parquet("s3://data/in/0.parquet")
+    options = {"endpoint": endpoint, "region": "us-east-1", "access_key_id": "test", "secret_access_key": "test"}
+    parts = calib.Partitions.scan_parquet("s3://data/in", executor=executor, storage_options=options)
+    with pytest.raises(calib.InputError, match="az://data/out: a file has that name"):
+        parts.sink_parquet("az://data/out")
+    (headers,) = requests
+    assert headers["Authorization"].startswith("SharedKey ours:")
 
 
 def test_a_failed_job_deletes_its_parts(bucket, executor):

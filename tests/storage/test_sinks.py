@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, time, timedelta
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -20,6 +21,26 @@ def test_an_output_may_replace_its_input_and_survives_a_failed_job(forecasters, 
     pl.scan_parquet(path).calib.rake({"calibrated": 0.4}).calib.sink_parquet(path, partition_by=keys)
     assert_frame_equal(pl.read_parquet(path), forecasters.calib.rake({"calibrated": 0.4}))
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("failure", [PermissionError, KeyboardInterrupt])
+def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(forecasters, tmp_path, monkeypatch, failure):
+    folder = tmp_path / "out"
+    forecasters.calib.sink_parquet(folder)
+    rename = Path.rename
+    failures = [failure("the swap failed")]
+
+    def rename_or_fail_once(source, target):
+        if target == folder and failures:
+            assert not folder.exists()  # the old one has been moved aside
+            raise failures.pop()
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", rename_or_fail_once)
+    with pytest.raises(failure, match="the swap failed"):
+        forecasters.head(1).calib.sink_parquet(folder)
+    assert_frame_equal(pl.read_parquet(folder), forecasters)
+    assert list(tmp_path.iterdir()) == [folder]
 
 
 def test_another_tools_folder_is_replaced_only_on_request(forecasters, tmp_path):
@@ -190,6 +211,17 @@ def test_a_file_is_not_replaced_by_a_folder(forecasters, tmp_path):
     (tmp_path / "out").write_text("theirs")
     with pytest.raises(calib.InputError, match="a file has that name"):
         forecasters.calib.sink_parquet(tmp_path / "out", overwrite=True)
+
+
+def test_a_folder_is_not_replaced_by_a_file(forecasters, tmp_path):
+    theirs = tmp_path / "fit.parquet" / "notes.txt"
+    theirs.parent.mkdir()
+    theirs.write_text("theirs")
+    fit = forecasters.calib.fit_rake({"calibrated": 0.4})
+    with pytest.raises(calib.InputError, match="it exists and is not a file"):
+        fit.write_parquet(theirs.parent)
+    assert theirs.read_text() == "theirs"
+    assert list(tmp_path.iterdir()) == [theirs.parent]
 
 
 def test_a_damaged_part_is_not_taken_for_ours(forecasters, tmp_path):

@@ -95,9 +95,12 @@ def test_a_file_whose_values_would_change_is_refused(tmp_path, in_table, in_file
         Dataset(tmp_path).scan_some([file])
 
 
-def test_rows_in_a_deletion_vector_are_left_out(tmp_path):
-    ROWS.write_delta(tmp_path)
-    added = first_action(tmp_path, "add")
+@pytest.fixture
+def thinned_table(tmp_path):
+    """Its one file has all of `ROWS`, but a deletion vector leaves only the first and the last."""
+    path = tmp_path / "thinned"
+    ROWS.write_delta(path)
+    added = first_action(path, "add")
     # A portable Roaring bitmap of the rows 1 and 2, in Z85, which is Base85 with another alphabet.
     bitmap = struct.pack("<IQIIIHHIHH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 2)
     digits = "0123456789"
@@ -108,12 +111,24 @@ def test_rows_in_a_deletion_vector_are_left_out(tmp_path):
     vector = {"storageType": "i", "pathOrInlineDv": inline, "sizeInBytes": len(bitmap), "cardinality": 2}
     features = {"readerFeatures": ["deletionVectors"], "writerFeatures": ["deletionVectors"]}
     commit(
-        tmp_path,
+        path,
         {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
         {"remove": {"path": added["path"], "dataChange": True}},
         {"add": {**added, "deletionVector": vector}},
     )
-    assert_reads_as(tmp_path, ROWS[[0, 3]])
+    return path
+
+
+def test_rows_in_a_deletion_vector_are_left_out(thinned_table):
+    assert_reads_as(thinned_table, ROWS[[0, 3]])
+
+
+def test_partitions_leave_out_the_rows_in_a_deletion_vector(thinned_table, tmp_path):
+    with ThreadPoolExecutor(2) as executor:
+        parts = calib.Partitions.scan_parquet(thinned_table, executor=executor, partition_rows=1)
+        parts.calib.rake({"p": 0.3}).sink_parquet(tmp_path / "out")
+    expected = ROWS[[0, 3]].calib.rake({"p": 0.3})
+    assert_frame_equal(pl.read_parquet(tmp_path / "out").sort("p"), expected)
 
 
 def test_column_mapping_is_refused(table):
