@@ -35,12 +35,14 @@ REFUSALS = {
     "must hold a label in each row": lambda c: c.rake(calib.Margin(LONG, long=("label", "value"))),
     "must have 2 to": lambda c: c.score(pl.concat_arr("a"), "y"),
     "has no levels for": lambda c: c.rake_weights(calib.Margin({"g": LEVELS}, by="y")),
+    "no key column 'y' in the margin": lambda c: c.rake_weights(calib.Margin(TOTALS, by="y", columns="n")),
     "names the column of totals": lambda c: c.rake_weights(calib.Margin(TOTALS, by="g", columns={"size": "n"})),
     "has one column of totals": lambda c: c.rake_weights(calib.Margin(TOTALS, by="g", columns=["n", "m"])),
     "`poststratify` takes one margin": lambda c: c.poststratify({"g": LEVELS, "y": {0: 1, 1: 1}}),
     "A fit takes one forecast": lambda c: c.fit_recalibration(["a", "b"], "y", method="logistic"),
     "takes one column of probabilities": lambda c: c.fit_recalibration(CLASSES, "y", method="beta"),
     "multiclass forecasts with the baseline's labels": lambda c: c.compare("a", "y", baseline=CLASSES),
+    "must share no column": lambda c: c.compare({0: "a", 1: "c"}, "y", baseline=CLASSES),
     "`suffix` must be text, not 1": lambda c: c.fit_rake({"a": 0.5}).to_sql("rows", suffix=1),
     "would hide the column 'g'": lambda c: c.sink_parquet("never", partition_by=pl.col("g").str.head(1)),
     "too large to be cubed": lambda c: c.segments("a", "y", "g", weight=pl.lit(1e120)),
@@ -76,6 +78,22 @@ REFUSALS = {
 def test_methods(frame, message):
     with pytest.raises(calib.InputError, match=message):
         REFUSALS[message](frame.calib).lazy().collect()
+
+
+@pytest.mark.parametrize(
+    "margin",
+    [
+        "g",
+        calib.Margin({"g": LEVELS}, columns="n"),
+        calib.Margin({"g": LEVELS}, long=("g", "n")),
+        LEVELS,
+        calib.Margin(LEVELS, by=["g", "y"]),
+    ],
+    ids=["a name alone", "levels with columns", "levels with long", "levels of no key", "levels of two keys"],
+)
+def test_a_margin_for_weights_in_another_form_is_told_the_forms(call, margin):
+    with pytest.raises(calib.InputError, match="A margin is a frame of keys and a `total` column"):
+        call(FRAME, "rake_weights", margin)
 
 
 def test_weights_whose_sum_overflows(call):

@@ -40,6 +40,32 @@ def test_a_message_counts_the_bad_rows_of_all_batches(call, tiny_memory, column,
             schema.validate(checked).lazy().collect()
 
 
+def test_bad_rows_that_are_gone_when_they_are_counted_mean_that_the_data_changed():
+    good = pl.DataFrame({"p": [0.5, 0.5]})
+    fit = good.calib.fit_rake({"p": 0.4})
+    first_read = iter([good.with_columns(p=7.0)])
+    rows = pl.defer(lambda: next(first_read, good), schema=good.schema)
+    with pytest.raises(calib.InputError, match="The data changed between two reads"):
+        rows.calib.apply(fit).collect()
+
+
+@pytest.fixture
+def no_thread_to_count(monkeypatch):
+    """As when other failing steps hold all of Polars' spare threads, which otherwise takes a race."""
+    monkeypatch.setattr("polars_calib.polars_threads.thread_count", lambda: 0)
+
+
+def test_uncounted_rows_are_blamed_on_the_rules_that_can_no_longer_be_checked(no_thread_to_count):
+    fit = pl.DataFrame({"p": [0.5], "g": ["a"]}).calib.fit_rake({"p": 0.4}, by="g")
+    rows = pl.LazyFrame({"p": [0.5, 0.5], "g": ["a", "unknown"]})
+    with pytest.raises(calib.InputError, match="Some rows break one of these rules") as caught:
+        rows.calib.apply(fit, suffix="_new").select("p").collect()
+    message = str(caught.value)
+    assert "Each 'g' must be in the fit" in message
+    assert "must hold probabilities" not in message  # `p` is still there, and passes
+    assert "the rows were not counted" in message
+
+
 def test_pandera_explains_the_error():
     with pytest.raises(calib.InputError) as caught:
         pl.DataFrame({"p": [0.5, 7], "y": [0, 1]}, strict=False).calib.score("p", "y")
@@ -124,6 +150,12 @@ def test_names_types_and_arguments_are_checked_at_the_call(voters, arguments, op
 def test_outcomes_that_do_not_fit(call, voters, arguments, options, message):
     with pytest.raises(calib.InputError, match=message):
         call(voters.with_columns(rest=1 - pl.col("turnout"), one=1), "score", *arguments, **options)
+
+
+def test_a_positive_label_that_an_enum_lacks_is_refused_at_the_call():
+    rows = pl.LazyFrame({"p": [0.5], "y": pl.Series(["won"], dtype=pl.Enum(["won", "lost"]))})
+    with pytest.raises(calib.InputError, match="`positive='Won'` never occurs in 'y', which holds 'lost', 'won'"):
+        rows.calib.score("p", "y", positive="Won")
 
 
 @pytest.mark.parametrize(

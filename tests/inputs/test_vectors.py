@@ -244,3 +244,11 @@ def test_a_schema_says_that_it_cannot_check_a_vector(schema, dtype):
     rows = pl.DataFrame({"v": pl.Series([[0.5, 0.5]], dtype=dtype), "y": [0]})
     with pytest.raises(SchemaError, match="checks columns of single values, but 'v' is"):
         schema.validate(rows)
+
+
+def test_a_fit_refuses_a_struct_with_other_fields(call):
+    rows = pl.DataFrame({"v": [{"cat": 0.2, "dog": 0.8}]})
+    fit = rows.calib.fit_rake({"cat": 0.5, "dog": 0.5}, classes="v")
+    others = {"v": [{"hen": 0.2, "fox": 0.8}]}
+    with pytest.raises(calib.InputError, match="The fit needs the fields 'cat', 'dog' in 'v'"):
+        call(others, "apply", fit)

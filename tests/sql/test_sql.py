@@ -297,6 +297,14 @@ def test_what_cannot_become_sql(past):
         fit.rename({"g": "A"}).to_sql("rows")
 
 
+@pytest.mark.parametrize("dtype", [pl.Duration, pl.Binary])
+def test_a_key_of_a_type_that_databases_do_not_share_is_refused(dtype):
+    rows = pl.DataFrame({"a": [0.2, 0.4], "k": pl.Series([1, 2]).cast(dtype)})
+    fit = rows.calib.fit_rake({"a": 0.5}, by="k")
+    with pytest.raises(calib.InputError, match=f"The key 'k' is {dtype}.*which databases do not share"):
+        fit.to_sql("rows")
+
+
 def test_a_new_name_that_the_table_has_already_is_refused(run, past):
     query = past.calib.fit_weights(SIZES).to_sql("rows")
     with pytest.raises((duckdb.Error, sqlite3.Error), match=r"(?i)ambiguous"):
