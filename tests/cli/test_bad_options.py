@@ -19,6 +19,7 @@ RAKE = "rake voters.parquet out.parquet"
         (f"{SCORE} --class 1=turnout --class 1.0=white", "one label twice"),
         (f"{SCORE} --class 1=turnout --class 1=white", "given twice"),
         (f"{RAKE} --target turnout=0.4 --target turnout=0.5", "given twice"),
+        (f"{RAKE} --target turnout=0.4 --target 'turnout =0.5'", "given twice"),
         (f"{RAKE} --target turnout=half", "--target"),
         (f"{RAKE} --target turnout=nan", "--target"),
         (f"{RAKE} --target turnout=0.4 --columns white", "how to read --targets"),
@@ -49,6 +50,7 @@ WEIGHTS = "weights voters.parquet out.parquet --margins t.csv"
     [
         (f"{TARGETS} --by age --columns age", "age,turnout\n65+,0.5\n", "also be a key"),
         (f"{TARGETS} --long race share", "race,share\nwhite,0.5\n,0.5\n", "a label in 'race'"),
+        (f"{TARGETS} --long race share", "race,share\nwhite,0.5\nWhite,0.5\n", "one label for each class in 'race'"),
         (f"{TARGETS} --by age", "age\n65+\n", "no column of targets"),
         (f"{WEIGHTS} --columns n --columns m", "age,n,m\n65+,1,2\n", "one column of totals"),
         (WEIGHTS, "band,total\n65+,1\n", "'band'"),
@@ -60,6 +62,33 @@ def test_bad_tables(shell, command, text, message):
     Path("t.csv").write_bytes(text.encode())
     assert message in shell(command, 1)
     assert not Path("out.parquet").exists()
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.xlsx", "t.csv.gz"])
+def test_an_input_in_another_format_is_refused(refused, name):
+    Path(name).write_text("p,y\n0.5,1\n")
+    assert f"Cannot read {name}: inputs are Parquet or CSV." in refused(f"score {name} --forecast p --outcome y")
+
+
+def test_a_scheduler_takes_no_csv_input(refused):
+    Path("t.csv").write_text("p,y\n0.5,1\n")
+    message = refused("score t.csv --forecast p --outcome y --scheduler tcp://127.0.0.1:0")
+    assert "--scheduler needs Parquet input." in message
+
+
+def test_csv_targets_cannot_hold_a_nested_key(refused):
+    pl.DataFrame({"k": [[1], [2]], "p": [0.2, 0.4]}).write_parquet("nested.parquet")
+    Path("t.csv").write_text("k,p\n1,0.5\n2,0.5\n")
+    message = refused("rake nested.parquet out.parquet --targets t.csv --by k", 1)
+    assert "The key column 'k' has type List(Int64), which a CSV file cannot hold." in message
+
+
+def test_an_error_of_polars_is_cut_to_its_cause(refused):
+    pl.DataFrame({"tags": [[1], [2]], "p": [0.2, 0.4]}).write_parquet("nested.parquet")
+    message = refused("rake nested.parquet out.csv --target p=0.5", 1)
+    assert message.startswith("Error: Cannot read or write the data: ")
+    assert "CSV format does not support nested data" in message
+    assert message.count("\n") == 1
 
 
 def test_csv_files_with_other_columns_are_not_joined(shell):

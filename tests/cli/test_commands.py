@@ -195,3 +195,11 @@ def test_the_summary_counts_what_had_no_target(shell, voters):
     assert f"2 groups with {voters.filter(pl.col('age') != '65+').height:,} rows" in printed
     Path("none.csv").write_text("age,turnout\nold,0.6\n")
     assert "No group at all" in shell(f"{RAKE} --targets none.csv --by age --unmatched keep", 1)
+
+
+def test_a_report_reads_numbered_periods_from_csv(shell, games):
+    rows = games.with_columns(week=pl.int_range(pl.len()) // 300)
+    rows = rows.with_columns(p=pl.when(pl.col("week") < 6).then(pl.col("p") ** 1.3).otherwise(pl.col("p") ** 4))
+    rows.write_csv("games.csv")
+    shell("report games.csv --forecast p --outcome y --time week -o report.html")
+    assert "A change began around week = <time>6</time>" in Path("report.html").read_text()

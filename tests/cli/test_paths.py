@@ -2,6 +2,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from deltalake import DeltaTable
 
 ROWS = pl.DataFrame({"g": ["a", "a", "b", "b"], "p": [0.2, 0.6, 0.3, 0.9], "y": [0, 1, 0, 1]})
 SCORING = "--forecast p --outcome y"
@@ -116,6 +117,12 @@ def test_an_empty_commit_does_not_bring_deleted_rows_back(shell, voters):
     voters.head(5).write_delta("table", mode="overwrite")
     max(Path("table/_delta_log").glob("*.json")).write_text("")
     assert "is empty" in shell("score table --forecast turnout --outcome voted", 1)
+
+
+def test_an_emptied_delta_table_is_said_to_have_no_rows(refused):
+    ROWS.write_delta("games")
+    DeltaTable("games").delete()
+    assert "The Delta table games has no rows." in refused(f"score games {SCORING}", 1)
 
 
 @pytest.mark.parametrize("stores_keys", [False, True])
