@@ -49,6 +49,14 @@ def test_rare_events_get_log_odds_axes(clicks):
     assert len(points) > 5 and points[0]["x"] == approx(np.log(points[0]["forecast"]), abs=0.01)
 
 
+def test_log_odds_buckets_get_log_odds_axes_even_for_common_events(games):
+    chart = games.calib.plot("p", "y", buckets=calib.LogOdds())
+    points = [row for row in values(chart) if row["x"] is not None]
+    forecasts = np.array([row["forecast"] for row in points])
+    assert len(points) > 5
+    assert [row["x"] for row in points] == approx(np.log(forecasts / (1 - forecasts)))
+
+
 @pytest.mark.parametrize(
     "fit, text",
     [
@@ -160,6 +168,16 @@ def test_a_diagram_needs_a_row_to_draw(games):
 )
 def test_a_chart_says_what_it_leaves_out(voters, draw, caption):
     assert caption in draw(voters.with_columns(ward=pl.col("voter") % 60).calib).to_json()
+
+
+def test_the_chart_of_a_rake_shows_the_shares_of_its_largest_classes():
+    targets = {f"class {size}": size / 120 for size in range(1, 16)}
+    rows = pl.DataFrame({name: [1 / 15] for name in targets})
+    chart = rows.calib.fit_rake(targets).plot()
+    _bars, ticks = chart.to_dict()["hconcat"][0]["layer"]
+    shown = {row["class"] for row in ticks["data"]["values"]}
+    assert shown == {f"class {size}" for size in range(4, 16)}
+    assert "the 12 largest of 15 classes" in chart.to_json()
 
 
 @pytest.mark.parametrize("every, label", [("1y", ">2021<"), ("1mo", ">2021-01<")])

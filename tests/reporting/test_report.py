@@ -241,6 +241,18 @@ def test_ratios_in_words(forecast, observed, words):
     assert wording.off_by(forecast, observed) == words
 
 
+def test_forecasts_of_an_event_that_never_happens_get_no_ratio():
+    rows = pl.DataFrame({"p": [0.3] * 200, "y": False})
+    assert "forecasts are too high, with no event at all" in text_of(rows.calib.report("p", "y"))
+
+
+def test_forecasts_that_became_exact_are_right_on_average():
+    rows = pl.DataFrame({"week": np.repeat(range(10), 400), "y": [True, False] * 2000})
+    rows = rows.with_columns(p=pl.when(pl.col("week") < 5).then(0.75).otherwise(0.5))
+    text = text_of(rows.calib.report("p", "y", time="week"))
+    assert "forecasts were 50% too high; since then they are right on average" in text
+
+
 def test_the_command_reads_dates_from_csv(log, tmp_path):
     log.write_csv(tmp_path / "log.csv")
     options = "--forecast p --outcome y --time at --every 1d --feature country --feature device -o r.html"
