@@ -26,6 +26,7 @@ FORECASTS = "in.parquet --forecast p --outcome y"
 MULTICLASS = "in.parquet --class 0=a --class 1=b --class 2=c --outcome label"
 SCORE = f"score {FORECASTS} -o out.parquet"
 RAKE = "rake in.parquet out.parquet --target a=0.5 --target b=0.3 --target c=0.2"
+TWO_MARGINS = "rake in.parquet out.parquet --targets region_p.csv --targets age_p.csv --by region --by age"
 WEIGHTS = "weights in.parquet out.parquet --margins region.csv --margins age.csv"
 
 
@@ -194,6 +195,15 @@ def scoring():
             f"{SCORE} --weight w --buckets isotonic",
             Peer("model-diagnostics", miscalibration, column("calibration")),
         ),
+        Case("Exact", "p y", partial(score, buckets=calib.Exact()), f"{SCORE} --buckets exact"),
+        Case("log loss", "p y", partial(score, rule="log"), f"{SCORE} --rule log"),
+        Case(
+            "several trials a row",
+            "p y age",
+            partial(score, trials="age"),
+            f"{SCORE} --trials age",
+            shape=lambda frame: frame.with_columns(pl.col("age") + 1, pl.col("y") * pl.col("age")),
+        ),
         Case("intervals", "p y", partial(score, confidence=0.95), f"{SCORE} --confidence 0.95"),
         Case(
             "intervals, 30 clusters",
@@ -207,6 +217,12 @@ def scoring():
             lambda c: c.score("proba", "label"),
             "score in.parquet --forecast proba --outcome label -o out.parquet",
             shape=as_array,
+        ),
+        Case(
+            "top label",
+            "a b c label",
+            lambda c: c.score(CLASSES, "label", top_label=True),
+            f"score {MULTICLASS} --top-label -o out.parquet",
         ),
         Case("buckets", "p y", lambda c: c.buckets("p", "y"), f"buckets {FORECASTS} -o out.parquet"),
         Case(
@@ -297,9 +313,9 @@ def raking(fit, shift):
             shape=in_float32,
         ),
         Case("rake, groups of 100 rows", "a b c g", partial(rake, by="g"), f"{RAKE} --by g", ipf("g")),
-        Case("rake, two margins", "p region age", lambda c: c.rake(two_margins), peer="copy"),
-        Case("order of one class", "a b c", partial(rake, keep_order="a"), f"{RAKE} --keep-order a", "copy"),
-        Case("order of all classes", "a b c", partial(rake, keep_order=True), f"{RAKE} --keep-order", "copy"),
+        Case("rake, two margins", "p region age", lambda c: c.rake(two_margins), TWO_MARGINS, "copy"),
+        Case('keep_order="a"', "a b c", partial(rake, keep_order="a"), f"{RAKE} --keep-order a", "copy"),
+        Case("keep_order=True", "a b c", partial(rake, keep_order=True), f"{RAKE} --keep-order", "copy"),
         Case(
             "exact posterior, groups of 100 rows",
             "p g",
@@ -329,6 +345,7 @@ def raking(fit, shift):
             "copy",
             lambda frame: frame.select(shifted),
         ),
+        Case("count_skipped", "a b c region", lambda c: c.count_skipped(fit, unmatched="keep")),
         Case(
             "rank flips",
             "p a",
@@ -352,6 +369,13 @@ def weighting(totals):
             Peer("svy", svy, column("calibrated_weight"), tolerance=1e-5),
         ),
         Case(
+            "poststratify",
+            "region",
+            lambda c: c.poststratify(pl.DataFrame(list(totals["region"].items()), ["region", "total"], orient="row")),
+            "weights in.parquet out.parquet --margins region.csv",
+            "copy",
+        ),
+        Case(
             "trimmed weights",
             "region age w",
             lambda c: c.rake_weights(totals, weight="w", trim=(0.2, 5)),
@@ -372,6 +396,7 @@ def cases(frame, folder):
     totals = margins(frame)
     for name, levels in totals.items():
         pl.DataFrame({name: list(levels), "total": list(levels.values())}).write_csv(folder / f"{name}.csv")
+        pl.DataFrame({name: list(levels), "p": 0.4}).write_csv(folder / f"{name}_p.csv")
     fit = frame.calib.fit_rake(SHARES, by="region")
     fit.write_parquet(folder / "fit.parquet")
     shift = frame.calib.fit_rake({"p": 0.4})

@@ -1,4 +1,4 @@
-"""Inputs of awkward shapes: many small files, and many small groups."""
+"""Inputs of awkward shapes: many small files, many small groups, and CSV."""
 
 import time
 from functools import partial
@@ -52,7 +52,23 @@ def small_groups():
         frames.append(frame.with_columns(g=pl.int_range(pl.len()).shuffle(seed=0) % groups))
     for name, call in {"score": features.score, "rake": features.rake}.items():
         few, many = (processor_seconds(partial(call, frame.calib, by="g")) for frame in frames)
-        row(name, ms(few), ms(many), f"{many / few:.0f}x")
+        row(f"{name}, DataFrame", ms(few), ms(many), f"{many / few:.0f}x")
+        few, many = (processor_seconds(call(frame.lazy().calib, by="g").collect) for frame in frames)
+        row(f"{name}, LazyFrame", ms(few), ms(many), f"{many / few:.0f}x")
+
+
+def csv_file(folder):
+    features.table(ROWS)["p", "y", "a", "b", "c"].write_csv(folder / "in.csv")
+    scan = pl.scan_csv(folder / "in.csv")
+    header("a CSV file of 10M rows", "LazyFrame", "command", "beside")
+    seconds, _ = best(features.score(scan.calib).collect)
+    command, _ = best(partial(interfaces.run_command, folder, features.SCORE.replace("in.parquet", "in.csv")))
+    read, _ = best(scan.select("p", "y").collect)
+    row("score", ms(seconds), ms(command), f"read {ms(read)}")
+    seconds, _ = best(partial(features.rake(scan.calib).sink_csv, folder / "out.csv"))
+    command, _ = best(partial(interfaces.run_command, folder, features.RAKE.replace(".parquet", ".csv")))
+    copy, _ = best(partial(scan.sink_csv, folder / "out.csv"))
+    row("rake", ms(seconds), ms(command), f"copy {ms(copy)}")
 
 
 def run(folder, only):
@@ -61,3 +77,6 @@ def run(folder, only):
         print()
     if only in "groups":
         small_groups()
+        print()
+    if only in "csv":
+        csv_file(folder)

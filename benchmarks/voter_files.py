@@ -37,8 +37,8 @@ SHAPES = {
     "1M rows, 20 classes": (1_000_000, 20, 1),
 }
 CASES = {
-    **{f"order of all classes, {name}": partial(keeping_order, True, *shape) for name, shape in SHAPES.items()},
-    **{f"order of one class, {name}": partial(keeping_order, "c0", *shape) for name, shape in SHAPES.items()},
+    **{f"keep_order=True, {name}": partial(keeping_order, True, *shape) for name, shape in SHAPES.items()},
+    **{f"keep_order of one class, {name}": partial(keeping_order, "c0", *shape) for name, shape in SHAPES.items()},
     "exact posterior, 1,000 rows, 100 blocks": partial(posterior, 1000, 100),
     "exact posterior, 1M rows, 100,000 blocks": partial(posterior, 1_000_000, 100_000),
     "exact posterior, 1M rows, one block": partial(posterior, 1_000_000, 1),
@@ -50,7 +50,7 @@ def collected(call, frame):
 
 
 def run(folder, only):
-    header("work", "DataFrame, ms", "in plain rakes", "LazyFrame, ms", "in plain rakes")
+    header("work", "DataFrame, ms", "÷ plain rake", "LazyFrame, ms", "÷ plain rake")
     for name in (name for name in CASES if only in name):
         frame, ours, plain = CASES[name]()
         frame.write_parquet(folder / "rows.parquet")
