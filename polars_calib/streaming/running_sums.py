@@ -20,6 +20,14 @@ def _add_at(sums: Array, cells: Array, values: Array) -> None:
         np.add.at(sums[row], cells, values[row])
 
 
+def _summed(cells: Array, values: Array, n_cells: int) -> Array:
+    if values.flags.writeable:
+        return np.bincount(cells, values, n_cells)
+    sums = np.zeros(n_cells)
+    _add_at(sums, cells, values)  # `bincount` would first copy values that it may not write to, as Polars' are
+    return sums
+
+
 def extreme_for(name: str) -> np.ufunc | None:
     """A name that starts with `min_` or `max_` stands for that extreme instead of a sum."""
     return {"min_": np.minimum, "max_": np.maximum}.get(name[:4])
@@ -54,7 +62,7 @@ class RunningSums:
                 _add_at(self._room(name, (*values.shape[:-1], n_cells)), cells, values)
             return
         for row in np.ndindex(values.shape[:-1]):
-            sums = np.bincount(cells, values[row], n_cells)  # this lets other threads run, and loses fewer digits
+            sums = _summed(cells, values[row], n_cells)  # this lets other threads run, and loses fewer digits
             with self._lock(name):
                 self._room(name, (*values.shape[:-1], n_cells))[row][:n_cells] += sums
 
