@@ -8,6 +8,7 @@ import polars as pl
 from polars_calib import InputError
 from polars_calib.text import MISSING_SPELLINGS, listing
 
+FIRST_LOOK = 100  # cells
 _TRUTH = {"TRUE": "1", "FALSE": "0"}
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
@@ -101,6 +102,12 @@ class CellParser:
             quick = text.cast(self.dtype, strict=False)
             if quick.null_count() == text.null_count():
                 return quick
+        if 0 < text.head(FIRST_LOOK).n_unique() < FIRST_LOOK / 10:  # such as TRUE and FALSE, so read each just once
+            distinct = text.unique(maintain_order=True)
+            return text.replace_strict(distinct, self._checked(distinct), return_dtype=self.dtype)
+        return self._checked(text)
+
+    def _checked(self, text: pl.Series) -> pl.Series:
         text = without_missing(text)
         parsed = self._parse(text)
         unread = text.filter(parsed.is_null() & text.is_not_null())

@@ -49,8 +49,12 @@ def _unusual_lines(layout: CsvLayout) -> pl.LazyFrame:
     line = pl.col("line").fill_null("")
     separator = re.escape(layout.separator).replace("\\\t", "\t")
     cell = f'(?:[^"\r{separator}]*|"(?:[^"]|"")*")'
-    is_well_quoted = line.str.contains(f"^{cell}(?:{separator}{cell})*$")
-    separators = line.str.replace_all('"[^"]*"', "").str.count_matches(layout.separator, literal=True)
+    has_quotes_or_cr = line.str.contains('["\r]')
+    # Polars skips a branch that no row takes, so most files are spared these two patterns.
+    row = f"^{cell}(?:{separator}{cell})*$"
+    is_well_quoted = pl.when(has_quotes_or_cr).then(line.str.contains(row)).otherwise(True)
+    unquoted = pl.when(has_quotes_or_cr).then(line.str.replace_all('"[^"]*"', "")).otherwise(line)
+    separators = unquoted.str.count_matches(layout.separator, literal=True)
     is_filled = line.str.contains(rf'[^\s"{separator}]')
     is_whole_row = is_well_quoted & is_filled & (separators == layout.sample.width - 1)
     numbered = lines.with_row_index("number", offset=layout.header_line + 1)

@@ -191,3 +191,14 @@ def test_a_header_alone_is_a_table_without_rows(shell, below):
 def test_rows_that_span_lines_are_checked_in_order_across_batches(shell):
     Path("data.csv").write_text("g,p,y\n" + '"one\ntwo, too\nthree",0.5,1\n' * 60_000 + "a,0.5\n")
     assert "line 180002 " in shell("score data.csv --forecast p --outcome y", 1)
+
+
+def test_a_long_column_of_few_words_is_read_to_its_end(shell):
+    rows = ["0.8,TRUE", "0.4,false"] * 200 + ["0.5, True ", "0.5,", "0.5,NA", '"0.1",0']
+    Path("games.csv").write_text("\n".join(["p,won", *rows]))
+    shell("score games.csv --forecast p --outcome won -o out.parquet")
+    n, n_missing, brier = pl.read_parquet("out.parquet").select("n", "n_missing", "brier").row(0)
+    assert (n, n_missing) == (402, 2)
+    assert brier == pytest.approx((200 * 0.04 + 200 * 0.16 + 0.25 + 0.01) / 402)
+    Path("games.csv").write_text("\n".join(["p,won", *rows, "0.5,maybe"]))
+    assert "but has 'maybe'" in shell("score games.csv --forecast p --outcome won", 1)
