@@ -6,7 +6,7 @@ Polars' ordered join takes five times as long where the table is long, or has se
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array
+from polars_calib.arrays import Array, run_starts
 
 MOST_SLOTS = 1 << 22  # codes within this range index an array; others are found by binary search
 _NO_ROW = np.iinfo(np.uint32).max
@@ -22,10 +22,13 @@ class RowFinder:
     def __init__(self, codes: pl.DataFrame) -> None:
         self._of_keys = [_Ranks(column.drop_nulls().to_numpy()) for column in codes]
         self._of_pairs: list[_Ranks] = []
+        ranks = self._of_keys[0].of_column(codes.to_series(0))
         for place in range(1, codes.width):
-            self._of_pairs.append(_Ranks(self._paired(self._ranked(codes), codes, place)))
+            pairs = self._paired(ranks, codes, place)
+            self._of_pairs.append(_Ranks(pairs))
+            ranks = self._of_pairs[-1].of(pairs)
         self._row_of_rank = np.full(codes.height + 2, _NO_ROW, np.uint32)  # with the ranks of other codes and of null
-        self._row_of_rank[self._ranked(codes)] = np.arange(codes.height)
+        self._row_of_rank[ranks] = np.arange(codes.height)
 
     def find(self, codes: pl.DataFrame) -> pl.Series:
         """The table's row for each of these, or null."""
@@ -36,7 +39,6 @@ class RowFinder:
         return pl.Series(rows).scatter(np.flatnonzero(rows == _NO_ROW), None)
 
     def _ranked(self, codes: pl.DataFrame) -> Array:
-        """By the first key, and by each further one whose pairs are known."""
         ranks = self._of_keys[0].of_column(codes.to_series(0))
         for place, of_pairs in enumerate(self._of_pairs, start=1):
             ranks = of_pairs.of(self._paired(ranks, codes, place))
@@ -51,7 +53,8 @@ class _Ranks:
     """Ranks the known integers from 0. One more rank stands for any other integer, and the last for null."""
 
     def __init__(self, known: Array) -> None:
-        self._known = np.unique(known)
+        in_order = np.sort(known)  # several times as fast as `np.unique`
+        self._known = in_order[run_starts(in_order)]
         self._other = len(self._known)
         self.null = self._other + 1
         self._lowest = int(self._known[0]) if len(known) else 0
