@@ -1,6 +1,6 @@
 """Finds rows of a table by the integer codes of their keys.
 
-Polars' ordered join takes five times as long where the table is long, or has several keys.
+In a long table with one key, Polars' ordered join takes about five times as long. With many keys, the two are even.
 """
 
 import numpy as np
