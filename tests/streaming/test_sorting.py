@@ -75,5 +75,5 @@ def test_an_empty_batch_after_the_last_full_run():
     with closing(Spool(0)) as spool:
         sorter = sorting.Sorter(spool, run_rows=2)
         for keys in ([5, 1], [4, 2], []):
-            sorter.add(sorting.Rows(np.array(keys, np.int64), None, []))
+            sorter.add(sorting.KeyedRows(np.array(keys, np.int64), None, []))
         assert [key for run in sorter.runs() for key in run.keys] == [1, 2, 4, 5]
