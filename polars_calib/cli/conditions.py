@@ -57,11 +57,12 @@ class Condition:
         types = self._column_types(spelt)
         numbers = [name for name, dtype in types.items() if dtype.is_numeric()]
         bystanders = _number_like(spelt, [name for name in spelt.columns if name not in self.columns])
-        with_bystanders = spelt.readings(numbers=[*numbers, *bystanders], keys=types)  # they may show the decimal mark
-        readings = {name: with_bystanders[name] for name in self.columns}
+        # The other columns may show the decimal mark.
+        with_bystanders = spelt.conversions(numbers=[*numbers, *bystanders], keys=types)
+        conversions = {name: with_bystanders[name] for name in self.columns}
         for name in numbers:
-            readings[name] = replace(readings[name], parse=partial(_exact_numbers, name, readings[name]))
-        parsed = spelt.scan(readings, copies=dict.fromkeys(self.columns, UNCHANGED))
+            conversions[name] = replace(conversions[name], parse=partial(_exact_numbers, name, conversions[name]))
+        parsed = spelt.scan(conversions, copies=dict.fromkeys(self.columns, UNCHANGED))
         kept = as_read(self.filter_frame(parsed))
         own_names = dict(zip(spelt.columns, sheet.columns, strict=True))
         return replace(sheet, text=kept.rename(own_names))
@@ -161,8 +162,8 @@ def _largest_first(names: list[str]) -> Iterator[list[str]]:
         yield from map(list, itertools.combinations(names, size))
 
 
-def _exact_numbers(name: str, reading: Conversion, text: pl.Series) -> pl.Series:
-    numbers = reading.parse(text)
+def _exact_numbers(name: str, conversion: Conversion, text: pl.Series) -> pl.Series:
+    numbers = conversion.parse(text)
     large = text.filter(numbers.abs() >= EXACT_INTEGERS)
     identifiers = large.filter(large.str.contains(r"^\s*-?\d+\s*$"))
     if not identifiers.is_empty():

@@ -74,7 +74,7 @@ class Input:
         if not isinstance(self._data, Sheet):
             return self._data
         sheet = self._data.spelt_as([*numbers, *keys])
-        return sheet.scan(_readings(sheet, numbers, keys))
+        return sheet.scan(_conversions(sheet, numbers, keys))
 
     def scan_to_rewrite(
         self, *, numbers: Collection[str], keys: KeyTypes, changed: Collection[str], output: str
@@ -85,20 +85,20 @@ class Input:
         sheet = self._data.spelt_as([*numbers, *keys])
         for name in [*numbers, *keys]:
             require_column(sheet.columns, name, "such")  # a later message would list the copies among the columns
-        readings = _readings(sheet, numbers, keys)
-        unchanged = [name for name in readings if name not in changed]
+        conversions = _conversions(sheet, numbers, keys)
+        unchanged = [name for name in conversions if name not in changed]
         if format_of(output) == "csv":
-            return sheet.scan(readings, copies=dict.fromkeys(unchanged, STRIPPED))
+            return sheet.scan(conversions, copies=dict.fromkeys(unchanged, STRIPPED))
 
-        bystanders = [name for name in sheet.columns if name not in readings]
+        bystanders = [name for name in sheet.columns if name not in conversions]
         lossless = sheet.lossless([*bystanders, *unchanged])
         copies = {}
         for name in unchanged:
             if name in lossless:
                 copies[name] = lossless[name]
-            elif name in keys and readings[name].dtype.is_numeric():
+            elif name in keys and conversions[name].dtype.is_numeric():
                 copies[name] = STRIPPED
-        return sheet.scan(lossless | readings, copies=copies)
+        return sheet.scan(lossless | conversions, copies=copies)
 
 
 def _require_no_totals(kept: Sheet, where: Condition | None) -> None:
@@ -108,13 +108,13 @@ def _require_no_totals(kept: Sheet, where: Condition | None) -> None:
             raise InputError(f"{row}, so it may be a row of totals. {row.advice()}")
 
 
-def _readings(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
-    readings = sheet.readings(numbers=numbers, keys=keys)
-    for name, reading in readings.items():
+def _conversions(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
+    conversions = sheet.conversions(numbers=numbers, keys=keys)
+    for name, conversion in conversions.items():
         must_be_a_number = name in numbers or keys[name] is not None
-        if name in keys and must_be_a_number and reading.dtype.is_numeric():
-            sheet.require_distinct(name, reading)
-    return readings
+        if name in keys and must_be_a_number and conversion.dtype.is_numeric():
+            sheet.require_distinct(name, conversion)
+    return conversions
 
 
 def is_csv(source: str) -> bool:

@@ -74,7 +74,7 @@ class Sheet:
                 renames[candidates[0]] = name
         return replace(self, text=self.text.rename(renames), sample=self.sample.rename(renames))
 
-    def readings(self, *, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
+    def conversions(self, *, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
         """How to parse those of the named columns that the sheet has."""
         numbers = [name for name in self.columns if name in numbers]
         keys = {name: dtype for name, dtype in keys.items() if name in self.columns and name not in numbers}
@@ -85,26 +85,26 @@ class Sheet:
             parser = csv_cells.CellParser(source=self.source, column=name, dtype=dtype, decimal_mark=decimal_mark)
             return Conversion(dtype=dtype, parse=parser)
 
-        readings = {name: parsed_as(name, pl.Float64()) for name in numbers}
-        readings |= dict.fromkeys(keys, STRIPPED)
-        readings |= self.lossless([name for name, dtype in keys.items() if dtype is None])
+        conversions = {name: parsed_as(name, pl.Float64()) for name in numbers}
+        conversions |= dict.fromkeys(keys, STRIPPED)
+        conversions |= self.lossless([name for name, dtype in keys.items() if dtype is None])
         for name, dtype in keys.items():
             if dtype is not None and not isinstance(dtype, TEXT):
-                readings[name] = parsed_as(name, dtype)
-        return readings
+                conversions[name] = parsed_as(name, dtype)
+        return conversions
 
     def lossless(self, names: Collection[str]) -> dict[str, Conversion]:
-        """Readings as numbers, for those columns in which that changes no value's text."""
+        """Conversions to numbers, for those columns in which that changes no value's text."""
         candidates: list[tuple[str, pl.DataType]] = list(itertools.product(names, [pl.Float64(), pl.Int64()]))
         candidates = _surviving(self.sample.lazy(), candidates)  # spares most text columns the pass below
         candidates = _surviving(self.text, candidates)
         return {name: Conversion(dtype=dtype, parse=partial(_cast, dtype)) for name, dtype in candidates}
 
-    def require_distinct(self, name: str, reading: Conversion) -> None:
+    def require_distinct(self, name: str, conversion: Conversion) -> None:
         """Refuse a key in which two texts, such as 1 and 1.0, would become one number."""
         distinct = self.text.select(literal(name).str.strip_chars().alias("text")).unique().sort("text")
         texts = distinct.collect(engine="streaming").to_series()
-        values = reading.parse(texts)
+        values = conversion.parse(texts)
         merged = values.filter(values.is_duplicated()).drop_nulls()
         if not merged.is_empty():
             raise InputError(
@@ -114,20 +114,20 @@ class Sheet:
             )
 
     def scan(
-        self, readings: Mapping[str, Conversion], *, copies: Mapping[str, Conversion] | None = None
+        self, conversions: Mapping[str, Conversion], *, copies: Mapping[str, Conversion] | None = None
     ) -> pl.LazyFrame:
         """The parsed rows. `copies` go along with them, until `as_read` puts them in their columns' places."""
-        outputs = {name: (name, readings.get(name, UNCHANGED)) for name in self.columns}
-        for name, reading in (copies or {}).items():
-            outputs[_AS_READ + name] = (name, reading)
+        outputs = {name: (name, conversions.get(name, UNCHANGED)) for name in self.columns}
+        for name, conversion in (copies or {}).items():
+            outputs[_AS_READ + name] = (name, conversion)
 
         def parse(batch: pl.DataFrame) -> pl.DataFrame:
             columns = []
-            for output, (name, reading) in outputs.items():
-                columns.append(reading.parse(nameless(batch[name])).alias(output))
+            for output, (name, conversion) in outputs.items():
+                columns.append(conversion.parse(nameless(batch[name])).alias(output))
             return frame_of(columns)
 
-        schema = {output: reading.dtype for output, (_, reading) in outputs.items()}
+        schema = {output: conversion.dtype for output, (_, conversion) in outputs.items()}
         return self.text.map_batches(parse, schema=schema, streamable=True, predicate_pushdown=False)
 
 

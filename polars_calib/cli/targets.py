@@ -51,7 +51,7 @@ class TargetFile:
             if dtype.is_nested():
                 raise InputError(f"The key column {name!r} has type {dtype}, which a CSV file cannot hold.")
         _require_no_keyless_totals(self._table, list(keys))
-        return self._table.scan(self._table.readings(numbers=numbers, keys=keys)).select(wanted).collect()
+        return self._table.scan(self._table.conversions(numbers=numbers, keys=keys)).select(wanted).collect()
 
 
 def _require_no_keyless_totals(targets: Sheet, keys: Sequence[str]) -> None:

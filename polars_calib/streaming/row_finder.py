@@ -32,17 +32,13 @@ class RowFinder:
 
     def find(self, codes: pl.DataFrame) -> pl.Series:
         """The table's row for each of these, or null."""
-        ranks = self._ranked(codes)
+        ranks = self._of_keys[0].of_column(codes.to_series(0))
+        for place, of_pairs in enumerate(self._of_pairs, start=1):
+            ranks = of_pairs.of(self._paired(ranks, codes, place))
         rows = self._row_of_rank.take(ranks, mode="wrap")  # all are in range, and this mode is the fastest
         if rows.max(initial=0) < _NO_ROW:
             return pl.Series(rows)
         return pl.Series(rows).scatter(np.flatnonzero(rows == _NO_ROW), None)
-
-    def _ranked(self, codes: pl.DataFrame) -> Array:
-        ranks = self._of_keys[0].of_column(codes.to_series(0))
-        for place, of_pairs in enumerate(self._of_pairs, start=1):
-            ranks = of_pairs.of(self._paired(ranks, codes, place))
-        return ranks
 
     def _paired(self, ranks: Array, codes: pl.DataFrame, place: int) -> Array:
         of_key = self._of_keys[place]

@@ -3,6 +3,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.request import urlopen
@@ -25,6 +26,15 @@ from polars_calib.storage.publishing import publishing, read_bytes
 ROWS = pl.DataFrame({"county": ["a b", "c/d", "a b", "50%"], "p": [0.2, 0.4, 0.6, 0.8]})
 
 
+@contextmanager
+def serving(handler):
+    """Gives the address of a server on this machine."""
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
 @pytest.fixture
 def wrong_server():
     """A second server, which nothing may ask."""
@@ -37,10 +47,8 @@ def wrong_server():
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = refuse
 
-    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with serving(Refusing) as address:
+        yield address
     assert not asked
 
 
@@ -58,10 +66,8 @@ def taken_server():
             self.send_header("Last-Modified", "Wed, 01 Jan 2020 00:00:00 GMT")
             self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), Taken) as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
+    with serving(Taken) as address:
+        yield address, requests
 
 
 @pytest.fixture(scope="module")
