@@ -1,5 +1,6 @@
 """Adds up rows by the number of their bin: into an array while that is small enough, and otherwise by sorting."""
 
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, run_starts, stable_order
 
-ROWS_PER_VISIT = 8  # how many rows wait for each bin before they are added
+ROWS_PER_VISIT = 16  # how many rows wait for each bin before they are added
 MOST_QUEUED_VALUES = 6_000_000
 MOST_DENSE_VALUES = 64_000_000  # past this, only the bins that occur take memory
 MOST_WAITING_VALUES = 48_000_000  # of such bins' rows, before they are added up
@@ -34,12 +35,6 @@ class Binned(NamedTuple):
             sums.append(np.add.reduceat(values.take(order), starts))
         return cls(bins.take(starts), sums)
 
-    @classmethod
-    def used_in(cls, sums: Array) -> Binned:
-        """From an array of terms by bins, whose first term is 0 only in an empty bin."""
-        used = np.flatnonzero(sums[0] != 0)
-        return cls(used, [of_term.take(used) for of_term in sums])
-
     def between(self, start: int, stop: int) -> Binned:
         """Of bins in order, those in a range, numbered from its start."""
         rows = slice(*np.searchsorted(self.bins, [start, stop]))
@@ -59,16 +54,52 @@ class Binned(NamedTuple):
                 np.add.at(of_term, self.bins, term)
 
 
+class Halves(NamedTuple):
+    """Sums for the buckets that occur, in order. Bucket b has the bins 2b, for non-events, and 2b + 1, for events."""
+
+    buckets: Array
+    terms: Sequence[Array]  # each has a row for the non-events and one for the events
+
+    @classmethod
+    def used_in(cls, arrays: Array | Sequence[Array]) -> Halves:
+        """From real or complex arrays of sums by bin, whose first term is 0 only in an empty bin."""
+        first = arrays[0].real
+        used = np.flatnonzero(np.logical_or(first[0::2], first[1::2]))
+        taken = [array.reshape(-1, 2).take(used, axis=0) for array in arrays]
+        return cls(used, [term.T for term in _terms_in(taken)])
+
+    @classmethod
+    def of(cls, summed: Binned) -> Halves:
+        """From sums whose bins are in order."""
+        buckets = summed.bins >> 1
+        is_first = np.diff(buckets, prepend=-1) > 0
+        used = buckets[is_first]
+        places = (summed.bins & 1) * len(used) + np.cumsum(is_first) - 1
+        terms = np.zeros((len(summed.terms), 2 * len(used)))
+        for halves, values in zip(terms, summed.terms, strict=True):
+            halves[places] = values
+        return cls(used, [halves.reshape(2, -1) for halves in terms])
+
+    def by_bin(self) -> Binned:
+        bins = np.concatenate([2 * self.buckets, 2 * self.buckets + 1])
+        return Binned(bins, [halves.ravel() for halves in self.terms])
+
+
 def fits_in_array(values: int) -> bool:
     return values <= MOST_DENSE_VALUES
 
 
 class DenseSums:
-    """An array of terms by bins, which grows as needed. Threads may share one."""
+    """The sums of each term by bin, in arrays that grow as needed. Threads may share one.
+
+    Each two terms share an array of complex numbers, since `np.add.at` then adds both in two thirds of the time.
+    """
 
     def __init__(self, terms: int) -> None:
-        self._sums = np.zeros((terms, 0))
-        self.size = 0  # how many of its bins are in use
+        self._terms = terms
+        pairs = itertools.batched(range(terms), 2, strict=False)
+        self._arrays = [np.zeros(0, complex if len(pair) == 2 else float) for pair in pairs]
+        self.size = 0  # how many of the bins are in use
         self._lock = threading.Lock()
         self._waiting: list[_Waiting] = []
         self._waiting_rows = 0
@@ -81,7 +112,8 @@ class DenseSums:
         rows.add_to(sums)
         with self._lock:
             self._make_room(stop)
-            self._sums[:, start:stop] += sums
+            for so_far, more in zip(_terms_in(self._arrays), sums, strict=True):
+                so_far[start:stop] += more
 
     def add_scattered(self, rows: Binned, size: int, *, kind: int) -> None:
         """Take rows that may lie anywhere below `size`. Those of one `kind` share their bins."""
@@ -100,18 +132,16 @@ class DenseSums:
         in_turn = sorted(waiting, key=lambda batch: batch.kind)
         with self._lock:
             self._make_room(max((batch.size for batch in waiting), default=0))
-            for place, of_term in enumerate(self._sums):
+            for place, array in enumerate(self._arrays):
                 for batch in in_turn:
-                    term = batch.rows.terms[place]
-                    np.add.at(of_term, batch.rows.bins, 1.0 if term is None else term)
+                    np.add.at(array, batch.rows.bins, _packed(batch.rows, 2 * place))
 
     def _make_room(self, size: int) -> None:
-        terms, old_size = self._sums.shape
-        if old_size < size:
-            roomy = min(2 * size, MOST_DENSE_VALUES // terms)  # pages that stay empty take no memory
-            grown = np.zeros((terms, max(size, roomy)))
-            grown[:, : self.size] = self._sums[:, : self.size]
-            self._sums = grown
+        if len(self._arrays[0]) < size:
+            roomy = min(2 * size, MOST_DENSE_VALUES // self._terms)  # pages that stay empty take no memory
+            for place, array in enumerate(self._arrays):
+                self._arrays[place] = np.zeros(max(size, roomy), array.dtype)
+                self._arrays[place][: self.size] = array[: self.size]
         self.size = max(self.size, size)
 
     def flush(self) -> None:
@@ -119,9 +149,27 @@ class DenseSums:
         self._add(self._waiting)
         self._waiting = []
 
-    def between(self, start: int, stop: int) -> Binned:
-        """The bins that occur in a range, numbered from its start."""
-        return Binned.used_in(self._sums[:, start : min(stop, self.size)])
+    def between(self, start: int, stop: int) -> Halves:
+        """The buckets that occur in a range of bins, numbered from its start."""
+        return Halves.used_in([array[start : min(stop, self.size)] for array in self._arrays])
+
+
+def _terms_in(arrays: Sequence[Array]) -> list[Array]:
+    """Views of the terms, of which a complex array holds two."""
+    terms = []
+    for array in arrays:
+        terms += [array.real, array.imag] if array.dtype == complex else [array]
+    return terms
+
+
+def _packed(rows: Binned, first: int) -> Array | float:
+    """This term and the next as complex numbers. The last of an odd number of terms stays as it is."""
+    terms = [1.0 if term is None else term for term in rows.terms[first : first + 2]]
+    if len(terms) == 1:
+        return terms[0]
+    packed = np.empty(len(rows.bins), complex)
+    packed.real, packed.imag = terms  # arithmetic would turn an infinite term's partner into NaN
+    return packed
 
 
 class _Waiting(NamedTuple):

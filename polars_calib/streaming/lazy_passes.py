@@ -102,7 +102,7 @@ class _Runs[Result]:
         return self._blank_keys.hstack([pl.Series(_TICKET, [ticket], pl.Int64)])
 
     def add(self, tickets: pl.DataFrame) -> pl.DataFrame:
-        for ticket, run in zip(tickets[_TICKET], tickets[_RUN], strict=True):
+        for ticket, run in zip(tickets[_TICKET].to_list(), tickets[_RUN].to_list(), strict=True):
             self._running[run].add(self._held.pop(ticket))
         return tickets
 

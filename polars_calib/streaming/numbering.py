@@ -78,11 +78,12 @@ class KeyNumbers:
         if memo is None:
             return self._look_up(batch)
         places = memo.places(codes)
+        if memo.are_own_numbers(codes):
+            return places
         numbers = memo.numbers.take(places, mode="wrap")  # all are in range, and this mode is the fastest
         if numbers.min() == 0:
-            unknown = np.flatnonzero(numbers == 0)
-            rows = unknown[pl.Series(places[unknown]).arg_unique().to_numpy()]
-            memo.numbers[places[rows]] = self._look_up(batch, rows) + 1
+            rows = _one_for_each_place(np.flatnonzero(numbers == 0), places)
+            memo.remember(places[rows], self._look_up(batch, rows))
             numbers = memo.numbers.take(places)
         return np.subtract(numbers, 1, dtype=np.intp)
 
@@ -124,6 +125,15 @@ class KeyNumbers:
         return numbers
 
 
+def _one_for_each_place(rows: Array, places: Array) -> Array:
+    """If their places leave no gap, the rows come in that order, so that each place may become its own number."""
+    rows = rows[pl.Series(places[rows]).arg_unique().to_numpy()]
+    distinct = places[rows]
+    if np.ptp(distinct) < len(distinct):
+        return rows[distinct.argsort()]
+    return rows
+
+
 def _as_text(codes: pl.Series) -> pl.Series:
     text = codes.cast(pl.String)
     if text.has_nulls():
@@ -144,7 +154,7 @@ class _Codes:
             codes = codes.fill_null(codes.min() or 0)
         return cls(codes.to_numpy(), nulls)
 
-    @property
+    @cached_property
     def span(self) -> tuple[int, int]:
         return int(self.values.min()), int(self.values.max())
 
@@ -158,7 +168,7 @@ class _Codes:
         return int(np.count_nonzero(changes)) <= 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Memo:
     """Remembers the numbers of codes that lie close together, in an array with an axis for each key.
 
@@ -168,6 +178,7 @@ class _Memo:
     lowest: list[int]
     sizes: list[int]
     numbers: Array  # each number plus 1, so that 0 means unknown
+    own_numbers: int = 0  # how many of the first places have their own place as their number
 
     @classmethod
     def covering(cls, spans: Sequence[tuple[int, int]]) -> _Memo | None:
@@ -187,6 +198,19 @@ class _Memo:
             start <= lowest and highest < start + size - 1
             for (lowest, highest), start, size in zip(spans, self.lowest, self.sizes, strict=True)
         )
+
+    def remember(self, places: Array, numbers: Array) -> None:
+        self.numbers[places] = numbers + 1
+        following = self.own_numbers + np.arange(len(places))
+        if np.array_equal(places, following) and np.array_equal(numbers, following):
+            self.own_numbers = int(following[-1]) + 1
+
+    def are_own_numbers(self, codes: Sequence[_Codes]) -> bool:
+        """Whether the `places` need no look-up, as is usual for one key of consecutive integers or of categories."""
+        if len(codes) > 1 or codes[0].nulls is not None:
+            return False
+        _, highest = codes[0].span
+        return highest - self.lowest[0] < self.own_numbers
 
     def places(self, codes: Sequence[_Codes]) -> Array:
         places = self._along(0, codes[0])

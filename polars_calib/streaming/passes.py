@@ -94,6 +94,7 @@ class Pass:
     collector: Callable[[], Collector[pl.DataFrame]]
     merger: Callable[[], Collector[pl.DataFrame]] | None  # collects the partitions' tables; None if they do not add up
     aggregate: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None  # the table as an ordinary plan, if it can be one
+    aggregate_is_faster: bool = False  # than the collector
 
 
 def with_total(pass_: Pass) -> Pass:
@@ -169,11 +170,13 @@ class RunningPass[Result]:
 def for_each_batch(plan: pl.LazyFrame, work: Callable[[pl.DataFrame], None], height: float = np.inf) -> None:
     """Call `work` on Polars' threads. `collect_batches` would take a damaged page for the end of the data."""
 
+    nothing = pl.DataFrame(schema={"nothing": pl.Null})
+
     def consume(batch: pl.DataFrame) -> pl.DataFrame:
         work(batch)
-        return pl.DataFrame(schema={"nothing": pl.Null})
+        return nothing
 
-    collect(plan.map_batches(consume, streamable=True, schema={"nothing": pl.Null}), height)
+    collect(plan.map_batches(consume, streamable=True, schema=nothing.schema), height)
 
 
 def run_pass[Result](

@@ -119,7 +119,7 @@ class Local(Source):
         return run_pass(selection, collector, self.rows, self.height)
 
     def run_pass(self, pass_: Pass) -> Grouped[pl.DataFrame]:
-        if pass_.aggregate is None:
+        if pass_.aggregate is None or not pass_.aggregate_is_faster:
             return self.feed(pass_.selection, pass_.collector)
         return _one_group(collect(pass_.aggregate(self.rows), self.height))
 

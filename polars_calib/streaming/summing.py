@@ -2,20 +2,20 @@
 
 This is a weighted histogram. Each bucket has two bins, one for its non-events and one for its events.
 
-Without groups, each batch is summed by bin, and a `group_by` adds up those sums. With thousands of shuffled groups,
-the memory of a streaming `group_by` grows with the rows, so there all batches are added into arrays.
+A lazy result without groups sums each batch by bucket, and a `group_by` adds up those sums. Otherwise all batches are
+added into arrays, since with thousands of shuffled groups the memory of a streaming `group_by` grows with the rows.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
 
-from polars_calib.arrays import Array, run_starts, sum_by
-from polars_calib.frames import frame_of, hidden
-from polars_calib.streaming.bin_sums import Binned, DenseSums, SparseSums, fits_in_array
+from polars_calib.arrays import Array, sum_by
+from polars_calib.frames import hidden
+from polars_calib.streaming.bin_sums import Binned, DenseSums, Halves, SparseSums, fits_in_array
 from polars_calib.streaming.passes import BATCH_ROWS, GROUP, Pass, Selection
 from polars_calib.streaming.running_sums import RunningSums
 from polars_calib.streaming.threads import in_threads
@@ -56,18 +56,31 @@ class Summing:
         """One bucket for each group. The selection needs a key or a term that is not constant, to have any rows."""
         return cls(contributions=[Contribution(pl.lit(0), terms)], buckets=1, event_parts={})
 
-    @property
+    @cached_property
     def terms(self) -> list[str]:
         return list(self.contributions[0].terms)
 
-    @property
-    def terms_by_bin(self) -> int:
-        return sum(name != self.total_only for name in self.terms)
+    @cached_property
+    def terms_by_bin(self) -> list[str]:
+        return [name for name in self.terms if name != self.total_only]
 
-    @property
+    @cached_property
     def _in_plan(self) -> bool:
         few = len(self.contributions) == 1 or len(self.contributions) * (len(self.terms) + 1) <= MOST_PLANNED_COLUMNS
         return self.planned and few
+
+    @property
+    def _is_masked(self) -> bool:
+        return len(self.contributions) == 1 and self.buckets <= MOST_MASKED_BUCKETS
+
+    @cached_property
+    def _first_buckets(self) -> Array:
+        return np.array([each.first_bucket for each in self.contributions])
+
+    @cached_property
+    def _sums(self) -> list[str]:
+        """The names of the table's sums."""
+        return [*self.terms, *self.event_parts.values()]
 
     def _columns(self, place: int) -> dict[str, pl.Expr]:
         contribution = self.contributions[place]
@@ -83,28 +96,34 @@ class Summing:
             columns |= self._columns(place)
         return replace(selection, steps=[*selection.steps, selection.columns], columns=columns)
 
-    def rows_of(self, batch: pl.DataFrame, place: int) -> tuple[Binned, Array | None]:
-        """A copy of one contribution's bins with their terms, and apart from those the term that is `total_only`."""
+    def rows_of(self, batch: pl.DataFrame, place: int, offsets: Array | None = None) -> tuple[Binned, Array | None]:
+        """One contribution's bins, moved by `offsets`, with their terms. The term that is `total_only` comes apart."""
         if not self._in_plan:
             batch = batch.select(**self._columns(place))
-        bins = batch.get_column(_column_name(_BIN, place))
+        bins = batch.get_column(_column_name(_BIN, place)).to_numpy()
+        bins = bins.astype(np.intp) if offsets is None else bins + offsets
         columns = [batch.get_column(_column_name(name, place), default=None) for name in self.terms]
         terms = [None if column is None else column.to_numpy() for column in columns]
         total_only = terms.pop(self.terms.index(self.total_only)) if self.total_only else None
-        return Binned(bins.to_numpy().astype(np.intp), terms), total_only
+        return Binned(bins, terms), total_only
 
-    def with_totals(self, summed: Binned, totals: Array) -> Binned:
-        """Add the `total_only` term, given as contributions by groups. Each goes to its first bin that has rows."""
-        if not self.total_only:
-            return summed
-        contribution, group = np.nonzero(totals)
-        first_buckets = np.array([each.first_bucket for each in self.contributions])
-        counted = np.flatnonzero(summed.values_of(0))
-        first_bins = 2 * (group * self.buckets + first_buckets[contribution])
-        places = counted[np.searchsorted(summed.bins[counted], first_bins)]
-        terms = list(summed.terms)
-        terms.insert(self.terms.index(self.total_only), sum_by(places, totals[contribution, group], len(summed.bins)))
-        return Binned(summed.bins, terms)
+    @np.errstate(all="ignore")  # a log loss may be infinite, and so may the difference of two
+    def sums_of(self, halves: Halves, totals: Array) -> dict[str, Array]:
+        """The table's sums. `totals` is the `total_only` term, as contributions by groups."""
+        sums = {}
+        for name, (non_events, events) in zip(self.terms_by_bin, halves.terms, strict=True):
+            sums[name] = non_events + events
+            if name in self.event_parts:
+                sums[self.event_parts[name]] = events
+        if self.total_only:
+            sums[self.total_only] = self._placed(totals, halves.buckets)
+        return {name: sums[name] for name in self._sums}
+
+    def _placed(self, totals: Array, buckets: Array) -> Array:
+        """Each total goes to its contribution's first bucket that has rows."""
+        contribution, group = totals.nonzero()
+        places = buckets.searchsorted(group * self.buckets + self._first_buckets[contribution])
+        return sum_by(places, totals[contribution, group], len(buckets))
 
     def collector(self) -> BucketCollector:
         return BucketCollector(self)
@@ -112,7 +131,7 @@ class Summing:
     def as_pass(self, selection: Selection) -> Pass:
         """The contributions may use the selection's columns."""
         summed = self.select(selection)
-        terms = {name: pl.col(name) for name in [*self.terms, *self.event_parts.values()]}
+        terms = {name: pl.col(name) for name in self._sums}
         merging = replace(
             self,
             contributions=[Contribution(pl.col(BUCKET) * 2, terms)],
@@ -126,28 +145,29 @@ class Summing:
             collector=self.collector,
             merger=merging.collector,
             aggregate=partial(self._aggregate, selection) if native else None,
+            aggregate_is_faster=self._is_masked,
         )
 
     def _aggregate(self, selection: Selection, rows: pl.LazyFrame) -> pl.LazyFrame:
-        if len(self.contributions) == 1 and self.buckets <= MOST_MASKED_BUCKETS:
+        if self._is_masked:
             return self._masked_sums(selection.plan(rows))
-        schema = {_BIN: pl.Int64, **dict.fromkeys(self.terms, pl.Float64)}
-        by_batch = self.select(selection).plan(rows).map_batches(self._by_bin, streamable=True, schema=schema)
-        return self._by_bucket(by_batch)
+        schema = {BUCKET: pl.Int64, **dict.fromkeys(self._sums, pl.Float64)}
+        by_batch = self.select(selection).plan(rows).map_batches(self._by_bucket, streamable=True, schema=schema)
+        return by_batch.group_by(BUCKET).sum().with_columns(pl.lit(0, pl.Int64).alias(GROUP))
 
-    def _by_bin(self, batch: pl.DataFrame) -> pl.DataFrame:
-        """One batch's sums, for the bins that occur."""
+    def _by_bucket(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """One batch's sums, for the buckets that occur."""
         if batch.height > BATCH_ROWS:  # a long running sum loses digits
-            return pl.concat(map(self._by_bin, batch.iter_slices(BATCH_ROWS)))
-        sums = np.zeros((self.terms_by_bin, 2 * self.buckets))
+            return pl.concat(map(self._by_bucket, batch.iter_slices(BATCH_ROWS)))
+        sums = np.zeros((len(self.terms_by_bin), 2 * self.buckets))
         totals = np.zeros((len(self.contributions), 1))
         for place in range(len(self.contributions)):
             rows, total_only = self.rows_of(batch, place)
             rows.add_to(sums)
             if total_only is not None:
                 totals[place] = total_only.sum()
-        used = self.with_totals(Binned.used_in(sums), totals)
-        return frame_of([pl.Series(_BIN, used.bins), *map(pl.Series, self.terms, used.terms, strict=True)])
+        halves = Halves.used_in(sums)
+        return pl.DataFrame({BUCKET: halves.buckets, **self.sums_of(halves, totals)})
 
     def _masked_sums(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         (contribution,) = self.contributions
@@ -165,37 +185,30 @@ class Summing:
         table = rows.select(sums=pl.concat_list(buckets)).explode("sums").unnest("sums")
         return table.filter(pl.col(self.terms[0]) != 0)
 
-    def _by_bucket(self, bins: pl.LazyFrame) -> pl.LazyFrame:
-        """From one group's terms by bin to the table."""
-        is_event = pl.col(_BIN) % 2 == 1
-        parts = {part: pl.when(is_event).then(pl.col(name)) for name, part in self.event_parts.items()}
-        buckets = bins.select((pl.col(_BIN) // 2).alias(BUCKET), *self.terms, **parts)
-        return buckets.group_by(BUCKET).sum().with_columns(pl.lit(0, pl.Int64).alias(GROUP))
-
 
 class BucketCollector:
     """Threads may share one."""
 
     def __init__(self, summing: Summing) -> None:
         self._summing = summing
-        self._dense = DenseSums(summing.terms_by_bin)
+        self._dense = DenseSums(len(summing.terms_by_bin))
         self._sparse = SparseSums()
         self._totals = RunningSums()  # under each contribution's place
 
     def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
         width = 2 * self._summing.buckets
-        values = n_groups * width * self._summing.terms_by_bin
+        values = n_groups * width * len(self._summing.terms_by_bin)
         dense = values <= FEW_DENSE_VALUES if self._summing.sparse else fits_in_array(values)
-        numbers = np.zeros(1, np.intp) if groups is None else groups
-        nearby = _range_of(numbers, most=MOST_COUNTED_BINS // width) if dense else None
-        if nearby and nearby.start:
-            numbers = numbers - nearby.start
-        offsets = numbers * width
+        nearby = _range_of(groups, most=MOST_COUNTED_BINS // width) if dense else None
+        offsets = None
+        if groups is not None:
+            offsets = groups * width
+            if nearby and nearby.start:
+                offsets -= nearby.start * width
         for place in range(len(self._summing.contributions)):
-            rows, total_only = self._summing.rows_of(batch, place)
+            rows, total_only = self._summing.rows_of(batch, place, offsets)
             if total_only is not None:
                 self._totals.add(str(place), groups, total_only, n_groups)
-            np.add(rows.bins, offsets, out=rows.bins)
             if nearby:
                 self._dense.add_nearby(rows, nearby.start * width, nearby.stop * width)
             elif dense:
@@ -220,30 +233,23 @@ class BucketCollector:
         """The table of these groups."""
         width = 2 * self._summing.buckets
         start, stop = groups.start * width, groups.stop * width
-        summed = self._dense.between(start, stop)
+        halves = self._dense.between(start, stop)
         if self._sparse.parts:
-            summed = Binned.sum_of([summed, *(part.between(start, stop) for part in self._sparse.parts)])
-        summed = self._summing.with_totals(summed, totals[:, groups])
-        buckets = summed.bins >> 1  # the bins are in order, so a bucket's two are neighbours
-        starts = run_starts(buckets)
-        is_event = (summed.bins & 1).astype(bool)
-        place = np.cumsum(np.diff(buckets, prepend=-1) > 0) - 1
-        sums, parts = {}, {}
-        for term, name in enumerate(self._summing.terms):
-            values = summed.values_of(term)
-            sums[name] = sum_by(place, values, len(starts))
-            if name in self._summing.event_parts:
-                parts[self._summing.event_parts[name]] = sum_by(place, np.where(is_event, values, 0), len(starts))
-        group, bucket = np.divmod(buckets[starts], self._summing.buckets)
-        return {BUCKET: bucket, **sums, **parts, GROUP: group + groups.start}
+            parts = [part.between(start, stop) for part in self._sparse.parts]
+            halves = Halves.of(Binned.sum_of([halves.by_bin(), *parts]))
+        group = halves.buckets // self._summing.buckets
+        bucket = halves.buckets - group * self._summing.buckets  # several times as fast as `divmod`
+        return {BUCKET: bucket, **self._summing.sums_of(halves, totals[:, groups]), GROUP: group + groups.start}
 
 
 def _column_name(term: str, place: int) -> str:
     return hidden(f"{term} of contribution {place}")
 
 
-def _range_of(groups: Array, *, most: int) -> range | None:
+def _range_of(groups: Array | None, *, most: int) -> range | None:
     """From the first group to the last, unless those are more than `most`. A few rows usually show that they are."""
+    if groups is None:
+        return range(1) if most else None
     if np.ptp(groups[:FIRST_LOOK]) >= most:
         return None
     found = range(groups.min(), groups.max() + 1)
