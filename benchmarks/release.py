@@ -67,7 +67,8 @@ def run(folder, only):
     archive = subprocess.check_output(["git", "archive", commit, "polars_calib"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder / "earlier", filter="data")
-    compileall.compile_dir(folder / "earlier", quiet=1)
+    for package in (ROOT, folder / "earlier"):  # as pip does, or a command might compile its modules at each start
+        compileall.compile_dir(package / "polars_calib", quiet=1)
     with start(ROOT, folder / "ours") as ours, start(folder / "earlier", folder / "theirs") as theirs:
         names, _ = (json.loads(process.stdout.readline()) for process in (ours, theirs))
         ratios = defaultdict(list)
