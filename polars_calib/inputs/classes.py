@@ -74,8 +74,12 @@ class Classes:
         return given.clip(*self._limits)
 
     def floored_matrix(self, values: Array) -> Array:
-        """The same for an array of classes by rows, in place if it is our own."""
-        return values.clip(*self._limits, out=values if values.flags.writeable else None)
+        """The same for an array of classes by rows, in place if it is our own. The result may be written to."""
+        if not values.flags.writeable:
+            return values.clip(*self._limits)
+        if not self.floor and rules.need_no_clipping(values):
+            return values
+        return values.clip(*self._limits, out=values)
 
     @property
     def _limits(self) -> tuple[float, float]:

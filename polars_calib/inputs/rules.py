@@ -68,6 +68,11 @@ def clipped(probability: pl.Expr) -> pl.Expr:
     return pl.when(outside).then(probability.clip(0, 1)).otherwise(probability)
 
 
+def need_no_clipping(probabilities: Array) -> bool:
+    """The test of `clipped` for an array of Float64, which takes a third of the time that clipping does."""
+    return bool(probabilities.view(np.uint64).max(initial=0) <= _BITS_OF_ONE)
+
+
 def agree(first: Array, second: Array, count: Array | int) -> Array:
     """Whether two sums, of `count` published totals in all, differ by no more than rounding."""
     larger = np.maximum(first, second)

@@ -55,9 +55,13 @@ class RunningSums:
             assert values is not None
             self.merge(name, values.sum(axis=-1, keepdims=True))
             return
+        is_short = n_cells > CELLS_PER_ROW * len(cells)
+        if values is None and not is_short:
+            self.merge(name, np.bincount(cells, minlength=n_cells))
+            return
         if values is None:
             values = np.ones(len(cells))
-        if n_cells > CELLS_PER_ROW * len(cells):
+        if is_short:
             with self._lock(name):
                 _add_at(self._room(name, (*values.shape[:-1], n_cells)), cells, values)
             return

@@ -169,11 +169,18 @@ class _Remembering[Result]:
     cells: Array
 
     def add(self, batch: pl.DataFrame, groups: Array | None, n_groups: int) -> None:
-        self.cells[batch[ROW].to_numpy().astype(np.intp)] = groups
+        self.cells[_as_index(batch[ROW].to_numpy())] = groups
         self.collector.add(batch, groups, n_groups)
 
     def result(self, n_groups: int) -> Result:
         return self.collector.result(n_groups)
+
+
+def _as_index(rows: Array) -> slice | Array:
+    """A slice is faster. Row numbers follow each other, unless short batches were combined."""
+    if (np.diff(rows) == 1).all():
+        return slice(int(rows[0]), int(rows[-1]) + 1)
+    return rows.astype(np.intp)
 
 
 class Lazy(Local):
