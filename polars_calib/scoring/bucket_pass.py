@@ -13,7 +13,6 @@ from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.keys import distinct
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.clusters import CLUSTER, cluster_keys
-from polars_calib.scoring.ordering import ordered_pass
 from polars_calib.scoring.positive import require_known_positive
 from polars_calib.scoring.schemes import Scheme
 from polars_calib.scoring.schemes.fixed import FixedScheme, nudge_for
@@ -21,6 +20,7 @@ from polars_calib.scoring.terms import Terms
 from polars_calib.streaming.passes import GROUP, Grouped, Pass
 from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import BUCKET, Contribution, Summing
+lazy from polars_calib.scoring.ordering import ordered_pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +96,7 @@ class BucketPass:
         width = scheme._size + 1
         group, forecaster = every_pair(groups, self._forecasters)
         everyone = pl.LazyFrame({GROUP: group, BUCKET: forecaster * width + scheme._size})
-        bucket = pl.col(BUCKET) % width
+        bucket = pl.col(BUCKET) % width if self._forecasters > 1 else pl.col(BUCKET)
         scored = bucket < scheme._size
         return pl.concat([table, everyone], how="diagonal").select(
             GROUP,

@@ -10,6 +10,7 @@ from polars_calib.streaming.passes import GROUP
 ROUNDING = 1e-12  # a remainder this small, relative to the score, is the rounding of the sums
 PARTS = ["calibration", "classification", "within_bucket", "uncertainty", "resolution", "skill"]
 INDICES = ["calibration_index", "classification_index"]
+_MOST_FORECASTERS = 1 << 30
 
 
 def score_columns(loss: Loss) -> list[str]:
@@ -81,10 +82,12 @@ class Decomposition:
 
     def _means(self, buckets: pl.LazyFrame) -> pl.LazyFrame:
         """For each forecaster in each group. Without weight, the means are null."""
-        sums = buckets.group_by(GROUP, "forecaster").agg(
+        both = pl.col(GROUP).cast(pl.Int64) * _MOST_FORECASTERS + pl.col("forecaster")  # twice as fast as two keys
+        sums = buckets.group_by(both).agg(
             pl.col("n", "n_missing", "weight", "event_weight", "forecast_sum", "loss_sum", *INDICES).sum(),
             gap=(pl.col("forecast_sum") - pl.col("event_weight")).abs().sum(),
         )
+        sums = sums.with_columns(pl.col(GROUP) // _MOST_FORECASTERS, forecaster=pl.col(GROUP) % _MOST_FORECASTERS)
         weight = pl.col("weight")
         base_rate = (pl.col("event_weight") / weight).clip(upper_bound=1)
         return sums.with_columns(pl.when(weight > 0).then(weight)).with_columns(

@@ -15,18 +15,18 @@ from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.models import summed_name
 from polars_calib.inputs.options import require_confidence
 from polars_calib.scoring.bucket_pass import BucketPass
-from polars_calib.scoring.clustered_intervals import clustered_intervals
 from polars_calib.scoring.clusters import CLUSTER, ClusterSums, pooled
 from polars_calib.scoring.decomposition import Decomposition, score_columns
 from polars_calib.scoring.losses import Loss, loss_named
-from polars_calib.scoring.sampling import sampled_sums
 from polars_calib.scoring.schemes import Scheme, require_scheme
 from polars_calib.scoring.schemes.fixed import FixedScheme
 from polars_calib.scoring.schemes.ordered import Exact
 from polars_calib.scoring.terms import Terms
-from polars_calib.scoring.uncertainty import intervals, uncertainty_columns
 from polars_calib.streaming.passes import GROUP, Grouped, with_keys
 from polars_calib.streaming.sources import Source
+lazy from polars_calib.scoring.clustered_intervals import clustered_intervals
+lazy from polars_calib.scoring.sampling import sampled_sums
+lazy from polars_calib.scoring.uncertainty import intervals, uncertainty_columns
 
 COUNTS = ("n", "n_missing", "events", "group_n")
 _TEXTS = ("forecast", "layout")
