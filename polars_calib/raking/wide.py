@@ -41,7 +41,8 @@ class WideShift(LogitShift):
     def _shifted(self, packed: pl.Series) -> pl.Series:
         batch = packed.struct.unnest()
         given = frame_of(batch.get_columns()[: len(self.classes.columns)])  # `drop` would plan a query
-        values = self.classes.floored_matrix(given.to_numpy(order="fortran", writable=True).T)
+        matrix = np.stack([column.to_numpy() for column in given])  # NumPy gets fresh memory faster than Polars does
+        values = self.classes.floored_matrix(matrix)
         shifts, cells = self._distinct_shifts(batch)
         with one_blas_thread():
             results, total = kernels.normalised(Block(values, None, cells), kernels.Factors.of(shifts))

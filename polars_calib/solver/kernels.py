@@ -131,9 +131,7 @@ def add_shifted(factors: Factors, curvature: str | None, block: Block, running: 
         for j in range(len(q.matrix) - 1):
             q.add(f"pairs{j}", times(q.matrix[j], q.weight_for_products), slice(j + 1, None), q.by_class[j])
     elif curvature and block.cells is None and q.weight_for_products is not None:
-        running.merge(
-            "squares", q.by_class**2 * np.einsum("jn,jn,n->j", q.matrix, q.matrix, q.weight_for_products)[:, None]
-        )
+        running.merge("squares", q.by_class**2 * np.dot(np.square(q.matrix), q.weight_for_products)[:, None])
     elif curvature:
         q.add("squares", times(q.matrix, q.weight_for_products))
 

@@ -37,7 +37,8 @@ class Reading:
             cells = None if cells is None else cells[~missing.to_numpy()]
         variables = select(batch, self.columns)
         weight = batch.get_column(WEIGHT, default=None)
-        step = max(4 * passes.BATCH_ROWS // max(variables.width, 1), passes.BATCH_ROWS // 32)
+        fewest_rows = passes.BATCH_ROWS // (128 if cells is None else 32)  # with cells, each pass visits each column
+        step = max(4 * passes.BATCH_ROWS // max(variables.width, 1), fewest_rows)
         for start in range(0, batch.height, step):
             rows = slice(start, start + step)
             yield Block(
