@@ -218,3 +218,14 @@ def test_many_classes_that_need_products_with_the_hessian(call):
     targets = dict(zip(frame.columns, np.average(expected, axis=0, weights=weight), strict=True))
     found = call(frame.with_columns(w=weight), "rake", targets, weight="w")
     np.testing.assert_allclose(found.drop("w"), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("options", [{}, {"floor": 0.05}, {"keep_order": "white"}, {"keep_order": True}])
+def test_a_matrix_that_the_frame_shares_is_left_alone(call, options):
+    matrix = np.asfortranarray(np.random.default_rng(0).dirichlet([3, 1, 2], 200))
+    before = matrix.copy()
+    frame = pl.DataFrame(matrix, schema=CLASSES, orient="row")
+    assert np.shares_memory(frame.to_numpy(), matrix)
+    raked = call(frame, "rake", SHARES, **options)
+    assert raked.mean().row(0) == approx(tuple(SHARES.values()))
+    np.testing.assert_array_equal(matrix, before)

@@ -99,6 +99,13 @@ def test_a_page_that_is_too_large_is_drawn_again_with_fewer_models(log, monkeypa
     assert all(f"m{k}" in text_of(smaller) for k in range(4))
 
 
+def test_a_page_that_is_too_large_with_one_model_is_still_given(log, monkeypatch):
+    rows = log.head(5000)
+    whole = rows.calib.report("p", "y")
+    monkeypatch.setattr("polars_calib.reporting.report.MOST_BYTES", 1)
+    assert text_of(rows.calib.report("p", "y")) == text_of(whole)
+
+
 AT = pl.col("at")
 
 

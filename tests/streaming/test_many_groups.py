@@ -48,3 +48,27 @@ def test_lazy_and_short_targets_give_the_same_rake(rows):
     targets = rows.select("g").unique().with_columns(p=0.2 + pl.col("g") / 2000)
     gathered = rows.lazy().calib.rake(calib.Margin(targets.lazy(), by="g")).collect()
     assert_frame_equal(gathered, rows.lazy().calib.rake(targets, by="g").collect())
+
+
+def test_an_infinite_loss_spoils_no_other_sum(call):
+    """Shuffled groups add up each two terms as one complex number."""
+    rng = np.random.default_rng(1)
+    size = 5000
+    columns = {"p": rng.uniform(-0.05, 1, size).clip(0), "y": rng.random(size) < 0.4, "w": rng.random(size)}
+    frame = pl.DataFrame(columns).with_columns(g=rng.integers(0, 500, size))
+    p, weight = pl.col("p"), pl.col("w")
+    loss = -pl.when("y").then(p).otherwise(1 - p).log()
+    expected = frame.group_by("g").agg(
+        mean_forecast=(weight * p).sum() / weight.sum(), log_loss=(weight * loss).sum() / weight.sum()
+    )
+    assert 0 < expected["log_loss"].is_infinite().sum() < expected.height
+    scores = call(frame, "score", "p", "y", by="g", weight="w", rule="log")
+    assert_frame_equal(scores.select(expected.columns), expected.sort("g"), rel_tol=1e-12)
+
+
+def test_a_frame_of_many_short_chunks_is_raked_row_for_row(rows):
+    rows = rows.drop_nulls("p")
+    chunked = pl.concat(rows.iter_slices(7), rechunk=False)
+    with pl.Config(streaming_chunk_size=7):
+        raked = pl.concat([chunked] * 15, rechunk=False).calib.rake({"p": 0.3}, by="g")
+    assert_frame_equal(raked, pl.concat([rows.calib.rake({"p": 0.3}, by="g")] * 15), abs_tol=1e-7)

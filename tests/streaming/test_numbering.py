@@ -43,3 +43,26 @@ def test_rows_share_a_number_exactly_if_they_share_their_keys(batches):
     assert numbers.count == numbers.keys.height == pl.concat(batches).n_unique()
     for batch, groups in zip(batches, found, strict=True):
         assert_frame_equal(numbers.keys[groups], batch, check_exact=True)
+
+
+@st.composite
+def nearly_consecutive(draw):
+    """Shuffled ranges of one integer key, which overlap, adjoin or leave gaps, and may have a null."""
+    found = []
+    for _ in range(draw(st.integers(1, 5))):
+        start = draw(st.integers(-2, 12))
+        keys = [*range(start, start + draw(st.integers(1, 12)))] * 2
+        keys += draw(st.lists(st.sampled_from([None, 0, 20]), max_size=1))
+        found.append(pl.DataFrame({"key": draw(st.permutations(keys))}))
+    return found
+
+
+@settings(max_examples=300)
+@given(nearly_consecutive())
+def test_consecutive_keys_keep_their_numbers_when_others_follow(batches):
+    batches = [batch for batch in batches for _ in range(2)]  # the second time, all its keys are known
+    numbers = KeyNumbers(batches[0].schema)
+    found = [numbers.number_table(batch) for batch in batches]
+    assert numbers.count == pl.concat(batches).n_unique()
+    for batch, groups in zip(batches, found, strict=True):
+        assert_frame_equal(numbers.keys[groups], batch)
