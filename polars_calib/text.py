@@ -1,6 +1,7 @@
 """Users' names and values as text, mostly for messages."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -49,6 +50,6 @@ def no_such_column(columns: Collection[str], name: str, role: str, place: str) -
 
 
 def without_polars_context(message: str) -> str:
-    """Polars adds our own expression to an error that is raised inside it, which tells the user nothing."""
-    cause, context, _ = message.partition("This error occurred in the following expression")
+    """Polars adds our own expression and plan to an error that is raised inside them, which tells the user nothing."""
+    cause, *context = re.split("Resolved plan until failure|This error occurred in the following expression", message)
     return cause.strip() if context else message

@@ -78,6 +78,17 @@ def _may_be_thousands(text: pl.Series, marks: str) -> pl.Series:
     return text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}[{marks}]\d{{3}}%?$")
 
 
+def _has_few_words(text: pl.Series) -> bool:
+    """Such as TRUE and FALSE, so that it pays to read each just once."""
+    return 0 < text.head(FIRST_LOOK).n_unique() < FIRST_LOOK / 10
+
+
+def _year_first(text: pl.Series) -> pl.Series:
+    """Null for any other date. Polars would take 01/02/2024 for 1 February, and 05-01-24 for a day in the year 5."""
+    lacks_year = ~text.str.contains(r"^\d{4}")
+    return text.set(lacks_year.fill_null(False), None)
+
+
 def _plain_numbers(text: pl.Series) -> pl.Series:
     """Numbers as spreadsheets write them, in the form that Polars reads."""
     text = text.str.to_uppercase().replace(_TRUTH)
@@ -95,19 +106,23 @@ class CellParser:
     dtype: pl.DataType
     decimal_mark: str | None
 
+    def __post_init__(self) -> None:
+        if self.dtype.is_nested() or self.dtype == pl.Duration:
+            raise InputError(f"The key column {self.column!r} has type {self.dtype}, which a CSV file cannot hold.")
+
     def __call__(self, text: pl.Series) -> pl.Series:
-        if self.dtype == pl.String:
-            return stripped(text)
+        if self.dtype in (pl.String, pl.Binary):
+            return stripped(text).cast(self.dtype)
         if self.dtype.is_numeric() and self.decimal_mark == ".":
             quick = text.cast(self.dtype, strict=False)
             if quick.null_count() == text.null_count():
                 return quick
-        if 0 < text.head(FIRST_LOOK).n_unique() < FIRST_LOOK / 10:  # such as TRUE and FALSE, so read each just once
+        if _has_few_words(text):
             distinct = text.unique(maintain_order=True)
-            return text.replace_strict(distinct, self._checked(distinct), return_dtype=self.dtype)
-        return self._checked(text)
+            return text.replace_strict(distinct, self._parse_or_refuse(distinct), return_dtype=self.dtype)
+        return self._parse_or_refuse(text)
 
-    def _checked(self, text: pl.Series) -> pl.Series:
+    def _parse_or_refuse(self, text: pl.Series) -> pl.Series:
         text = without_missing(text)
         parsed = self._parse(text)
         unread = text.filter(parsed.is_null() & text.is_not_null())
@@ -117,10 +132,11 @@ class CellParser:
 
     def _parse(self, text: pl.Series) -> pl.Series:
         if self.dtype == pl.Date:
-            lacks_year = ~text.str.contains(r"^\d{4}-")  # Polars would read 05-01-24 as a day in the year 5
-            return text.set(lacks_year.fill_null(False), None).str.to_date("%F", strict=False)
-        if self.dtype.is_temporal():
-            return text.str.strptime(self.dtype, strict=False)  # type: ignore[arg-type]
+            return _year_first(text).str.to_date("%F", strict=False)
+        if isinstance(self.dtype, pl.Datetime):
+            return self._parse_datetimes(text, self.dtype)
+        if self.dtype == pl.Time:
+            return text.str.to_time(strict=False)
         self._require_unambiguous(text)
         plain = _plain_numbers(text)
         if self.dtype == pl.Boolean:
@@ -128,6 +144,16 @@ class CellParser:
         if self.dtype.is_integer():
             plain = plain.str.replace(r"\.0*$", "")
         return plain.cast(self.dtype, strict=False)
+
+    def _parse_datetimes(self, text: pl.Series, dtype: pl.Datetime) -> pl.Series:
+        parsed = _year_first(text).str.strptime(dtype, strict=False)
+        if parsed.dtype != dtype:
+            example = text.filter(parsed.is_not_null()).first()
+            raise InputError(
+                f"Column {self.column!r} of {self.source} has {example!r}, but must match times that have no time "
+                "zone. Write them without one, as 2024-11-05 18:30:00."
+            )
+        return parsed
 
     def _require_unambiguous(self, text: pl.Series) -> None:
         other_marks = {".": ",", ",": ".", None: ".,"}[self.decimal_mark]
@@ -146,6 +172,8 @@ class CellParser:
         advice = "Fix those cells, or leave them empty."
         if self.dtype == pl.Date:
             advice = "Write dates as 2024-11-05."
+        elif self.dtype == pl.Datetime:
+            advice = "Write dates as 2024-11-05 18:30:00."
         elif any(_THOUSANDS.fullmatch(cell) for cell in cells.head(100)):
             advice = "Remove the thousands separators."
         return InputError(

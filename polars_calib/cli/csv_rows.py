@@ -50,9 +50,9 @@ def _unusual_lines(layout: CsvLayout) -> pl.LazyFrame:
     separator = re.escape(layout.separator).replace("\\\t", "\t")
     cell = f'(?:[^"\r{separator}]*|"(?:[^"]|"")*")'
     has_quotes_or_cr = line.str.contains('["\r]')
-    # Polars skips a branch that no row takes, so most files are spared these two patterns.
-    row = f"^{cell}(?:{separator}{cell})*$"
-    is_well_quoted = pl.when(has_quotes_or_cr).then(line.str.contains(row)).otherwise(True)
+    row_pattern = f"^{cell}(?:{separator}{cell})*$"
+    # Polars skips a branch that no row takes, so most files are spared these two searches.
+    is_well_quoted = pl.when(has_quotes_or_cr).then(line.str.contains(row_pattern)).otherwise(True)
     unquoted = pl.when(has_quotes_or_cr).then(line.str.replace_all('"[^"]*"', "")).otherwise(line)
     separators = unquoted.str.count_matches(layout.separator, literal=True)
     is_filled = line.str.contains(rf'[^\s"{separator}]')

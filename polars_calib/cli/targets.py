@@ -47,9 +47,6 @@ class TargetFile:
         wanted = each([*keys, *numbers])
         if not isinstance(self._table, Sheet):
             return self._table.select(wanted)
-        for name, dtype in keys.items():
-            if dtype.is_nested():
-                raise InputError(f"The key column {name!r} has type {dtype}, which a CSV file cannot hold.")
         _require_no_keyless_totals(self._table, list(keys))
         return self._table.scan(self._table.conversions(numbers=numbers, keys=keys)).select(wanted).collect()
 

@@ -72,5 +72,5 @@ def on_worker[Result](task: Callable[..., Result], *arguments: Any) -> Result:
             return task(*arguments)
     except CalibError as error:
         if error.fault is not None:
-            error.__cause__ = None
+            error.__cause__ = error.__context__ = None
         raise

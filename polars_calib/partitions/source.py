@@ -10,13 +10,14 @@ from typing import Any
 
 import polars as pl
 
-from polars_calib.errors import CalibError
+from polars_calib.errors import CalibError, InputError
 from polars_calib.frames import Schema
 from polars_calib.inputs.columns import Column, formulas_of, row_by_row
 from polars_calib.streaming.fitted_transforms import FittedTransform, ValuesByCell
 from polars_calib.streaming.passes import Grouped, Pass, merge, run_pass
 from polars_calib.streaming.sources import FinishPass, Source, Step, WorkerResults
 from polars_calib.streaming.transforms import Transform
+from polars_calib.text import without_polars_context
 lazy from polars_calib.partitions import whole_groups
 lazy from polars_calib.partitions.dask_cluster import DaskCluster
 lazy from polars_calib.partitions.parts import FittedStep, Part, Reply
@@ -78,7 +79,10 @@ class Partitioned(Source):
         complaint = "each partition would see only its own. Work out that part first, and pass it as a literal."
         for expression in expressions:
             checked = row_by_row(expression, complaint, self.schema)
-            pl.LazyFrame(schema=dict(self.schema)).select(checked).collect_schema()
+            try:
+                pl.LazyFrame(schema=dict(self.schema)).select(checked).collect_schema()
+            except InputError as error:
+                raise InputError(without_polars_context(str(error))) from None
 
     def _with_step(self, step: Transform | FittedStep, schema: Schema) -> Any:
         parts = [replace(part, steps=(*part.steps, step)) for part in self.parts]

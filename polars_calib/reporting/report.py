@@ -70,11 +70,11 @@ def build_report(
             limit=MOST_FINDINGS,
         )
     confidence = scoring.confidence
-    write = partial(_write, scoring, calendar, search, merge_buckets=merge_buckets, confidence=confidence, title=title)
-    return near_the_buckets(source, scoring, write)
+    job = partial(_render, scoring, calendar, search, merge_buckets=merge_buckets, confidence=confidence, title=title)
+    return near_the_buckets(source, scoring, job)
 
 
-def _write(
+def _render(
     scoring: Scoring,
     calendar: Calendar | None,
     search: Search | None,

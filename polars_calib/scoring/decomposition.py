@@ -83,11 +83,13 @@ class Decomposition:
     def _means(self, buckets: pl.LazyFrame) -> pl.LazyFrame:
         """For each forecaster in each group. Without weight, the means are null."""
         both = pl.col(GROUP).cast(pl.Int64) * _MOST_FORECASTERS + pl.col("forecaster")  # twice as fast as two keys
-        sums = buckets.group_by(both).agg(
+        sums = buckets.group_by(both=both).agg(
             pl.col("n", "n_missing", "weight", "event_weight", "forecast_sum", "loss_sum", *INDICES).sum(),
             gap=(pl.col("forecast_sum") - pl.col("event_weight")).abs().sum(),
         )
-        sums = sums.with_columns(pl.col(GROUP) // _MOST_FORECASTERS, forecaster=pl.col(GROUP) % _MOST_FORECASTERS)
+        sums = sums.with_columns(
+            (pl.col("both") // _MOST_FORECASTERS).alias(GROUP), forecaster=pl.col("both") % _MOST_FORECASTERS
+        )
         weight = pl.col("weight")
         base_rate = (pl.col("event_weight") / weight).clip(upper_bound=1)
         return sums.with_columns(pl.when(weight > 0).then(weight)).with_columns(

@@ -15,6 +15,9 @@ from polars_calib.streaming.running_sums import RunningSums
 
 WEIGHT = hidden("weight")
 MISSING = hidden("missing")
+# How many times shorter than a batch a block may be. With cells, each pass makes a call for each column of each block.
+MOST_SHORTENING = 128
+MOST_SHORTENING_WITH_CELLS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +40,8 @@ class Reading:
             cells = None if cells is None else cells[~missing.to_numpy()]
         variables = select(batch, self.columns)
         weight = batch.get_column(WEIGHT, default=None)
-        fewest_rows = passes.BATCH_ROWS // (128 if cells is None else 32)  # with cells, each pass visits each column
-        step = max(4 * passes.BATCH_ROWS // max(variables.width, 1), fewest_rows)
+        shortening = MOST_SHORTENING if cells is None else MOST_SHORTENING_WITH_CELLS
+        step = max(4 * passes.BATCH_ROWS // max(variables.width, 1), passes.BATCH_ROWS // shortening)
         for start in range(0, batch.height, step):
             rows = slice(start, start + step)
             yield Block(

@@ -155,7 +155,7 @@ def _footer_start(content: bytes) -> int:
 def read_record(path: PathOrFile) -> FitRecord:
     if isinstance(path, str | os.PathLike):
         if Path(path).expanduser().is_dir():
-            raise InputError(f"{path} is a folder, but a fit is one file.")
+            raise InputError(f"{str(path)!r} is a folder, but a fit is one file.")
         content = read_bytes(path)
     else:
         _require_binary(path, "read")

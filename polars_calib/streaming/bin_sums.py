@@ -70,7 +70,10 @@ class Halves(NamedTuple):
 
     @classmethod
     def of(cls, summed: Binned) -> Halves:
-        """From sums whose bins are in order."""
+        """From sums whose bins are in order. As in `used_in`, a bin whose first term is 0 is empty."""
+        filled = np.flatnonzero(summed.values_of(0))
+        if len(filled) < len(summed.bins):
+            summed = Binned(summed.bins[filled], [summed.values_of(term)[filled] for term in range(len(summed.terms))])
         buckets = summed.bins >> 1
         is_first = np.diff(buckets, prepend=-1) > 0
         used = buckets[is_first]
@@ -81,6 +84,7 @@ class Halves(NamedTuple):
         return cls(used, [halves.reshape(2, -1) for halves in terms])
 
     def by_bin(self) -> Binned:
+        """The same sums, in no order."""
         bins = np.concatenate([2 * self.buckets, 2 * self.buckets + 1])
         return Binned(bins, [halves.ravel() for halves in self.terms])
 

@@ -126,7 +126,10 @@ class KeyNumbers:
 
 
 def _one_for_each_place(rows: Array, places: Array) -> Array:
-    """If their places leave no gap, the rows come in that order, so that each place may become its own number."""
+    """The first of these rows in each place.
+
+    If those places leave no gap, the rows come in their order, so that each place may become its own number.
+    """
     rows = rows[pl.Series(places[rows]).arg_unique().to_numpy()]
     distinct = places[rows]
     if np.ptp(distinct) < len(distinct):
@@ -203,7 +206,7 @@ class _Memo:
         self.numbers[places] = numbers + 1
         following = self.own_numbers + np.arange(len(places))
         if np.array_equal(places, following) and np.array_equal(numbers, following):
-            self.own_numbers = int(following[-1]) + 1
+            self.own_numbers = int(following[-1]) + 1  # no lock, since a lost update only leaves it too low
 
     def are_own_numbers(self, codes: Sequence[_Codes]) -> bool:
         """Whether the `places` need no look-up, as is usual for one key of consecutive integers or of categories."""

@@ -94,7 +94,7 @@ class Pass:
     collector: Callable[[], Collector[pl.DataFrame]]
     merger: Callable[[], Collector[pl.DataFrame]] | None  # collects the partitions' tables; None if they do not add up
     aggregate: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None  # the table as an ordinary plan, if it can be one
-    aggregate_is_faster: bool = False  # than the collector
+    aggregate_is_faster: bool = False  # if not, a pass that runs now uses the collector
 
 
 def with_total(pass_: Pass) -> Pass:

@@ -2,8 +2,9 @@
 
 This is a weighted histogram. Each bucket has two bins, one for its non-events and one for its events.
 
-A lazy result without groups sums each batch by bucket, and a `group_by` adds up those sums. Otherwise all batches are
-added into arrays, since with thousands of shuffled groups the memory of a streaming `group_by` grows with the rows.
+Batches are added into arrays, since with thousands of shuffled groups the memory of a streaming `group_by` grows with
+the rows. Without groups, there are also two ordinary plans. One or two buckets are plain sums, which is faster. Up to a
+few thousand are summed within each batch and then by a `group_by`, so that a lazy result can share its scan.
 """
 
 from collections.abc import Mapping, Sequence

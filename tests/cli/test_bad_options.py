@@ -76,11 +76,12 @@ def test_a_scheduler_takes_no_csv_input(refused):
     assert "--scheduler needs Parquet input." in message
 
 
-def test_csv_targets_cannot_hold_a_nested_key(refused):
-    pl.DataFrame({"k": [[1], [2]], "p": [0.2, 0.4]}).write_parquet("nested.parquet")
+@pytest.mark.parametrize("key", [pl.Series([[1], [2]]), pl.Series([1, 2], dtype=pl.Duration)])
+def test_csv_targets_cannot_hold_a_nested_key_or_a_duration(refused, key):
+    pl.DataFrame({"k": key, "p": [0.2, 0.4]}).write_parquet("nested.parquet")
     Path("t.csv").write_text("k,p\n1,0.5\n2,0.5\n")
     message = refused("rake nested.parquet out.parquet --targets t.csv --by k", 1)
-    assert "The key column 'k' has type List(Int64), which a CSV file cannot hold." in message
+    assert f"The key column 'k' has type {key.dtype}, which a CSV file cannot hold." in message
 
 
 def test_an_error_of_polars_is_cut_to_its_cause(refused):

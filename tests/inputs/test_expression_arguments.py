@@ -56,7 +56,7 @@ def test_mistakes_are_named_at_the_call(forecasters, options, message):
 
 
 def test_partitions_refuse_an_expression_that_looks_at_other_rows(forecasters):
-    with ThreadPoolExecutor(1) as executor, pytest.raises(calib.InputError, match="looks at other rows"):
+    with ThreadPoolExecutor(1) as executor, pytest.raises(calib.InputError, match=r"other rows.* literal\.$"):
         parts = calib.Partitions(forecasters.iter_slices(3000), executor=executor)
         parts.calib.score("calibrated", "won", by=pl.col("season") == pl.col("season").max())
 

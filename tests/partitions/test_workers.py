@@ -14,6 +14,7 @@ from polars.testing import assert_frame_equal
 
 import polars_calib as calib
 from polars_calib.partitions import splitting
+from polars_calib.partitions.parts import on_worker
 from polars_calib.solver import on_workers
 
 SHARES = {"white": 0.4, "black": 0.2, "other": 0.4}
@@ -138,6 +139,22 @@ def test_a_chart_of_exact_buckets_counts_each_bad_row_once():
     parts = [pl.LazyFrame({"p": [0.5, 1.5, 2.5], "y": [0, 1, 0]})] * 3
     with Measuring() as executor, pytest.raises(calib.InputError, match="but 6 rows"):
         calib.Partitions(parts, executor=executor).calib.plot("p", "y", buckets=calib.Exact())
+
+
+def test_an_error_leaves_its_worker_without_panderas_account():
+    """Dask sends the errors behind an error too, and warns of that one."""
+    rows = pl.DataFrame({"p": [1.5], "y": [0]})
+
+    def fail_twice():
+        try:
+            rows.calib.score("p", "y")
+        except calib.InputError:
+            rows.calib.score("p", "y")
+
+    with pytest.raises(calib.InputError) as caught:
+        on_worker(fail_twice)
+    assert caught.value.__cause__ is None
+    assert caught.value.__context__ is None
 
 
 def test_an_isotonic_fit_sends_back_no_rows(continuous):

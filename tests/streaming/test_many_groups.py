@@ -6,7 +6,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_calib as calib
-from polars_calib.streaming import bin_sums
+from polars_calib.streaming import bin_sums, summing
 
 
 @pytest.fixture
@@ -72,3 +72,14 @@ def test_a_frame_of_many_short_chunks_is_raked_row_for_row(rows):
     with pl.Config(streaming_chunk_size=7):
         raked = pl.concat([chunked] * 15, rechunk=False).calib.rake({"p": 0.3}, by="g")
     assert_frame_equal(raked, pl.concat([rows.calib.rake({"p": 0.3}, by="g")] * 15), abs_tol=1e-7)
+
+
+@pytest.mark.parametrize("dense_values", [1, 10**8])
+def test_a_total_goes_to_a_bucket_that_has_rows(monkeypatch, dense_values):
+    """An empty bucket may be dropped later, as when partitions are merged."""
+    monkeypatch.setattr(bin_sums, "MOST_DENSE_VALUES", dense_values)
+    contribution = summing.Contribution(pl.col("bucket") * 2, {"n": pl.col("n"), "loss": pl.col("loss")})
+    options = {"buckets": 5, "event_parts": {}, "planned": False, "total_only": "loss"}
+    collector = summing.Summing(contributions=[contribution], **options).collector()
+    collector.add(pl.DataFrame({"bucket": [1, 3], "n": [0.0, 2.0], "loss": [0.0, 0.68]}), None, 1)
+    assert collector.result(1).select("bucket", "n", "loss").rows() == [(3, 2, 0.68)]
