@@ -124,7 +124,12 @@ class CellParser:
 
     def _parse_or_refuse(self, text: pl.Series) -> pl.Series:
         text = without_missing(text)
-        parsed = self._parse(text)
+        try:
+            parsed = self._parse(text)
+        except pl.exceptions.ComputeError as error:
+            if "appropriate format" not in str(error):
+                raise
+            raise self._unreadable(text.drop_nulls().head(1)) from None  # Polars takes the form of times from this cell
         unread = text.filter(parsed.is_null() & text.is_not_null())
         if not unread.is_empty():
             raise self._unreadable(unread.unique(maintain_order=True))

@@ -50,6 +50,14 @@ def test_a_datetime_must_start_with_its_year(refused, cells):
     assert "Write dates as 2024-11-05 18:30:00." in message
 
 
+@pytest.mark.parametrize(
+    ("keys", "cell"), [(TIMES, "45293.4167"), (TIMES, "2024-13-45 10:00"), (pl.Series([time(9), time(21)]), "noon")]
+)
+def test_a_first_cell_of_no_known_form_is_named(refused, keys, cell):
+    write(keys, [cell, keys[1]])
+    assert f"Column 'key' of targets.csv must hold values of type {keys.dtype}, but has {cell!r}" in refused(RAKE, 1)
+
+
 @pytest.mark.parametrize("hours", [2, 20])  # a column of few words is read in another way
 def test_an_offset_does_not_match_a_key_without_a_time_zone(shell, refused, hours):
     rows = pl.DataFrame({"key": [datetime(2024, 1, 2, hour) for hour in range(24)], "p": 0.5})
