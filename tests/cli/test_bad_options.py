@@ -76,12 +76,15 @@ def test_a_scheduler_takes_no_csv_input(refused):
     assert "--scheduler needs Parquet input." in message
 
 
-@pytest.mark.parametrize("key", [pl.Series([[1], [2]]), pl.Series([1, 2], dtype=pl.Duration)])
-def test_csv_targets_cannot_hold_a_nested_key_or_a_duration(refused, key):
+@pytest.mark.parametrize(
+    ("key", "type_name"),
+    [(pl.Series([[1], [2]]), "List(Int64)"), (pl.Series([1, 2], dtype=pl.Duration), "Duration(time_unit='us')")],
+)
+def test_csv_targets_cannot_hold_a_nested_key_or_a_duration(refused, key, type_name):
     pl.DataFrame({"k": key, "p": [0.2, 0.4]}).write_parquet("nested.parquet")
     Path("t.csv").write_text("k,p\n1,0.5\n2,0.5\n")
     message = refused("rake nested.parquet out.parquet --targets t.csv --by k", 1)
-    assert f"The key column 'k' has type {key.dtype}, which a CSV file cannot hold." in message
+    assert f"The key column 'k' has type {type_name}, which a CSV file cannot hold." in message
 
 
 def test_an_error_of_polars_is_cut_to_its_cause(refused):
