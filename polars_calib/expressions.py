@@ -293,7 +293,7 @@ class _Rows:
         holds = rules.is_probability(_floats(self._given)) & self._outcome.pipe_with_dtype(_is_outcome)
         valid = (holds | ~self._scored).all()
         if self._weight is not None:
-            valid &= rules.is_size(self._weight).all() & self.total_weight.is_finite()
+            valid &= rules.is_weight(self._weight).all()
         invalid = self._given.len() * math.nan  # the first branch gives the result the forecast's name
         return pl.when(~valid).then(invalid).otherwise(result)
 

@@ -17,6 +17,7 @@ from polars_calib.text import listing
 lazy from polars_calib.inputs.validation import Schema, schema_of
 
 CLIP = 1e-6  # how far outside [0, 1] a probability is clipped rather than refused
+LARGEST_WEIGHT = 1e270  # so that no sum of weights times trials times losses can overflow
 _BITS_OF_ONE = 0x3FF0_0000_0000_0000
 FIX_OR_DROP = "Fix or drop those rows."
 
@@ -53,8 +54,8 @@ def is_probability(values: pl.Expr) -> pl.Expr:
     return values.is_between(-CLIP, 1 + CLIP)
 
 
-def is_size(values: pl.Expr) -> pl.Expr:
-    return values.is_between(0, sys.float_info.max).fill_null(False)
+def is_weight(values: pl.Expr) -> pl.Expr:
+    return values.is_between(0, LARGEST_WEIGHT).fill_null(False)
 
 
 def is_binary(values: pl.Expr) -> pl.Expr:
@@ -146,11 +147,12 @@ def sum_to_one(columns: Sequence[Column], *, hint: str = "", classes: int | None
 
 
 def weights(column: Column) -> Rule:
-    return _about(column, "hold finite weights of 0 or more", is_size(column.floats), FIX_OR_DROP)
+    must = f"hold finite weights of 0 or more, up to {LARGEST_WEIGHT:g}"
+    return _about(column, must, is_weight(column.floats), FIX_OR_DROP)
 
 
 def target_values(column: Column, *, nullable: bool = False) -> Rule:
-    holds = is_size(column.floats)
+    holds = column.floats.is_between(0, sys.float_info.max).fill_null(False)
     if nullable:
         holds |= column.values.is_null()
     return _about(column, "hold finite targets of 0 or more", holds, "Fix those targets.")

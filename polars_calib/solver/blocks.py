@@ -118,7 +118,6 @@ def add_with_counts(kernel: Kernel, block: Block, running: RunningSums, n_cells:
     add_with_weight(kernel, block, running, n_cells)
 
 
-@np.errstate(over="ignore", invalid="ignore")  # weights that overflow are refused once they are added up
 def add_with_weight(kernel: Kernel, block: Block, running: RunningSums, n_cells: int) -> None:
     if block.weight is not None:
         block.add(running, "weight", block.weight, n_cells)

@@ -7,7 +7,6 @@ import numpy as np
 import polars as pl
 
 from polars_calib.arrays import Array, Sums
-from polars_calib.errors import InputError
 from polars_calib.frames import frame_of
 from polars_calib.solver.blocks import Block, Change, Kernel, add_with_counts, add_with_weight, run_kernel
 from polars_calib.solver.local_blocks import LocalBlocks
@@ -26,11 +25,6 @@ SAMPLE_TOLERANCE = 1e-4  # to which a solver fits a sample
 SAMPLE_PASSES = 12
 
 
-def require_finite_weight(weight: Array) -> None:
-    if not np.isfinite(weight).all():
-        raise InputError("The weights add up to more than a float can hold. Rescale them.")
-
-
 class Rows:
     """Rows that have had their first pass, and are ready for more."""
 
@@ -47,7 +41,6 @@ class Rows:
         self._run = run
         self._kept = kept
         self._change = change  # what a view makes of the kept blocks
-        require_finite_weight(self.sums["weight"])
 
     @classmethod
     def of(cls, block: Block, keys: pl.DataFrame, add_first_sums: Kernel) -> Rows:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from polars_calib.frames import floats, select
-from polars_calib.sql.arithmetic import LARGEST, clip, exp, finite
+from polars_calib.inputs.rules import LARGEST_WEIGHT
+from polars_calib.sql.arithmetic import clip, exp, finite
 from polars_calib.sql.groups import Groups
 from polars_calib.sql.reading import Results, read_number
-from polars_calib.sql.spelling import joined
+from polars_calib.sql.spelling import joined, number
 from polars_calib.sql.steps import Steps
 from polars_calib.storage.fits import FitRecord, margin_table
 from polars_calib.weights.applying import is_trimmed
@@ -28,7 +29,7 @@ def weights(steps: Steps, groups: Groups, fit: FitRecord) -> Results:
     new = steps.let("ratio", clip(ratio, *fit.options["bounds"]))
     if fit.columns:
         old = read_number(steps, fit.columns[0])
-        old = steps.let("old", f"CASE WHEN {old} BETWEEN 0 AND {LARGEST} THEN {old} END")
+        old = steps.let("old", f"CASE WHEN {old} BETWEEN 0 AND {number(LARGEST_WEIGHT)} THEN {old} END")
         conditions.append(f"{old} IS NOT NULL")
         new = steps.let("weight", _product(new, old))
     if is_trimmed(fit):

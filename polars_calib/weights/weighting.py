@@ -15,7 +15,6 @@ from polars_calib.inputs.margins import all_keys
 from polars_calib.inputs.weight_margins import WeightTargets, weight_targets
 from polars_calib.solver.holding import hold
 from polars_calib.solver.reading import Reading
-from polars_calib.solver.rows import require_finite_weight
 from polars_calib.storage.fits import FitRecord
 from polars_calib.streaming.fitted_transforms import FittedTransform, ValuesByCell
 from polars_calib.streaming.passes import Selection
@@ -92,7 +91,6 @@ class Weighting:
         row_by_row = options.trim.given and self._weight is not None  # a cell's rows then reach a limit one by one
         with hold(self._source, self._reading(), again=row_by_row) as rows:
             old_weights = OldWeights.of(rows, row_by_row=row_by_row)
-            require_finite_weight(old_weights.weight)
             population = Population.of(
                 rows.keys,
                 old_weights.weight,

@@ -96,9 +96,23 @@ def test_a_margin_for_weights_in_another_form_is_told_the_forms(call, margin):
         call(FRAME, "rake_weights", margin)
 
 
-def test_weights_whose_sum_overflows(call):
-    with pytest.raises(calib.InputError, match="more than a float can hold"):
-        call(FRAME, "rake", {"a": 0.5}, weight="huge")
+@pytest.mark.parametrize(
+    ("method", "arguments", "options"),
+    [
+        ("rake", [{"a": 0.5}], {}),
+        ("score", ["a", "y"], {}),
+        ("buckets", ["a", "y"], {}),
+        ("compare", ["a", "y"], {"baseline": "b"}),
+    ],
+)
+def test_weights_whose_sum_overflows(call, method, arguments, options):
+    with pytest.raises(calib.InputError, match=r"'huge' must hold finite weights of 0 or more, up to 1e\+270"):
+        call(FRAME, method, *arguments, weight="huge", **options)
+
+
+def test_the_largest_weights_give_the_same_score_as_no_weights(call):
+    heavy = call(FRAME, "score", "a", "y", weight=pl.lit(1e270))
+    assert heavy["brier"].item() == pytest.approx(((FRAME["a"] - FRAME["y"]) ** 2).mean())
 
 
 def test_a_level_with_a_total_but_no_weight(call):

@@ -70,7 +70,7 @@ def today(past):
     bad = [(1.1, -0.1, 0), (NAN, 0.5, 0.5), (None, 0.5, 0.5), (0.2, 0.2, 0.2), (1e308, 1e308, -INF)]
     odd = pl.DataFrame(edges + bad, dict.fromkeys(CLASSES, pl.Float64), orient="row")
     odd = odd.with_columns(
-        h=pl.lit(1, pl.Int64), w=pl.Series([0, 1e-300, 1e300, -1, NAN, INF, None] + [1.0] * 5, strict=False)
+        h=pl.lit(1, pl.Int64), w=pl.Series([0, 1e-300, 1e270, 1e300, -1, NAN, INF, None] + [1.0] * 4, strict=False)
     )
     odd = odd.join(pl.DataFrame({"g": ["x", "y", None]}), how="cross")
     return pl.concat([past.head(30), past.head(2), past.head(1).with_columns(g=pl.lit("new")), odd], how="diagonal")
