@@ -177,8 +177,10 @@ class CellParser:
         advice = "Fix those cells, or leave them empty."
         if self.dtype == pl.Date:
             advice = "Write dates as 2024-11-05."
-        elif self.dtype == pl.Datetime:
+        elif isinstance(self.dtype, pl.Datetime):
             advice = "Write dates as 2024-11-05 18:30:00."
+            if self.dtype.time_zone:
+                advice += " If a clock change repeats one of the times, give each time its offset, such as +02:00."
         elif any(_THOUSANDS.fullmatch(cell) for cell in cells.head(100)):
             advice = "Remove the thousands separators."
         return InputError(

@@ -66,3 +66,13 @@ def test_an_offset_does_not_match_a_key_without_a_time_zone(shell, refused, hour
     Path("new.csv").write_text("key,p\n" + "".join(lines))
     message = refused("apply new.csv out.csv --fit fit.parquet", 1)
     assert "has '2024-01-02T02:00:00+02:00', but must match times that have no time zone" in message
+
+
+def test_a_time_that_a_clock_change_repeats_needs_its_offset(shell, refused):
+    in_utc = pl.Series([datetime(2024, 10, 27, 0, 30), datetime(2024, 10, 27, 1, 30)]).dt.replace_time_zone("UTC")
+    keys = in_utc.dt.convert_time_zone("Europe/Athens")
+    write(keys, ["2024-10-27 02:30", "2024-10-27 03:30"])
+    assert "give each time its offset" in refused(RAKE, 1)
+    write(keys, ["2024-10-27 03:30:00+03:00", "2024-10-27 03:30:00+02:00"])
+    shell(RAKE)
+    assert pl.read_parquet("out.parquet")["p"].to_list() == approx([0.2, 0.8])
