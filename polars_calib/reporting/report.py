@@ -69,8 +69,7 @@ def build_report(
             confidence=scoring.confidence,
             limit=MOST_FINDINGS,
         )
-    confidence = scoring.confidence
-    job = partial(_render, scoring, calendar, search, merge_buckets=merge_buckets, confidence=confidence, title=title)
+    job = partial(_render, scoring, calendar, search, merge_buckets=merge_buckets, title=title)
     return near_the_buckets(source, scoring, job)
 
 
@@ -81,11 +80,10 @@ def _render(
     source: Source,
     *,
     merge_buckets: bool,
-    confidence: float,
     title: str,
 ) -> Report:
     evidence = Evidence(source, scoring, merge_buckets=merge_buckets)
-    sections = _Sections(source, evidence, calendar, search, confidence=confidence)
+    sections = _Sections(source, evidence, calendar, search)
     for most_models in MOST_MODELS:
         page = render(title=title, **sections.content(most_models))
         if len(page.encode()) < MOST_BYTES:
@@ -101,7 +99,11 @@ class _Sections:
     evidence: Evidence
     calendar: Calendar | None
     search: Search | None
-    confidence: float
+
+    @property
+    def _error_rate(self) -> float:
+        assert self._scoring.confidence is not None
+        return 1 - self._scoring.confidence
 
     def content(self, most_models: int) -> dict[str, Any]:
         if not self._models:
@@ -137,7 +139,7 @@ class _Sections:
             "tradeoff": finite.height > 1 and style.svg(tradeoff_chart(finite, colours)),
             "reliability": self._reliability(drawn),
             "undrawn": len(self._models) - len(drawn),
-            "segments": segment_table(self.evidence, 1 - self.confidence) if scoring.by else None,
+            "segments": segment_table(self.evidence, self._error_rate) if scoring.by else None,
         }
 
     @property
@@ -151,7 +153,7 @@ class _Sections:
     @cached_property
     def _ranked(self) -> pl.DataFrame:
         """The overall verdicts, best score first."""
-        overall = verdicts(self.evidence, self.evidence.overall, 1 - self.confidence)
+        overall = verdicts(self.evidence, self.evidence.overall, self._error_rate)
         models = pl.Series([model_of(self._scoring, place) for place in overall["forecaster"]], dtype=pl.Int64)
         return overall.with_columns(model=models).sort("score", nulls_last=True, maintain_order=True)
 
@@ -294,7 +296,7 @@ class _Sections:
 
     def _comparison(self) -> dict[str, Any]:
         # The best was picked from the scores, so any pair could have been the one tested.
-        level = (1 - self.confidence) / math.comb(len(self._models), 2)
+        level = self._error_rate / math.comb(len(self._models), 2)
         difference, baseline = pl.col("difference"), pl.col(f"baseline_{self._scoring.loss.column}")
         side = pl.when(difference > 0).then(pl.lit("worse")).otherwise(pl.lit("better"))
         untested = pl.when(pl.col("p_value").fill_nan(None).is_null()).then(pl.lit("not tested"))

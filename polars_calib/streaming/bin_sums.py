@@ -101,8 +101,8 @@ class DenseSums:
 
     def __init__(self, terms: int) -> None:
         self._terms = terms
-        pairs = itertools.batched(range(terms), 2, strict=False)
-        self._arrays = [np.zeros(0, complex if len(pair) == 2 else float) for pair in pairs]
+        self._pairs = list(itertools.batched(range(terms), 2, strict=False))  # of an odd number, the last is alone
+        self._arrays = [np.zeros(0, complex if len(pair) == 2 else float) for pair in self._pairs]
         self.size = 0  # how many of the bins are in use
         self._lock = threading.Lock()
         self._waiting: list[_Waiting] = []
@@ -136,9 +136,9 @@ class DenseSums:
         in_turn = sorted(waiting, key=lambda batch: batch.kind)
         with self._lock:
             self._make_room(max((batch.size for batch in waiting), default=0))
-            for place, array in enumerate(self._arrays):
+            for pair, array in zip(self._pairs, self._arrays, strict=True):
                 for batch in in_turn:
-                    np.add.at(array, batch.rows.bins, _packed(batch.rows, 2 * place))
+                    np.add.at(array, batch.rows.bins, _packed([batch.rows.terms[place] for place in pair]))
 
     def _make_room(self, size: int) -> None:
         if len(self._arrays[0]) < size:
@@ -166,12 +166,12 @@ def _terms_in(arrays: Sequence[Array]) -> list[Array]:
     return terms
 
 
-def _packed(rows: Binned, first: int) -> Array | float:
-    """This term and the next as complex numbers. The last of an odd number of terms stays as it is."""
-    terms = [1.0 if term is None else term for term in rows.terms[first : first + 2]]
+def _packed(pair: Sequence[Array | None]) -> Array | float:
+    """Two terms as complex numbers, or one as it is."""
+    terms = [1.0 if term is None else term for term in pair]
     if len(terms) == 1:
         return terms[0]
-    packed = np.empty(len(rows.bins), complex)
+    packed = np.empty(np.broadcast(*terms).shape, complex)
     packed.real, packed.imag = terms  # arithmetic would turn an infinite term's partner into NaN
     return packed
 

@@ -55,15 +55,13 @@ class RunningSums:
             assert values is not None
             self.merge(name, values.sum(axis=-1, keepdims=True))
             return
-        is_short = n_cells > CELLS_PER_ROW * len(cells)
-        if values is None and not is_short:
-            self.merge(name, np.bincount(cells, minlength=n_cells))
-            return
-        if values is None:
-            values = np.ones(len(cells))
-        if is_short:
+        if n_cells > CELLS_PER_ROW * len(cells):
+            values = np.ones(len(cells)) if values is None else values
             with self._lock(name):
                 _add_at(self._room(name, (*values.shape[:-1], n_cells)), cells, values)
+            return
+        if values is None:
+            self.merge(name, np.bincount(cells, minlength=n_cells))
             return
         for row in np.ndindex(values.shape[:-1]):
             sums = _summed(cells, values[row], n_cells)  # this lets other threads run, and loses fewer digits
