@@ -149,18 +149,6 @@ class TargetTable:
         return np.stack([floats(rows.get_column(name)) for name in self.columns])
 
 
-def most_cells(targets: Sequence[TargetTable]) -> float:
-    """How many combinations of groups these margins can list, or infinity if only the rows can tell."""
-    cells = 1.0
-    for target in targets:
-        if not target.by:
-            continue
-        if isinstance(target.frame, pl.LazyFrame) or len(target.keys) < len(target.by):
-            return np.inf
-        cells *= target.frame.height
-    return cells
-
-
 def all_keys(targets: Iterable[TargetTable]) -> list[Column]:
     return each_once([key for target in targets for key in target.by])
 

@@ -14,7 +14,7 @@ from polars_calib.arrays import Array
 from polars_calib.errors import CHANGED, InputError
 from polars_calib.frames import Frame, Schema, frame_of, hidden
 from polars_calib.inputs.columns import Column
-from polars_calib.inputs.margins import TargetTable, most_cells
+from polars_calib.inputs.margins import TargetTable
 from polars_calib.keys import by_position, key_names
 from polars_calib.streaming.joining import PLACE, join_deferred, join_table, with_values
 from polars_calib.streaming.transforms import Transform
@@ -106,8 +106,7 @@ class FittedTransform:
     def _compute(self, table: Frame, rows: pl.LazyFrame) -> pl.LazyFrame:
         if isinstance(table, pl.DataFrame):
             return self.joined.compute(join_table(rows, self.by, table))
-        most_rows = most_cells(self.targets)
-        return self.joined.compute(join_deferred(rows, self.by, table, most_rows=most_rows, varying=_RUN))
+        return self.joined.compute(join_deferred(rows, self.by, table, varying=_RUN))
 
     def watched(self, rows: pl.LazyFrame, table: Frame, report: Callable[[list[Written]], None]) -> pl.LazyFrame:
         """The transformed rows. After the last of them, `report` is given the sums of each run so far.

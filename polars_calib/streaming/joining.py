@@ -5,12 +5,13 @@ from functools import partial
 
 import polars as pl
 
-from polars_calib.frames import Frame, Schema, frame_of, hidden, select
+from polars_calib.frames import Schema, frame_of, hidden, select
 from polars_calib.inputs.columns import Column, names_of, schema_of
 from polars_calib.inputs.rules import Rule
 from polars_calib.keys import conform, key_names
 from polars_calib.streaming.numbering import SMALL_INTEGERS, codes_by_position
 from polars_calib.streaming.row_finder import RowFinder
+from polars_calib.streaming.tickets import join_by_ticket
 from polars_calib.text import listing
 
 # From a longer table, Polars' ordered join is several times as slow. It is faster to find a place, and gather.
@@ -30,50 +31,50 @@ def join_table(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.DataFrame) 
         places = select(table, key_names(len(keys))).with_row_index(PLACE)
         values = table.drop(key_names(len(keys)))
         return with_values(_joined(rows, keys, places), values.__getitem__, values.schema)
-    long_table = _LongTable(keys, table.schema)
-    long_table.fill(long_table.with_codes(table))
-    return long_table.give_values(long_table.prepare_rows(rows))
+    looked_up = _LookUpTable(keys, table.schema)
+    looked_up.fill(looked_up.with_codes(table))
+    return looked_up.give_values(looked_up.prepare_rows(rows))
 
 
-def join_deferred(
-    rows: pl.LazyFrame, keys: Sequence[Column], table: pl.LazyFrame, *, most_rows: float, varying: str
-) -> pl.LazyFrame:
-    """`join_table` for a table that is made only when the query runs, and may then have up to `most_rows`.
+def join_deferred(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.LazyFrame, *, varying: str) -> pl.LazyFrame:
+    """`join_table` for a table that is made only when the query runs.
 
     The plan keeps the table's values. So it must be `planned_afresh`, and runs may differ only in the `varying` column,
     which has one value throughout a run.
     """
-    if most_rows <= MOST_JOINED_ROWS:
-        return _joined(rows, keys, table)
+    if not keys:
+        return join_by_ticket(rows, table)
     schema = table.collect_schema()
-    joined_schema = {varying: schema.pop(varying)}
-    long_table = _LongTable(keys, schema)
+    values = {name: dtype for name, dtype in schema.items() if name not in key_names(len(keys))}
+    del schema[varying]  # it comes from the joined row alone
+    looked_up = _LookUpTable(keys, schema)
 
-    def set_values_aside(coded: pl.DataFrame) -> pl.DataFrame:
-        long_table.fill(coded)
-        value = coded.item(0, varying) if coded.height else None
-        return pl.DataFrame({varying: [value]}, joined_schema)
+    def set_aside(coded: pl.DataFrame) -> pl.DataFrame:
+        looked_up.fill(coded)
+        if coded.is_empty():  # joined to no row at all, any rows that have appeared since would vanish
+            return pl.DataFrame(schema=values).clear(1)
+        return select(coded, values).head(1)
 
-    one_row = long_table.with_codes(table).map_batches(set_values_aside, schema=joined_schema)
-    # This join lets no row by until the table has been set aside.
-    waiting = _joined(long_table.prepare_rows(rows), [], one_row)
-    return long_table.give_values(waiting)
+    first_row = looked_up.with_codes(table).map_batches(set_aside, schema=values)
+    codes = list(looked_up.codes)
+    joined = join_by_ticket(looked_up.prepare_rows(rows), first_row, looked_up.values_for, reads=codes)
+    return joined.drop(codes)
 
 
-class _LongTable:
+class _LookUpTable:
     """Gives rows their values without a join. Until it is filled, it has none."""
 
     def __init__(self, keys: Sequence[Column], schema: Schema) -> None:
         self._keys = {name: key.values for name, key in zip(key_names(len(keys)), keys, strict=True)}
-        self._codes = codes_by_position(schema_of(keys))  # the same ones for the table and the rows
+        self.codes = codes_by_position(schema_of(keys))  # the same ones for the table and the rows
         self._schema = {name: dtype for name, dtype in schema.items() if name not in self._keys}
-        self.fill(pl.DataFrame(schema=dict.fromkeys(self._codes, pl.Int64()) | self._schema))
+        self.fill(pl.DataFrame(schema=dict.fromkeys(self.codes, pl.Int64()) | self._schema))
 
     def with_codes[Table: (pl.DataFrame, pl.LazyFrame)](self, table: Table) -> Table:
-        return table.with_columns(**self._codes)
+        return table.with_columns(**self.codes)
 
     def fill(self, coded: pl.DataFrame) -> None:
-        self._finder = RowFinder(select(coded, self._codes))
+        self._finder = RowFinder(select(coded, self.codes))
         self._values = select(coded, self._schema)
 
     def prepare_rows(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -81,11 +82,11 @@ class _LongTable:
         return self.with_codes(rows.with_columns(**self._keys)).drop(*self._keys)
 
     def give_values(self, coded: pl.LazyFrame) -> pl.LazyFrame:
-        packed = coded.with_columns(pl.struct(*self._codes).alias(PLACE)).drop(*self._codes)
-        return with_values(packed, self._look_up, self._schema)
+        packed = coded.with_columns(pl.struct(*self.codes).alias(PLACE)).drop(*self.codes)
+        return with_values(packed, lambda codes: self.values_for(codes.struct.unnest()), self._schema)
 
-    def _look_up(self, codes: pl.Series) -> pl.DataFrame:
-        return self._values[self._finder.find(codes.struct.unnest())]
+    def values_for(self, coded: pl.DataFrame) -> pl.DataFrame:
+        return self._values[self._finder.find(select(coded, self.codes))]
 
 
 def with_values(rows: pl.LazyFrame, look_up: Callable[[pl.Series], pl.DataFrame], schema: Schema) -> pl.LazyFrame:
@@ -101,10 +102,8 @@ def _as_structs(look_up: Callable[[pl.Series], pl.DataFrame], places: pl.Series)
     return look_up(places).to_struct()
 
 
-def _joined(rows: pl.LazyFrame, keys: Sequence[Column], table: Frame) -> pl.LazyFrame:
+def _joined(rows: pl.LazyFrame, keys: Sequence[Column], table: pl.DataFrame) -> pl.LazyFrame:
     # Without `maintain_order`, Polars may hold millions of the rows to learn which side is smaller.
-    if not keys:
-        return rows.join(table.lazy(), how="cross", maintain_order="left")
     return rows.join(
         table.lazy(),
         left_on=[key.values for key in keys],

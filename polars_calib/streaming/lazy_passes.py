@@ -15,9 +15,9 @@ from polars_calib.frames import Schema, frame_of, hidden, hidden_names, select
 from polars_calib.keys import by_position, key_names
 from polars_calib.streaming.deferred import planned_afresh
 from polars_calib.streaming.passes import Collector, Grouped, RunningPass, Selection
+from polars_calib.streaming.tickets import TICKET, HeldBatches
 
 _RUN = hidden("run")
-_TICKET = hidden("ticket")
 _RESULTS = hidden("results")
 _ALWAYS = hidden("always")
 
@@ -80,15 +80,15 @@ def _inner_keys(selection: Selection, schema: Schema) -> Schema:
 class _Runs[Result]:
     """Keeps the runs of one plan apart. Polars may run a step twice in a query, under different filters.
 
-    A join tells each batch which run it belongs to. That would copy the batch, so a ticket goes through in its place.
+    A join tells each batch which run it belongs to.
     """
 
     def __init__(self, new: Callable[[], RunningPass[Result]], keys: Schema) -> None:
         self._new = new
         self._numbers = itertools.count()
         self._running: dict[int, RunningPass[Result]] = {}
-        self._held: dict[int, pl.DataFrame] = {}
-        self.ticket_schema = {**keys, _TICKET: pl.Int64()}  # a filter passes a step only if that has the keys
+        self._held = HeldBatches()
+        self.ticket_schema = {**keys, TICKET: pl.Int64()}  # a filter passes a step only if that has the keys
         self._blank_keys = frame_of([pl.Series(name, [None], dtype) for name, dtype in keys.items()], 1)
 
     def start(self) -> pl.DataFrame:
@@ -97,13 +97,11 @@ class _Runs[Result]:
         return pl.DataFrame({_RUN: [run]})
 
     def hold(self, batch: pl.DataFrame) -> pl.DataFrame:
-        ticket = next(self._numbers)
-        self._held[ticket] = batch
-        return self._blank_keys.hstack([pl.Series(_TICKET, [ticket], pl.Int64)])
+        return self._blank_keys.hstack([self._held.hold(batch)])
 
     def add(self, tickets: pl.DataFrame) -> pl.DataFrame:
-        for ticket, run in zip(tickets[_TICKET].to_list(), tickets[_RUN].to_list(), strict=True):
-            self._running[run].add(self._held.pop(ticket))
+        for ticket, run in zip(tickets[TICKET].to_list(), tickets[_RUN].to_list(), strict=True):
+            self._running[run].add(self._held.release(ticket))
         return tickets
 
     def finish(self, receipts: pl.DataFrame) -> Grouped[Result]:
