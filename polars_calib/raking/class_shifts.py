@@ -100,8 +100,7 @@ class ClassShifts(Balancing):
         sample = self._rows.sample(kernels.add_for_start)
         if sample is None or not sample.sums["reached"][self.free].all():
             return None
-        totals = self.totals * divide(sample.sums["weight"], self._rows.sums["weight"])
-        problem = ClassShifts(sample, self.layout, totals, self._labels, SAMPLE_TOLERANCE)
+        problem = ClassShifts(sample, self.layout, self._totals_for(sample), self._labels, SAMPLE_TOLERANCE)
         try:
             solution = newton.solve(problem, problem.start(sample.sums["reached"]), SAMPLE_TOLERANCE, SAMPLE_PASSES)
         except InfeasibleError:  # the rows that make it possible may not be in the sample
@@ -109,6 +108,14 @@ class ClassShifts(Balancing):
         if not (solution.gap <= SAMPLE_TOLERANCE).all():
             return None
         return solution.x
+
+    def _totals_for(self, sample: Rows) -> Array:
+        """A sample that has too much of a class is asked for as much more of it, which cancels most of its error."""
+        weight = sample.sums["weight"]
+        asked = self.totals * divide(sample.sums["reached"], self._rows.sums["reached"], 0)
+        adjusted = asked * divide(weight, asked.sum(axis=0))  # NaN in a group where a class has no target
+        plain = self.totals * divide(weight, self._rows.sums["weight"])
+        return np.where(np.isnan(adjusted), plain, adjusted)
 
     def centre_later_margins(self, shifts: Array, weight: Array) -> Array:
         """Make later margins average 0. Where all levels have targets, an amount can move between margins freely."""

@@ -14,10 +14,10 @@ from polars_calib.streaming.passes import Grouped
 from polars_calib.streaming.running_sums import RunningSums, extreme_for
 
 # A sample tells the solver where to start. It pays only where every cell is large.
-LEAST_ROWS_TO_SAMPLE = 100_000  # in each cell
-LEAST_ROWS_PER_VARIABLE = 5_000
+LEAST_ROWS_TO_SAMPLE = 100_000
+LEAST_ROWS_PER_VARIABLE = 3_000  # in each cell
 SAMPLED_SHARE = 1 / 32
-LEAST_SAMPLED = 1000  # rows for each cell
+LEAST_SAMPLED = 300  # rows for each cell
 MOST_SAMPLED = 100_000
 MOST_SAMPLED_VALUES = 4_000_000  # so that a sample's memory does not grow with the rows
 SAMPLED_BLOCKS = 64
@@ -105,7 +105,7 @@ class Rows:
     def sample(self, add_first_sums: Kernel) -> Rows | None:
         """A few rows from all over, if they can tell a solver where to start at a small part of a pass's cost."""
         rows, n_cells = self.sums["rows"], self.keys.height
-        if self._kept is None or not n_cells or rows.min() < LEAST_ROWS_TO_SAMPLE:
+        if self._kept is None or rows.sum() < LEAST_ROWS_TO_SAMPLE:
             return None
         variables = self._kept.variables
         if rows.min() < LEAST_ROWS_PER_VARIABLE * variables:

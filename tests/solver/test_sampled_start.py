@@ -47,7 +47,7 @@ def frame():
 
 def fix_sample(monkeypatch, p):
     """Which rows a real sample takes depends on where Polars cuts its batches."""
-    block = Block(np.stack([1 - np.array(p), p]), None, None)
+    block = Block(np.stack([p, 1 - np.array(p)]), None, None)
     monkeypatch.setattr(
         rows.Rows, "sample", lambda whole, add_first_sums: rows.Rows.of(block, whole.keys, add_first_sums)
     )
@@ -92,8 +92,23 @@ def test_blocks_are_sampled_in_one_order_whichever_thread_was_faster():
     assert np.array_equal(as_sampled(matrices), as_sampled(matrices[::-1]))
 
 
+def test_a_sample_with_too_much_of_a_class_still_gives_a_close_start(call, frame, starts, monkeypatch):
+    too_high = frame.select(1 / (1 + (1 / pl.col("p") - 1) / np.e)).to_series()  # each row's log odds, plus 1
+    fix_sample(monkeypatch, too_high.to_numpy())
+    check_rake(call, frame, 0.6)
+    assert np.ptp(starts[0]) == approx(best_shift(frame, 0.6), abs=0.2)  # its own answer is off by 1
+
+
+def test_a_group_without_a_target_does_not_spoil_the_others_start(call, frame, starts):
+    targets = pl.DataFrame({"g": [0, 1], "p": 0.6})
+    raked = call(frame, "rake", targets, by="g", unmatched="keep")
+    assert starts[0] is not None
+    assert raked.filter(g=2).equals(frame.filter(g=2))
+    assert raked.filter(g=1)["p"].mean() == approx(0.6)
+
+
 def test_a_sample_that_is_unlike_the_other_rows(call, frame, starts, monkeypatch):
-    fix_sample(monkeypatch, [1e-12] * 10)
+    fix_sample(monkeypatch, [1e-12] * 9 + [1 - 1e-12])
     check_rake(call, frame, 0.6)
     assert np.ptp(starts[0]) > 20
 
