@@ -7,13 +7,14 @@ from pathlib import Path
 import polars as pl
 
 import polars_calib
-from benchmarks import cluster, interfaces, models, monitoring, peers, polls, release, scale, shapes, voter_files
+from benchmarks import cluster, interfaces, models, monitoring, peers, polls, release, scale, shapes, sql, voter_files
 
 SUITES = {
     "peers": peers.run,
     "interfaces": interfaces.run,
     "scale": scale.run,
     "shapes": shapes.run,
+    "sql": sql.run,
     "cluster": cluster.run,
     "release": release.run,
     "models": models.run,

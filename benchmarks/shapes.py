@@ -1,4 +1,4 @@
-"""Inputs of awkward shapes: many small files, many small groups, and CSV."""
+"""Inputs of awkward shapes: many small files, many small groups, many other columns, and CSV."""
 
 import time
 from functools import partial
@@ -10,6 +10,7 @@ from benchmarks.timing import best, header, ms, row, same
 
 ROWS, FILES = 10_000_000, 10_000
 ROWS_PER_GROUP = 10
+TEXT_LEVELS = (2, 10, 50, 500, 3000)
 
 
 def small_files(folder):
@@ -57,6 +58,21 @@ def small_groups():
         row(f"{name}, LazyFrame", ms(few), ms(many), f"{many / few:.0f}x")
 
 
+def wide_file(folder):
+    """Like a voter file, most of whose columns only pass through."""
+    frame = features.table(ROWS)
+    frame = frame.with_columns(
+        pl.format("level {}", pl.col("g") % levels).alias(f"text {levels}") for levels in TEXT_LEVELS
+    )
+    frame.write_parquet(folder / "in.parquet")
+    scan, out = pl.scan_parquet(folder / "in.parquet"), folder / "out.parquet"
+    header(f"a Parquet file of 10M rows and {frame.width} columns", "LazyFrame", "command", "beside")
+    copy, _ = best(partial(scan.sink_parquet, out))
+    seconds, _ = best(partial(features.rake(scan.calib, by="region").sink_parquet, out))
+    command, _ = best(partial(interfaces.run_command, folder, f"{features.RAKE} --by region"))
+    row("rake, text keys", ms(seconds), ms(command), f"copy {ms(copy)}")
+
+
 def csv_file(folder):
     features.table(ROWS)["p", "y", "a", "b", "c"].write_csv(folder / "in.csv")
     scan = pl.scan_csv(folder / "in.csv")
@@ -77,6 +93,9 @@ def run(folder, only):
         print()
     if only in "groups":
         small_groups()
+        print()
+    if only in "wide":
+        wide_file(folder)
         print()
     if only in "csv":
         csv_file(folder)
