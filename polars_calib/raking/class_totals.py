@@ -19,6 +19,7 @@ from polars_calib.solver.rows import Rows
 from polars_calib.text import listing
 
 SAME = 1e-6  # margins this close differ only by the precision in which their targets were stored
+FAR_APART = 10  # totals that are this many times too small are in another unit, and no shift should hide that
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,21 @@ class Agreement:
         return first, second, np.nan_to_num(divide(np.abs(first - second), np.maximum(first, second), 0))
 
     def check(self, overlap: Overlap) -> None:
+        self._require_same_unit(overlap)
         if not self.reconcile and self._compare(overlap)[2].max() > SAME:
             raise InputError(f"{self._disagreement(overlap)} Pass `reconcile=True` to shift later margins into line.")
+
+    def _require_same_unit(self, overlap: Overlap) -> None:
+        first, second, _ = self._compare(overlap)
+        in_both = ~np.isnan(first + second)
+        in_both[-1] = False  # the last class may hold whatever the others leave
+        sums = first[in_both].sum(), second[in_both].sum()
+        smaller = self.targets[overlap.places[np.argmin(sums)]]
+        if smaller.kind == "totals" and FAR_APART * min(sums) < max(sums):
+            raise InputError(
+                f"{self._disagreement(overlap)} That is too far apart to reconcile. If {smaller.title} holds shares or "
+                "percentages, multiply them by the size of each group, or give all the margins as shares."
+            )
 
     def _disagreement(self, overlap: Overlap) -> str:
         first, second, gap = self._compare(overlap)

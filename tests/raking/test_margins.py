@@ -129,6 +129,17 @@ def test_three_overlapping_margins_that_differ_by_rounding(call, voters):
         )
 
 
+@pytest.mark.parametrize("reconcile", [False, True])
+@pytest.mark.parametrize("unit", [1, 100], ids=["shares", "percentages"])
+@pytest.mark.parametrize("order", [1, -1], ids=["second", "first"])
+def test_shares_that_are_read_as_totals_are_not_reconciled(call, reconcile, unit, order):
+    frame = pl.DataFrame({"county": [0, 1] * 3000, "age": [0, 1, 2] * 2000, "p": 0.5})
+    ballots = calib.Margin(pl.DataFrame({"county": [0, 1], "p": [1500, 1900]}), "county")
+    turnout = calib.Margin(pl.DataFrame({"age": [0, 1, 2], "p": np.array([0.5, 0.57, 0.63]) * unit}), "age")
+    with pytest.raises(calib.InputError, match=r"too far apart to reconcile\. If .*'age'.* holds shares"):
+        call(frame, "rake", [ballots, turnout][::order], kind="totals", reconcile=reconcile)
+
+
 def test_zeros_that_keep_margins_from_being_reconciled(call):
     frame = {"g": [0, 0, 1, 1], "h": [0, 1, 0, 1], "p": [0.5] * 4}
     first = calib.Margin(pl.DataFrame({"g": [0, 1], "p": [0.7, 0.7]}), "g")
