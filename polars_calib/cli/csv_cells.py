@@ -10,6 +10,8 @@ from polars_calib.text import MISSING_SPELLINGS, listing
 
 FIRST_LOOK = 100  # cells
 _TRUTH = {"TRUE": "1", "FALSE": "0"}
+_ISO_DATE = r"^\d{4}-\d\d-\d\d$"
+_ISO_DATETIME = r"^\d{4}-\d\d-\d\d[ T][\d:.]+$"
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
 
@@ -47,10 +49,22 @@ def flag_or_date_type(text: pl.Series) -> pl.DataType | None:
     values = without_missing(text).drop_nulls()
     if _plain_numbers(values).is_in(list(_TRUTH.values())).all():
         return pl.Boolean()
-    if values.str.contains(r"^\d{4}-\d\d-\d\d[ T][\d:.]+$").all():
+    if values.str.contains(_ISO_DATETIME).all():
         return pl.Datetime()
     if values.str.contains(r"^\d+[-/.]\w+[-/.]\d+").any():
         return pl.Date()
+    return None
+
+
+def iso_time_type(text: pl.Series) -> pl.DataType | None:
+    """Date or Datetime, if there are cells and all are written as 2024-11-05 or all as 2024-11-05 18:30:00."""
+    values = without_missing(text).drop_nulls()
+    if values.is_empty():
+        return None
+    if values.str.contains(_ISO_DATE).all():
+        return pl.Date()
+    if values.str.contains(_ISO_DATETIME).all():
+        return pl.Datetime()
     return None
 
 

@@ -28,23 +28,23 @@ def load_forecasts(
         )
     probabilities = [*forecasters, *classes.values()]
 
+    rows = Input(
+        source=arguments.pop("source"), scheduler=arguments.pop("scheduler", None), where=arguments.pop("where", None)
+    )
     numbers = probabilities + [arguments[name] for name in _NUMBER_OPTIONS if name in arguments]
     keys: dict[str, pl.DataType | None] = dict.fromkeys([*arguments["by"], *arguments.get("cluster", [])])
-    keys |= dict.fromkeys(arguments.get("features", []))
     if "time" in arguments:
         keys[arguments["time"]] = None
+    keys |= {name: rows.time_type_of(name) for name in arguments.get("features", [])}
     outcome = arguments["outcome"]
     labels = list(classes)
     if "positive" in arguments:
         labels.append(arguments["positive"])
-    if all(map(_is_number, labels)):
+    if all(map(_is_number, labels)) and not rows.holds_text(outcome):
         numbers.append(outcome)
     else:
         keys[outcome] = pl.String()
 
-    rows = Input(
-        source=arguments.pop("source"), scheduler=arguments.pop("scheduler", None), where=arguments.pop("where", None)
-    )
     if output is None:
         data = rows.scan(numbers=numbers, keys=keys)
     else:

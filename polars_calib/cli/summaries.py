@@ -15,7 +15,7 @@ from polars_calib.cli.reading import Input, schema_of
 from polars_calib.cli.targets import key_types, take_weight_margins
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import write_summary
-from polars_calib.frames import select
+from polars_calib.frames import literal, select
 
 SUMS_FOR_ROLLUP = ["weight", "event_weight", "forecast_sum", "brier_sum", "log_loss_sum", "n_missing", "group_n"]
 
@@ -174,7 +174,7 @@ def segments(output: str | None, fail_above: dict[str, float], fail_off_by: floa
     """
     if fail_off_by is not None and not fail_off_by >= 1:
         raise click.UsageError("--fail-off-by must be a number of 1 or more.")
-    data, arguments = load_forecasts(given | {"by": given["features"]})
+    data, arguments = load_forecasts(given | {"by": []})
     del arguments["by"]
     with terminal.progress():
         result = Calib(data).segments(**arguments)
@@ -207,6 +207,7 @@ def segments(output: str | None, fail_above: dict[str, float], fail_off_by: floa
     metavar="COLUMN",
     help="Numbers give a mean, and text a share for each answer. Repeat for several.",
 )
+@click.option("--coded", is_flag=True, help="Numbers in the --value columns are codes of answers, so give shares.")
 @options.by
 @click.option("--weight", metavar="COLUMN", help="The weights or, with --margins, the design weights.")
 @click.option("--strata", multiple=True, metavar="COLUMN", help="The strata in which the sample was drawn.")
@@ -228,17 +229,28 @@ def estimate(source: str, scheduler: str | None, where: Condition | None, output
         _require_no_design(given)
     rows = Input(source=source, scheduler=scheduler, where=where)
     files = take_weight_margins(given, rows.columns)
-    answers = [name for name in given["values"] if rows.holds_text(name)]
-    # As Booleans, their means are known to be shares.
-    flags = [name for name in given["values"] if rows.holds_truth_values(name) and name != given["weight"]]
-    numbers = [name for name in [*given["values"], given["weight"]] if name not in (None, *answers, *flags)]
+    is_coded = given.pop("coded")
+    types = {name: _type_of_value(rows, name, is_coded=is_coded) for name in given["values"] if name != given["weight"]}
+    answers = {name: dtype for name, dtype in types.items() if dtype is not None}
+    numbers = [name for name in [*given["values"], given["weight"]] if name not in (None, *answers)]
     keys = key_types(files, [*given["by"], *given["strata"], *given["cluster"], *given["rake_by"], *answers])
-    data = rows.scan(numbers=numbers, keys=keys | {name: keys.get(name) or pl.Boolean() for name in flags})
+    data = rows.scan(numbers=numbers, keys=keys | {name: keys.get(name) or dtype for name, dtype in answers.items()})
     margins = [file.margin(schema_of(data)) for file in files]
+    if is_coded:
+        given["values"] = [literal(name).cast(pl.String) for name in given["values"]]
     with terminal.progress() as warnings:
         result = Calib(data).estimate(**given, margins=margins or None)
     _deliver(result, output, labels=[*given["by"], "column"])
     terminal.show_lines(warnings)
+
+
+def _type_of_value(rows: Input, name: str, *, is_coded: bool) -> pl.DataType | None:
+    """How to read a CSV column whose answers get shares, or None for numbers that get a mean."""
+    if rows.holds_truth_values(name):
+        return pl.Boolean()
+    if rows.holds_text(name):
+        return pl.String()
+    return pl.Int64() if is_coded else None
 
 
 def _require_no_design(given: dict[str, Any]) -> None:

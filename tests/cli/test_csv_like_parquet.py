@@ -1,0 +1,43 @@
+"""Options that depend on a column's type give the same result for a CSV file as for Parquet."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+START = datetime(2024, 1, 1)
+
+
+def write_both(rows):
+    rows.write_csv("rows.csv", null_value="NA")
+    rows.write_parquet("rows.parquet")
+
+
+@pytest.mark.parametrize("dtype", [pl.Datetime, pl.Date])
+def test_a_feature_of_dates_is_searched_in_ranges(shell, dtype):
+    hours = np.arange(6000)
+    times = pl.Series([START + timedelta(hours=int(hour)) for hour in hours]).cast(dtype)
+    clicked = np.random.default_rng(0).random(6000) < np.where(hours < 3000, 0.3, 0.7)
+    write_both(pl.DataFrame({"at": times, "p": 0.3, "y": clicked}))
+    for kind in ("csv", "parquet"):
+        shell(f"segments rows.{kind} --forecast p --outcome y --feature at -o from_{kind}.parquet")
+    found = pl.read_parquet("from_csv.parquet")
+    assert found["at"][0].startswith(">= 2024-05")
+    assert_frame_equal(found, pl.read_parquet("from_parquet.parquet"))
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_an_outcome_of_words_is_told_to_name_the_event(shell, refused, kind):
+    write_both(pl.DataFrame({"p": [0.2, 0.7], "party": ["rep", "dem"]}))
+    assert "--positive" in refused(f"score rows.{kind} --forecast p --outcome party", 1)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_coded_answers_get_shares(shell, kind):
+    write_both(pl.DataFrame({"approve": [1, 1, 2, 4, None], "w": [1, 1, 1, 5, 1]}))
+    shell(f"estimate rows.{kind} --value approve --coded --weight w -o shares.parquet")
+    shares = pl.read_parquet("shares.parquet")
+    assert shares["column"].to_list() == ["approve = 1", "approve = 2", "approve = 4"]
+    assert shares["mean"].to_list() == pytest.approx([2 / 8, 1 / 8, 5 / 8])
