@@ -233,6 +233,13 @@ def scoring():
             shape=lambda frame: frame.calib.buckets("p", "y", by="g"),
         ),
         Case(
+            "the same rollup, with intervals",
+            "p y g",
+            lambda c: c.rollup(confidence=0.95),
+            "rollup in.parquet --confidence 0.95 -o out.parquet",
+            shape=lambda frame: frame.calib.buckets("p", "y", by="g", confidence=0.95),
+        ),
+        Case(
             "compare",
             "p q y",
             lambda c: c.compare("q", "y", baseline="p"),

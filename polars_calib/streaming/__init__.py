@@ -1,1 +1,1 @@
-"""How a job meets its rows: in one plan, again from a spool, or on an executor."""
+"""How a job meets its rows: in one plan, again from memory or a temporary file, or on an executor."""
