@@ -167,7 +167,7 @@ class CellParser:
     def _parse_datetimes(self, text: pl.Series, dtype: pl.Datetime) -> pl.Series:
         parsed = _year_first(text).str.strptime(dtype, strict=False)
         if parsed.dtype != dtype:
-            example = text.filter(parsed.is_not_null()).first()
+            example = text.drop_nulls().first()  # Polars takes the form of times from this cell
             raise InputError(
                 f"Column {self.column!r} of {self.source} has {example!r}, but must match times that have no time "
                 "zone. Write them without one, as 2024-11-05 18:30:00."

@@ -27,6 +27,7 @@ from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import BUCKET, Contribution, Summing
 
 NO_VARIANCE = 1e-7  # a standard deviation this small, relative to the difference, is the rounding of the sums
+LEAST_SQUARED_WEIGHT = 1e-140  # the squares of smaller weights lose their digits
 
 
 def baseline_first(
@@ -147,6 +148,7 @@ class Comparison:
         weight = pl.when(pl.col("weight") > 0).then("weight")
         units = pl.col("units")
         mean = pl.col("difference") / weight
+        has_variance = (units > 1) & (weight > LEAST_SQUARED_WEIGHT)
         return totals.select(
             GROUP,
             forecaster_name(challengers),
@@ -155,7 +157,7 @@ class Comparison:
             (pl.col("baseline_loss") / weight).alias(f"baseline_{self.loss.column}"),
             units,
             difference=mean.fill_nan(None),
-            error=pl.when(units > 1).then((self._squares(mean) * units / (units - 1)).sqrt() / weight),
+            error=pl.when(has_variance).then((self._squares(mean) * units / (units - 1)).sqrt() / weight),
         )
 
     def _with_squares(self, buckets: pl.LazyFrame) -> pl.LazyFrame:
@@ -183,7 +185,8 @@ class Comparison:
         difference, error, units = (floats(differences[name]) for name in ("difference", "error", "units"))
         # Rows that all differ by the same amount show no variance, but are no proof that there is none.
         varies = error > NO_VARIANCE * np.abs(difference) / np.sqrt(units)
-        error = np.where(varies | (difference == 0), error, np.nan)
+        overflowed = np.isinf(error)  # as the squares of huge weights do
+        error = np.where((varies | (difference == 0)) & ~overflowed, error, np.nan)
         half = t_quantile(self.confidence, units - 1) * error
         statistic = np.where((difference == 0) & (error == 0), 0, np.abs(difference) / error)
         results = {"lower": difference - half, "upper": difference + half, "p_value": 2 * stdtr(units - 1, -statistic)}

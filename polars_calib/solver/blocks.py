@@ -118,6 +118,7 @@ def add_with_counts(kernel: Kernel, block: Block, running: RunningSums, n_cells:
     add_with_weight(kernel, block, running, n_cells)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # whatever uses the squares of weights checks that they are finite
 def add_with_weight(kernel: Kernel, block: Block, running: RunningSums, n_cells: int) -> None:
     if block.weight is not None:
         block.add(running, "weight", block.weight, n_cells)

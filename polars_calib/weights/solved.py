@@ -7,6 +7,7 @@ import numpy as np
 
 from polars_calib.arrays import Array, Sums, divide, max_by
 from polars_calib.inputs.columns import Column, formulas_of, names_of
+from polars_calib.intervals import effective_size
 from polars_calib.keys import keyed_table, sort_order
 from polars_calib.storage.fits import FitRecord
 from polars_calib.weights.shares import DIAGNOSTICS
@@ -60,9 +61,8 @@ class SolvedWeights:
         population, count = self.solver.population, self.solver.count
         groups, used = population.groups, count > 0
         n = population.by_group(count)
-        effective_n = divide(
-            population.by_group(self.new_sums["reached"]) ** 2, population.by_group(self.new_sums["squares"])
-        )
+        weight, squares = (population.by_group(self.new_sums[name]) for name in ("reached", "squares"))
+        effective_n = effective_size(weight, squares)
         least = -max_by(groups.of_cell[used], -self.new_sums["least"][used], len(n))
         largest = max_by(groups.of_cell[used], self.new_sums["largest"][used], len(n))
         values = [n.astype(np.int64), effective_n, n / effective_n, *np.where(n > 0, [least, largest], np.nan)]

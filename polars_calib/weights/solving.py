@@ -105,6 +105,7 @@ class WeightSolver:
             kind = ConvergenceError if isinstance(error, ConvergenceError) else InfeasibleError
             raise kind(f"{error} {self._limits_that_work()}") from None
 
+    @np.errstate(over="ignore", invalid="ignore")  # squares that overflow give no effective size
     def new_sums(self, shifts: Array) -> Sums:
         """By cell: the new weights' `reached`, `squares`, `least` and `largest`."""
         old_weights, ratio = self.old_weights, ratio_of(self.population.layout.sum_by_cell(shifts))

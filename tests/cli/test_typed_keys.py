@@ -76,3 +76,8 @@ def test_a_time_that_a_clock_change_repeats_needs_its_offset(shell, refused):
     write(keys, ["2024-10-27 03:30:00+03:00", "2024-10-27 03:30:00+02:00"])
     shell(RAKE)
     assert pl.read_parquet("out.parquet")["p"].to_list() == approx([0.2, 0.8])
+
+
+def test_a_time_in_a_named_zone_is_quoted_in_the_refusal(refused):
+    write(TIMES, ["2024-01-02 10:00:00 UTC", "2024-02-01 10:00:00 UTC"])
+    assert "has '2024-01-02 10:00:00 UTC', but must match times that have no time zone" in refused(RAKE, 1)

@@ -1,0 +1,36 @@
+"""Where the squares of the weights leave the range of a float, a result is null or right."""
+
+import numpy as np
+import polars as pl
+import pytest
+from pytest import approx
+
+RANDOM = np.random.default_rng(0)
+P = RANDOM.uniform(0.05, 0.95, 2000)
+ROWS = pl.DataFrame({"p": P, "q": P**2, "y": RANDOM.random(2000) < P**1.5, "w": RANDOM.uniform(0.5, 1, 2000)})
+ROWS = ROWS.with_columns(g=pl.int_range(pl.len()) % 50)
+SCALES = [1e-162, 1e-161, 1e-100, 1e100, 1e152, 1e153, 1e155, 1e269]
+
+
+def require_null_or_unchanged(result_at):
+    found = [result_at(pl.col("w") * scale) for scale in SCALES]
+    known = [value for value in found if value is not None]
+    assert len(known) >= 2
+    assert known == approx([result_at("w")] * len(known), rel=1e-6)
+
+
+@pytest.mark.parametrize("cluster", [[], "g"])
+def test_a_comparisons_p_value(call, cluster):
+    def p_value(weight):
+        return call(ROWS, "compare", "q", "y", baseline="p", weight=weight, cluster=cluster)["p_value"].item()
+
+    require_null_or_unchanged(p_value)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_effective_size_of_new_weights():
+    def effective_n(weight):
+        fit = ROWS.calib.fit_weights({"g": dict.fromkeys(range(50), 20)}, weight=weight)
+        return fit.diagnostics["effective_n"][0]
+
+    require_null_or_unchanged(effective_n)
