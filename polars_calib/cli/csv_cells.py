@@ -10,8 +10,10 @@ from polars_calib.text import MISSING_SPELLINGS, listing
 
 FIRST_LOOK = 100  # cells
 _TRUTH = {"TRUE": "1", "FALSE": "0"}
-_ISO_DATE = r"^\d{4}-\d\d-\d\d$"
-_ISO_DATETIME = r"^\d{4}-\d\d-\d\d[ T][\d:.]+$"
+_ZONED_DATETIME = r"^\d{4}-\d\d-\d\d[ T][\d:.]+(Z|[-+][\d:]+)$"
+# These need a whole year, so that a version such as 1.2.3 is no date.
+_YEAR_FIRST = r"^(19|20)\d\d[-/]\d\d?[-/]\d\d?($|[ T])"
+_YEAR_LAST = r"^(\d\d?[-/. ]\w+|[A-Za-z]+ \d\d?,)[-/. ](19|20)\d\d\b"
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
 
@@ -49,23 +51,23 @@ def flag_or_date_type(text: pl.Series) -> pl.DataType | None:
     values = without_missing(text).drop_nulls()
     if _plain_numbers(values).is_in(list(_TRUTH.values())).all():
         return pl.Boolean()
-    if values.str.contains(_ISO_DATETIME).all():
+    if values.str.contains(r"^\d{4}-\d\d-\d\d[ T][\d:.]+$").all():
         return pl.Datetime()
     if values.str.contains(r"^\d+[-/.]\w+[-/.]\d+").any():
         return pl.Date()
     return None
 
 
-def iso_time_type(text: pl.Series) -> pl.DataType | None:
-    """Date or Datetime, if there are cells and all are written as 2024-11-05 or all as 2024-11-05 18:30:00."""
+def time_type(text: pl.Series) -> pl.DataType | None:
+    """Date or Datetime, if all the cells look like that. Dates count in any form, so that an error can ask for ours."""
     values = without_missing(text).drop_nulls()
-    if values.is_empty():
+    if values.is_empty() or not values.str.contains(f"{_YEAR_FIRST}|{_YEAR_LAST}").all():
         return None
-    if values.str.contains(_ISO_DATE).all():
-        return pl.Date()
-    if values.str.contains(_ISO_DATETIME).all():
+    if values.str.contains(_ZONED_DATETIME).all():
+        return pl.Datetime(time_zone="UTC")
+    if values.str.contains(":", literal=True).any():
         return pl.Datetime()
-    return None
+    return pl.Date()
 
 
 def survives(text: pl.Expr, dtype: pl.DataType) -> pl.Expr:

@@ -66,7 +66,7 @@ class Input:
     def time_type_of(self, name: str) -> pl.DataType | None:
         """Date or Datetime, if this is a CSV column with those in its first rows."""
         cells = self._first_cells(name)
-        return None if cells is None else csv_cells.iso_time_type(cells)
+        return None if cells is None else csv_cells.time_type(cells)
 
     def _first_cells(self, name: str) -> pl.Series | None:
         if not isinstance(self._data, Sheet):

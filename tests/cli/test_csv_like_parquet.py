@@ -15,7 +15,7 @@ def write_both(rows):
     rows.write_parquet("rows.parquet")
 
 
-@pytest.mark.parametrize("dtype", [pl.Datetime, pl.Date])
+@pytest.mark.parametrize("dtype", [pl.Datetime, pl.Datetime(time_zone="UTC"), pl.Date])
 def test_a_feature_of_dates_is_searched_in_ranges(shell, dtype):
     hours = np.arange(6000)
     times = pl.Series([START + timedelta(hours=int(hour)) for hour in hours]).cast(dtype)
@@ -26,6 +26,18 @@ def test_a_feature_of_dates_is_searched_in_ranges(shell, dtype):
     found = pl.read_parquet("from_csv.parquet")
     assert found["at"][0].startswith(">= 2024-05")
     assert_frame_equal(found, pl.read_parquet("from_parquet.parquet"))
+
+
+@pytest.mark.parametrize("day", ["01/02/2024", "1.2.2024 10:00", "2024/02/01", "1 Feb 2024", "Feb 1, 2024"])
+def test_a_feature_of_dates_in_another_form_is_not_taken_for_text(refused, day):
+    write_both(pl.DataFrame({"day": [day], "p": 0.3, "y": 1}))
+    assert "Write dates as 2024-11-05" in refused("segments rows.csv --forecast p --outcome y --feature day", 1)
+
+
+def test_a_feature_of_versions_stays_text(shell):
+    write_both(pl.DataFrame({"version": ["1.2.3", "10.11.12"] * 200, "p": [0.5, 0.1] * 200, "y": [0, 1, 1, 1] * 100}))
+    shell("segments rows.csv --forecast p --outcome y --feature version -o found.parquet")
+    assert pl.read_parquet("found.parquet")["version"].to_list() == ["10.11.12"]
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
