@@ -134,12 +134,12 @@ class Agreement:
         return first, second, np.nan_to_num(divide(np.abs(first - second), np.maximum(first, second), 0))
 
     def check(self, overlap: Overlap) -> None:
-        self._require_same_unit(overlap)
-        if not self.reconcile and self._compare(overlap)[2].max() > SAME:
+        first, second, gap = self._compare(overlap)
+        self._require_same_unit(overlap, first, second)
+        if not self.reconcile and gap.max() > SAME:
             raise InputError(f"{self._disagreement(overlap)} Pass `reconcile=True` to shift later margins into line.")
 
-    def _require_same_unit(self, overlap: Overlap) -> None:
-        first, second, _ = self._compare(overlap)
+    def _require_same_unit(self, overlap: Overlap, first: Array, second: Array) -> None:
         in_both = ~np.isnan(first + second)
         in_both[-1] = False  # the last class may hold whatever the others leave
         sums = first[in_both].sum(), second[in_both].sum()

@@ -27,7 +27,7 @@ from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import BUCKET, Contribution, Summing
 
 NO_VARIANCE = 1e-7  # a standard deviation this small, relative to the difference, is the rounding of the sums
-LEAST_SQUARED_WEIGHT = 1e-140  # the squares of smaller weights lose their digits
+LEAST_TESTED_WEIGHT = 1e-140  # the squares of smaller weights lose their digits
 
 
 def baseline_first(
@@ -148,7 +148,7 @@ class Comparison:
         weight = pl.when(pl.col("weight") > 0).then("weight")
         units = pl.col("units")
         mean = pl.col("difference") / weight
-        has_variance = (units > 1) & (weight > LEAST_SQUARED_WEIGHT)
+        has_variance = (units > 1) & (weight > LEAST_TESTED_WEIGHT)
         return totals.select(
             GROUP,
             forecaster_name(challengers),
