@@ -96,7 +96,7 @@ class CalibExpr:
         outcome
             A column name or expression that says what happened: Boolean, or 0 and 1.
         weight
-            A column name or expression of finite weights of 0 or more.
+            A column name or expression of weights from 0 to 1e270.
 
         Returns
         -------

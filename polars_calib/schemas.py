@@ -92,7 +92,7 @@ def class_probabilities(classes: Names, *, weight: str | None = None) -> DataFra
     classes
         The names of the columns of probabilities. If there are several, each row must sum to 1, up to rounding.
     weight
-        The name of a column of finite weights of 0 or more.
+        The name of a column of weights from 0 to 1e270.
 
     Returns
     -------

@@ -54,7 +54,7 @@ class RakingMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
             The columns whose groups are each raked on their own. If the targets lack one of these keys, they are
             reused for each of its values.
         weight
-            A column of finite weights of 0 or more.
+            A column of weights from 0 to 1e270.
         classes
             All the class columns, if only some have a target. Or a `Vector`, whose labels the targets then use.
         kind

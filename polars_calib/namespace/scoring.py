@@ -54,7 +54,7 @@ class ScoringMethods[FrameT: (pl.DataFrame, pl.LazyFrame)](Namespace[FrameT]):
         by
             The columns whose groups are each scored on their own.
         weight
-            A column of finite weights of 0 or more.
+            A column of weights from 0 to 1e270.
         cluster
             The columns that tie dependent rows together, such as the game that several updates belong to. It changes
             only the results that `confidence` adds.
