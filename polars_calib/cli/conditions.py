@@ -1,6 +1,8 @@
 """`--where`: a SQL condition that picks the rows to read."""
 
 import itertools
+import operator
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +19,7 @@ from polars_calib.frames import Schema, has_rows
 from polars_calib.text import listing
 
 EXACT_INTEGERS = 2.0**53  # from here on, neighbouring whole numbers share a float
+_QUOTED_DATE = re.compile(r"'\d{4}-\d\d-\d\d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,7 @@ class Condition:
         spelt = sheet.spelt_as(self.columns)
         self._require_columns(spelt.sample.schema)
         types = self._column_types(spelt)
+        self._require_sortable_dates(spelt, [name for name, dtype in types.items() if dtype == pl.String])
         numbers = [name for name, dtype in types.items() if dtype.is_numeric()]
         bystanders = _number_like(spelt, [name for name in spelt.columns if name not in self.columns])
         # The other columns may show the decimal mark.
@@ -88,6 +92,17 @@ class Condition:
                 raise InputError(
                     f"--where {self.text!r} uses {listing(sorted(names))} as text, though they hold numbers, and "
                     "compares them with each other. Say what you mean with CAST(... AS DOUBLE) or CAST(... AS TEXT)."
+                )
+
+    def _require_sortable_dates(self, sheet: Sheet, texts: list[str]) -> None:
+        """As text, 7 Dec 2023 comes after 5 Jan 2024, and neither equals '2024-01-05'."""
+        ordered = {name for part in _parts(self.expression) if _is_ordering(part) for name in _columns_given_to(part)}
+        for name in texts:
+            dates = csv_cells.unsortable_dates(sheet.first_cells(name))
+            if len(dates) and (name in ordered or _QUOTED_DATE.search(self.text)):
+                raise InputError(
+                    f"--where {self.text!r} would compare the dates in column {name!r} as text, which goes wrong for "
+                    f"{dates[0]!r}. Write dates as 2024-11-05."
                 )
 
     def _misfit(self, schema: Schema) -> str | None:
@@ -144,6 +159,13 @@ def _parts(expression: pl.Expr) -> Iterator[pl.Expr]:
 
 def _columns_given_to(part: pl.Expr) -> list[str]:
     return [operand.meta.output_name() for operand in part.meta.pop() if operand.meta.is_column()]
+
+
+def _is_ordering(part: pl.Expr) -> bool:
+    """Whether it is <, <=, > or >=. Polars turns BETWEEN into two of those."""
+    comparisons = (operator.lt, operator.le, operator.gt, operator.ge)
+    pairs = itertools.permutations(part.meta.pop(), 2)
+    return any(part.meta.eq(compare(*pair)) for pair in pairs for compare in comparisons)
 
 
 def _used_as_text(expression: pl.Expr, schema: Schema) -> set[str]:

@@ -11,9 +11,14 @@ from polars_calib.text import MISSING_SPELLINGS, listing
 FIRST_LOOK = 100  # cells
 _TRUTH = {"TRUE": "1", "FALSE": "0"}
 _ZONED_DATETIME = r"^\d{4}-\d\d-\d\d[ T][\d:.]+(Z|[-+][\d:]+)$"
-# These need a whole year, so that a version such as 1.2.3 is no date.
-_YEAR_FIRST = r"^(19|20)\d\d[-/]\d\d?[-/]\d\d?($|[ T])"
-_YEAR_LAST = r"^(\d\d?[-/. ]\w+|[A-Za-z]+ \d\d?,)[-/. ](19|20)\d\d\b"
+_SORTABLE_DATE = r"^\d{4}-\d\d-\d\d($|[ T])"
+_DATE_FORMS = [
+    _SORTABLE_DATE,
+    r"^(19|20)\d\d[-/]\d\d?[-/]\d\d?($|[ T])",
+    r"^(\d\d?[-/. ]\w+|[A-Za-z]+ \d\d?,)[-/. ](19|20)\d\d\b",
+    r"^[0-3]?\d[-/]([0-3]?\d|[A-Za-z]{3})[-/]\d\d($| )",
+    r"^((19|20)\d\d|[0-3]\d)\.[01]\d\.\d\d($| )",  # with leading zeros, so that a version such as 1.2.30 is no date
+]
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
 
@@ -47,25 +52,38 @@ def are_truth_values(text: pl.Series) -> bool:
 
 
 def flag_or_date_type(text: pl.Series) -> pl.DataType | None:
-    """What the cells can be besides numbers or text. Dates count in any form, so that an error can ask for ours."""
+    """What the cells can be besides numbers or text."""
     values = without_missing(text).drop_nulls()
     if _plain_numbers(values).is_in(list(_TRUTH.values())).all():
         return pl.Boolean()
-    if values.str.contains(r"^\d{4}-\d\d-\d\d[ T][\d:.]+$").all():
-        return pl.Datetime()
-    if values.str.contains(r"^\d+[-/.]\w+[-/.]\d+").any():
-        return pl.Date()
+    if _is_date(values).any():
+        return _date_or_datetime(values)
     return None
 
 
 def time_type(text: pl.Series) -> pl.DataType | None:
-    """Date or Datetime, if all the cells look like that. Dates count in any form, so that an error can ask for ours."""
+    """Date or Datetime, if all the cells look like that."""
     values = without_missing(text).drop_nulls()
-    if values.is_empty() or not values.str.contains(f"{_YEAR_FIRST}|{_YEAR_LAST}").all():
+    if values.is_empty() or not _is_date(values).all():
         return None
     if values.str.contains(_ZONED_DATETIME).all():
         return pl.Datetime(time_zone="UTC")
-    if values.str.contains(":", literal=True).any():
+    return _date_or_datetime(values)
+
+
+def unsortable_dates(text: pl.Series) -> pl.Series:
+    """The dates whose order as text is not their order in time."""
+    values = without_missing(text).drop_nulls()
+    return values.filter(_is_date(values) & ~values.str.contains(_SORTABLE_DATE))
+
+
+def _is_date(text: pl.Series) -> pl.Series:
+    """Dates count in any form, so that an error can ask for ours."""
+    return text.str.contains("|".join(_DATE_FORMS))
+
+
+def _date_or_datetime(text: pl.Series) -> pl.DataType:
+    if text.str.contains(":", literal=True).any():
         return pl.Datetime()
     return pl.Date()
 

@@ -61,11 +61,29 @@ def test_times_and_flags_of_0_and_1(shell, condition):
     assert pl.read_parquet("s.parquet")["n", "mean_forecast"].row(0) == (1, 0.7)
 
 
-@pytest.mark.parametrize("day", ["1/5/2024", "05-01-24", "05.01.2024 10:00", "5-Jan-2024"])
+OTHER_DATES = ["1/5/2024", "05-01-24", "05.01.24", "05.01.2024 10:00", "5-Jan-2024", "5 Jan 2024", "Jan 5, 2024"]
+
+
+@pytest.mark.parametrize("day", OTHER_DATES)
 def test_the_order_of_day_and_month_is_not_guessed(shell, day):
-    Path("in.csv").write_text(f"day,p,y\n{day},0.2,0\n")
+    Path("in.csv").write_text(f'day,p,y\n"{day}",0.2,0\n')
     line = """score in.csv --forecast p --outcome y --where "day < DATE '2025-01-01'" """
     assert "Write dates as 2024-11-05" in shell(line, 1)
+
+
+@pytest.mark.parametrize("day", [*OTHER_DATES, "2024/01/05", "2024.01.05", "2024-1-5"])
+@pytest.mark.parametrize("condition", ["day > '2024-03-01'", "day != '2024-01-05'", "day BETWEEN '0' AND 'Z'"])
+def test_dates_that_do_not_sort_as_text_are_not_compared_as_text(shell, day, condition):
+    Path("in.csv").write_text(f'day,p,y\n"{day}",0.2,0\n')
+    error = shell(f'score in.csv --forecast p --outcome y --where "{condition}"', 1)
+    assert "dates in column 'day' as text" in error
+
+
+@pytest.mark.parametrize("condition", ["day = '1/5/2024' AND p > 0", "day LIKE '%/2024'"])
+def test_any_dates_can_be_matched_as_they_are_written(shell, condition):
+    Path("in.csv").write_text("day,p,y\n1/5/2024,0.2,0\n12/7/2023,0.9,1\n")
+    shell(f'score in.csv --forecast p --outcome y -o s.parquet --where "{condition}"')
+    assert pl.read_parquet("s.parquet")["n", "mean_forecast"].row(0) == (1, 0.2)
 
 
 def test_rows_that_are_left_out_are_not_parsed_or_checked(shell):
