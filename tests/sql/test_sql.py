@@ -3,13 +3,15 @@
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime
 from decimal import Decimal
+from itertools import product
 from pathlib import Path
 
 import duckdb
 import numpy as np
 import polars as pl
+import psycopg
 import pytest
 
 import polars_calib as calib
@@ -24,35 +26,6 @@ SIZES = [
     calib.Margin(pl.DataFrame({"g": ["x", "y", None], "total": [100, 200, 300]}), by="g"),
     calib.Margin(pl.DataFrame({"h": [0, 1], "total": [250, 350]}), by="h"),
 ]
-
-
-def in_duckdb(rows, query):
-    with duckdb.connect() as database:
-        database.register("rows", rows)
-        return database.sql(query).pl()
-
-
-def in_sqlite(rows, query):
-    def stored(value):
-        return str(value) if isinstance(value, date | time) else float(value) if isinstance(value, Decimal) else value
-
-    database = sqlite3.connect(":memory:")
-    names = ", ".join('"' + name.replace('"', '""') + '"' for name in rows.columns)
-    database.execute(f"CREATE TABLE rows ({names})")
-    values = [list(map(stored, row)) for row in rows.iter_rows()]
-    database.executemany(f"INSERT INTO rows VALUES ({', '.join('?' * rows.width)})", values)
-    cursor = database.execute(query)
-    found = cursor.fetchall()
-    columns = {}
-    for place, (name, *_) in enumerate(cursor.description):
-        columns.setdefault(name, [row[place] for row in found])
-    database.close()
-    return pl.DataFrame(columns, strict=False)
-
-
-@pytest.fixture(params=[in_duckdb, in_sqlite])
-def run(request):
-    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -151,9 +124,11 @@ def test_format_1(run, voters, name):
     check(run, calib.read_fit(Path(__file__).parents[1] / f"stored/{name}_fit_format_1.parquet"), voters.head(200))
 
 
-@pytest.mark.parametrize("shape", ["list", "array", "struct", "logits"])
+@pytest.mark.parametrize(
+    "database, shape", [*product(["in_duckdb", "in_postgres"], ["list", "array", "logits"]), ("in_duckdb", "struct")]
+)
 @pytest.mark.parametrize("method", ["rake", "vector"])
-def test_vectors(past, today, shape, method):
+def test_vectors(request, past, today, database, shape, method):
     packed = {
         "list": pl.concat_list(CLASSES),
         "array": pl.concat_arr(pl.col(CLASSES).cast(pl.Float32)),
@@ -170,13 +145,12 @@ def test_vectors(past, today, shape, method):
     if shape in ("list", "logits"):
         odd = [None, [], [0.5, 0.5], [0.5, 0.5, 0, 0], [INF, INF, 0], [-INF] * 3, [1e308, -1e308, 0], [-900.0, 0, 1]]
         today = today.vstack(pl.DataFrame({"g": "x", "v": pl.Series(odd, dtype=pl.List(pl.Float64))}))
-    check(in_duckdb, fit, today)
+    check(request.getfixturevalue(database), fit, today)
 
 
 MOMENTS = [datetime(2024, 1, 1), datetime(2024, 1, 1, 0, 0, 0, 500), datetime(2024, 7, 1, 12, 30)]
 KEYS = {
     "text": pl.Series(["it's", '"', "\\", "a\\'b", "", "NULL", "é", "A", "a", "a ", "x_1 -- ?\n"]),
-    "nul": pl.Series(["a\0b", "a\0c", "a", ""]),
     "integer": pl.Series([0, -1, 2**63 - 1, 2**63 - 2]),
     "float": pl.Series([0.0, 0.1, 0.1 + 0.2, 0.3, 1e-30, INF, -INF]),
     "float32": pl.Series([0.1, 0.2], dtype=pl.Float32),
@@ -204,10 +178,20 @@ def test_keys(run, kind):
     check_keys(run, KEYS[kind].extend_constant(None, 1), name='it\'s "a" \\ key_1')
 
 
-def test_keys_that_sqlite_lacks():
-    check_keys(in_duckdb, pl.Series([NAN, INF, 0.0, None]))
+@pytest.mark.parametrize("database", ["in_duckdb", "in_postgres"])
+def test_keys_that_sqlite_lacks(request, database):
+    run = request.getfixturevalue(database)
+    check_keys(run, pl.Series([NAN, INF, 0.0, None]))
+    check_keys(run, pl.Series(MOMENTS).dt.replace_time_zone("Asia/Kolkata"))
+
+
+def test_keys_of_nanoseconds(in_duckdb):
     check_keys(in_duckdb, pl.Series([0, 1, 10, 10**9, 10**10 + 1000]).cast(pl.Datetime("ns")))
-    check_keys(in_duckdb, pl.Series(MOMENTS).dt.replace_time_zone("Asia/Kolkata"))
+
+
+@pytest.mark.parametrize("database", ["in_duckdb", "in_sqlite"])
+def test_keys_with_a_character_that_postgres_lacks(request, database):
+    check_keys(request.getfixturevalue(database), pl.Series(["a\0b", "a\0c", "a", "", None]))
 
 
 def test_many_groups_and_knots(run):
@@ -276,12 +260,12 @@ def test_table_names_and_collations(connect, name):
     database.close()
 
 
-def test_text_in_sqlite_is_no_probability(past):
+def test_text_in_sqlite_is_no_probability(in_sqlite, past):
     found = in_sqlite(pl.DataFrame({"a": ["", "n/a"]}), past.calib.fit_rake({"a": 0.5}).to_sql("rows"))
     assert found["a"].to_list() == [None, None]
 
 
-def test_what_cannot_become_sql(past):
+def test_what_cannot_become_sql(in_duckdb, past):
     computed = past.calib.fit_rake({"a": 0.5}, by=(pl.col("w") > 1).alias("heavy"))
     with pytest.raises(calib.InputError, match="'heavy' from an expression"):
         computed.to_sql("rows")
@@ -307,7 +291,7 @@ def test_a_key_of_a_type_that_databases_do_not_share_is_refused(dtype):
 
 def test_a_new_name_that_the_table_has_already_is_refused(run, past):
     query = past.calib.fit_weights(SIZES).to_sql("rows")
-    with pytest.raises((duckdb.Error, sqlite3.Error), match=r"(?i)ambiguous"):
+    with pytest.raises((duckdb.Error, sqlite3.Error, psycopg.Error), match=r"(?i)ambiguous"):
         run(past.with_columns(calibrated_weight=9.0), query)
 
 
