@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -96,10 +96,11 @@ class Condition:
 
     def _require_sortable_dates(self, sheet: Sheet, texts: list[str]) -> None:
         """As text, 7 Dec 2023 comes after 5 Jan 2024, and neither equals '2024-01-05'."""
-        ordered = {name for part in _parts(self.expression) if _is_ordering(part) for name in _columns_given_to(part)}
-        for name in texts:
-            dates = csv_cells.unsortable_dates(sheet.first_cells(name))
-            if len(dates) and (name in ordered or _QUOTED_DATE.search(self.text)):
+        ordered = _columns_of_parts(self.expression, _is_ordering)
+        dated = _columns_of_parts(self.expression, _has_quoted_date)
+        for name in [name for name in texts if name in ordered | dated]:
+            dates = csv_cells.unsortable_dates(sheet.first_cells(name), numbers_too=name in dated)
+            if not dates.is_empty():
                 raise InputError(
                     f"--where {self.text!r} would compare the dates in column {name!r} as text, which goes wrong for "
                     f"{dates[0]!r}. Write dates as 2024-11-05."
@@ -159,6 +160,15 @@ def _parts(expression: pl.Expr) -> Iterator[pl.Expr]:
 
 def _columns_given_to(part: pl.Expr) -> list[str]:
     return [operand.meta.output_name() for operand in part.meta.pop() if operand.meta.is_column()]
+
+
+def _columns_of_parts(expression: pl.Expr, is_wanted: Callable[[pl.Expr], bool]) -> set[str]:
+    return {name for part in _parts(expression) if is_wanted(part) for name in _columns_given_to(part)}
+
+
+def _has_quoted_date(part: pl.Expr) -> bool:
+    values = [pl.select(operand).rows() for operand in part.meta.pop() if operand.meta.is_literal()]
+    return _QUOTED_DATE.search(repr(values)) is not None
 
 
 def _is_ordering(part: pl.Expr) -> bool:

@@ -9,16 +9,19 @@ from polars_calib import InputError
 from polars_calib.text import MISSING_SPELLINGS, listing
 
 FIRST_LOOK = 100  # cells
+NEARLY_ALL = 0.9  # if this share of the cells are numbers or dates, the others are mistakes
 _TRUTH = {"TRUE": "1", "FALSE": "0"}
 _ZONED_DATETIME = r"^\d{4}-\d\d-\d\d[ T][\d:.]+(Z|[-+][\d:]+)$"
-_SORTABLE_DATE = r"^\d{4}-\d\d-\d\d($|[ T])"
+_END_OR_TIME = r"($|,?[ T]\d\d?:\d\d)"
+_SORTABLE_DATE = r"\d{4}-\d\d-\d\d"
 _DATE_FORMS = [
     _SORTABLE_DATE,
-    r"^(19|20)\d\d[-/]\d\d?[-/]\d\d?($|[ T])",
-    r"^(\d\d?[-/. ]\w+|[A-Za-z]+ \d\d?,)[-/. ](19|20)\d\d\b",
-    r"^[0-3]?\d[-/]([0-3]?\d|[A-Za-z]{3})[-/]\d\d($| )",
-    r"^((19|20)\d\d|[0-3]\d)\.[01]\d\.\d\d($| )",  # with leading zeros, so that a version such as 1.2.30 is no date
+    r"(19|20)\d\d[-/]\d\d?[-/]\d\d?",
+    r"(\d\d?[-/. ]\w+|[A-Za-z]+ \d\d?,)[-/. ](19|20)\d\d",
+    r"[0-3]?\d[-/]([0-3]?\d|[A-Za-z]{3})[-/]\d\d",
+    r"((19|20)\d\d|[0-3]\d)\.[01]\d\.\d\d",  # with leading zeros, so that a version such as 1.2.30 is no date
 ]
+_CODE = r"^(0\d|\d{16})"  # as a number, it would lose a leading zero or its last digits
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
 
@@ -61,25 +64,34 @@ def flag_or_date_type(text: pl.Series) -> pl.DataType | None:
     return None
 
 
-def time_type(text: pl.Series) -> pl.DataType | None:
-    """Date or Datetime, if all the cells look like that."""
+def ordered_type(text: pl.Series) -> pl.DataType | None:
+    """Float64, Date or Datetime, if nearly all the cells look like that."""
     values = without_missing(text).drop_nulls()
-    if values.is_empty() or not _is_date(values).all():
+    if _is_number(values).sum() > NEARLY_ALL * len(values):
+        return None if values.str.contains(_CODE).any() else pl.Float64()
+    if _is_date(values).sum() <= NEARLY_ALL * len(values):
         return None
     if values.str.contains(_ZONED_DATETIME).all():
         return pl.Datetime(time_zone="UTC")
     return _date_or_datetime(values)
 
 
-def unsortable_dates(text: pl.Series) -> pl.Series:
-    """The dates whose order as text is not their order in time."""
+def unsortable_dates(text: pl.Series, *, numbers_too: bool) -> pl.Series:
+    """The dates whose order as text is not their order in time. A spreadsheet may save a date as a number of days."""
     values = without_missing(text).drop_nulls()
-    return values.filter(_is_date(values) & ~values.str.contains(_SORTABLE_DATE))
+    is_date = _is_date(values) | (_is_number(values) & numbers_too)
+    return values.filter(is_date & ~values.str.contains(f"^{_SORTABLE_DATE}"))
+
+
+def _is_number(text: pl.Series) -> pl.Series:
+    """Numbers with thousands separators count, so that an error can ask to remove those."""
+    is_plain = _plain_numbers(text).cast(pl.Float64, strict=False).is_not_null()
+    return (is_plain | text.str.contains(f"^{_THOUSANDS.pattern}$")) & text.str.contains(r"\d")
 
 
 def _is_date(text: pl.Series) -> pl.Series:
     """Dates count in any form, so that an error can ask for ours."""
-    return text.str.contains("|".join(_DATE_FORMS))
+    return text.str.contains(f"^({'|'.join(_DATE_FORMS)}){_END_OR_TIME}")
 
 
 def _date_or_datetime(text: pl.Series) -> pl.DataType:

@@ -14,7 +14,7 @@ import polars as pl
 from polars_calib import InputError
 from polars_calib.frames import frame_of
 from polars_calib.storage.publishing import read_bytes
-from polars_calib.text import listing
+from polars_calib.text import listing, repeated
 
 SAMPLE_BYTES = 1 << 20
 SAMPLE_ROWS = 1000
@@ -55,9 +55,8 @@ def find_layout(path: str) -> CsvLayout:
         raise InputError(f"{path} mixes line endings: its header ends in a lone CR. Save it with one kind.")
 
     names = [_column_name(cell, place) for place, cell in enumerate(header.cells)]
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
-        raise InputError(f"The header of {path}, on line {header_line}, has {listing(repeated)} more than once.")
+    if repeats := repeated(names):
+        raise InputError(f"The header of {path}, on line {header_line}, has {listing(repeats)} more than once.")
     below = [row.cells for row in rows if row.end > header.end and len(row.cells) == len(names)]
     sample = _as_frame(names, below)
     return CsvLayout(path=path, separator=separator, line_end=line_end, header_line=header_line, sample=sample)

@@ -32,10 +32,10 @@ def load_forecasts(
         source=arguments.pop("source"), scheduler=arguments.pop("scheduler", None), where=arguments.pop("where", None)
     )
     numbers = probabilities + [arguments[name] for name in _NUMBER_OPTIONS if name in arguments]
-    keys: dict[str, pl.DataType | None] = dict.fromkeys([*arguments["by"], *arguments.get("cluster", [])])
+    features = arguments.get("features", [])
+    keys: dict[str, pl.DataType | None] = dict.fromkeys([*arguments["by"], *arguments.get("cluster", []), *features])
     if "time" in arguments:
         keys[arguments["time"]] = None
-    keys |= {name: rows.time_type_of(name) for name in arguments.get("features", [])}
     outcome = arguments["outcome"]
     labels = list(classes)
     if "positive" in arguments:
@@ -46,7 +46,7 @@ def load_forecasts(
         keys[outcome] = pl.String()
 
     if output is None:
-        data = rows.scan(numbers=numbers, keys=keys)
+        data = rows.scan(numbers=numbers, keys=keys, features=features)
     else:
         changed = [] if suffix else probabilities
         data = rows.scan_to_rewrite(numbers=numbers, keys=keys, changed=changed, output=output)

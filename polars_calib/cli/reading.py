@@ -14,7 +14,7 @@ from polars_calib.cli.conditions import Condition
 from polars_calib.cli.formats import UNREADABLE, extension_of, format_of
 from polars_calib.cli.listings import dataset_at, list_files
 from polars_calib.cli.spreadsheets import STRIPPED, Conversion, KeyTypes, Sheet
-from polars_calib.frames import Schema
+from polars_calib.frames import Schema, has_rows
 
 type Data = Any  # a LazyFrame or `Partitions`. `Calib` takes both, but is typed for frames alone
 
@@ -23,6 +23,12 @@ def schema_of(data: Data) -> Schema:
     if isinstance(data, Partitions):
         return data.schema
     return data.collect_schema()
+
+
+def has_rows_where(data: Data, condition: pl.Expr) -> bool:
+    if isinstance(data, Partitions):
+        return not data.filter(condition).is_empty()
+    return has_rows(data.filter(condition))
 
 
 class Input:
@@ -63,23 +69,18 @@ class Input:
         cells = self._first_cells(name)
         return cells is not None and csv_cells.are_truth_values(cells)
 
-    def time_type_of(self, name: str) -> pl.DataType | None:
-        """Date or Datetime, if this is a CSV column with those in its first rows."""
-        cells = self._first_cells(name)
-        return None if cells is None else csv_cells.time_type(cells)
-
     def _first_cells(self, name: str) -> pl.Series | None:
         if not isinstance(self._data, Sheet):
             return None
         sheet = self._data.spelt_as([name])
         return sheet.first_cells(name) if name in sheet.columns else None
 
-    def scan(self, *, numbers: Collection[str], keys: KeyTypes) -> Data:
+    def scan(self, *, numbers: Collection[str], keys: KeyTypes, features: Collection[str] = ()) -> Data:
         """The rows to summarise."""
         if not isinstance(self._data, Sheet):
             return self._data
         sheet = self._data.spelt_as([*numbers, *keys])
-        return sheet.scan(_conversions(sheet, numbers, keys))
+        return sheet.scan(_conversions(sheet, numbers, keys, features))
 
     def scan_to_rewrite(
         self, *, numbers: Collection[str], keys: KeyTypes, changed: Collection[str], output: str
@@ -113,8 +114,10 @@ def _require_no_totals(kept: Sheet, where: Condition | None) -> None:
             raise InputError(f"{row}, so it may be a row of totals. {row.advice()}")
 
 
-def _conversions(sheet: Sheet, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
-    conversions = sheet.conversions(numbers=numbers, keys=keys)
+def _conversions(
+    sheet: Sheet, numbers: Collection[str], keys: KeyTypes, features: Collection[str] = ()
+) -> dict[str, Conversion]:
+    conversions = sheet.conversions(numbers=numbers, keys=keys, features=features)
     for name, conversion in conversions.items():
         must_be_a_number = name in numbers or keys[name] is not None
         if name in keys and must_be_a_number and conversion.dtype.is_numeric():

@@ -74,11 +74,17 @@ class Sheet:
                 renames[candidates[0]] = name
         return replace(self, text=self.text.rename(renames), sample=self.sample.rename(renames))
 
-    def conversions(self, *, numbers: Collection[str], keys: KeyTypes) -> dict[str, Conversion]:
-        """How to parse those of the named columns that the sheet has."""
+    def conversions(
+        self, *, numbers: Collection[str], keys: KeyTypes, features: Collection[str] = ()
+    ) -> dict[str, Conversion]:
+        """How to parse those of the named columns that the sheet has. `features` are keys whose order matters."""
         numbers = [name for name in self.columns if name in numbers]
         keys = {name: dtype for name, dtype in keys.items() if name in self.columns and name not in numbers}
-        cells = pl.concat([pl.Series(dtype=pl.String), *map(self.first_cells, numbers)])
+        lossless = self.lossless([name for name, dtype in keys.items() if dtype is None])
+        ordered = [name for name in features if name in keys and name not in lossless]
+        keys |= {name: csv_cells.ordered_type(self.first_cells(name)) for name in ordered}
+        measured = [name for name in ordered if keys[name] == pl.Float64]
+        cells = pl.concat([pl.Series(dtype=pl.String), *map(self.first_cells, [*numbers, *measured])])
         decimal_mark = csv_cells.find_decimal_mark(cells, self.separator)
 
         def parsed_as(name: str, dtype: pl.DataType) -> Conversion:
@@ -87,7 +93,7 @@ class Sheet:
 
         conversions = {name: parsed_as(name, pl.Float64()) for name in numbers}
         conversions |= dict.fromkeys(keys, STRIPPED)
-        conversions |= self.lossless([name for name, dtype in keys.items() if dtype is None])
+        conversions |= lossless
         for name, dtype in keys.items():
             if dtype is not None and not isinstance(dtype, TEXT):
                 conversions[name] = parsed_as(name, dtype)

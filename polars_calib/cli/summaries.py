@@ -7,11 +7,11 @@ from typing import Any
 import click
 import polars as pl
 
-from polars_calib import Calib
+from polars_calib import Calib, InputError
 from polars_calib.cli import gate, options, paths, terminal
 from polars_calib.cli.conditions import Condition
 from polars_calib.cli.forecasts import load_forecasts
-from polars_calib.cli.reading import Input, schema_of
+from polars_calib.cli.reading import Data, Input, has_rows_where, schema_of
 from polars_calib.cli.targets import key_types, take_weight_margins
 from polars_calib.cli.usage import Command
 from polars_calib.cli.writing import write_summary
@@ -237,11 +237,17 @@ def estimate(source: str, scheduler: str | None, where: Condition | None, output
     data = rows.scan(numbers=numbers, keys=keys | {name: keys.get(name) or dtype for name, dtype in answers.items()})
     margins = [file.margin(schema_of(data)) for file in files]
     if is_coded:
-        given["values"] = [literal(name).cast(pl.String) for name in given["values"]]
+        given["values"] = [_as_answers(data, name) for name in given["values"]]
     with terminal.progress() as warnings:
         result = Calib(data).estimate(**given, margins=margins or None)
     _deliver(result, output, labels=[*given["by"], "column"])
     terminal.show_lines(warnings)
+
+
+def _as_answers(data: Data, name: str) -> pl.Expr:
+    if schema_of(data).get(name, pl.Null()).is_float() and has_rows_where(data, literal(name).is_nan()):
+        raise InputError(f"Column {name!r} has NaN, which is no answer. A missing value must be null, not NaN.")
+    return literal(name).cast(pl.String)
 
 
 def _type_of_value(rows: Input, name: str, *, is_coded: bool) -> pl.DataType | None:

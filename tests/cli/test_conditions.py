@@ -72,10 +72,19 @@ def test_the_order_of_day_and_month_is_not_guessed(shell, day):
 
 
 @pytest.mark.parametrize("day", [*OTHER_DATES, "2024/01/05", "2024.01.05", "2024-1-5"])
-@pytest.mark.parametrize("condition", ["day > '2024-03-01'", "day != '2024-01-05'", "day BETWEEN '0' AND 'Z'"])
+@pytest.mark.parametrize(
+    "condition", ["day > '2024-03-01'", "day NOT IN ('2024-01-05', '2024-01-06')", "day BETWEEN '0' AND 'Z'"]
+)
 def test_dates_that_do_not_sort_as_text_are_not_compared_as_text(shell, day, condition):
     Path("in.csv").write_text(f'day,p,y\n"{day}",0.2,0\n')
     error = shell(f'score in.csv --forecast p --outcome y --where "{condition}"', 1)
+    assert "dates in column 'day' as text" in error
+
+
+@pytest.mark.parametrize("day", ["45296", "20240105"])
+def test_numbers_are_not_compared_with_a_date_in_quotes(shell, day):
+    Path("in.csv").write_text(f"day,p,y\n{day},0.2,0\n")
+    error = shell("""score in.csv --forecast p --outcome y --where "day != '2024-01-05'" """, 1)
     assert "dates in column 'day' as text" in error
 
 

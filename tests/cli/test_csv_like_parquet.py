@@ -28,10 +28,70 @@ def test_a_feature_of_dates_is_searched_in_ranges(shell, dtype):
     assert_frame_equal(found, pl.read_parquet("from_parquet.parquet"))
 
 
-@pytest.mark.parametrize("day", ["01/02/2024", "1.2.2024 10:00", "2024/02/01", "1 Feb 2024", "Feb 1, 2024"])
+@pytest.mark.parametrize(
+    "day",
+    ["01/02/2024", "1.2.2024 10:00", "2024/02/01", "1 Feb 2024", "Feb 1, 2024", "11/02/24", "02-Nov-24", "2024.11.02"],
+)
 def test_a_feature_of_dates_in_another_form_is_not_taken_for_text(refused, day):
     write_both(pl.DataFrame({"day": [day], "p": 0.3, "y": 1}))
     assert "Write dates as 2024-11-05" in refused("segments rows.csv --forecast p --outcome y --feature day", 1)
+
+
+def write_with_a_fault_at_the_end(values):
+    """360 values of ten rows each. The last 108 have more events than they were forecast to."""
+    rows = np.arange(3600)
+    clicked = rows % 20 < np.where(rows < 2520, 6, 10)
+    pl.DataFrame({"f": np.repeat(values, 10), "p": 0.3, "y": clicked}).write_csv("rows.csv")
+
+
+SEARCH = "segments rows.csv --forecast p --outcome y --feature f -o found.parquet"
+DAYS = [str((START + timedelta(days=day)).date()) for day in range(360)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [f"{place / 4:g}" for place in range(360)],
+        [f"{place / 4:.3f}" for place in range(360)],
+        [f"{place / 4:.2f}".replace(".", ",") for place in range(360)],
+        [f"{place / 4}%" for place in range(360)],
+        ["NA", *map(str, range(1, 360))],
+        ["1899-12-30", *DAYS[1:-1], "9999-12-31"],
+    ],
+    ids=["1 and 1.5", "padded", "comma", "percent", "NA", "far dates"],
+)
+def test_a_feature_is_searched_in_ranges_however_it_is_spelt(shell, values):
+    write_with_a_fault_at_the_end(values)
+    shell(SEARCH)
+    found = pl.read_parquet("found.parquet")
+    assert found["f"].item().startswith(">= ")
+    assert found["n"].item() == pytest.approx(1080, abs=20)
+
+
+@pytest.mark.parametrize("values", [DAYS, list(map(str, range(360)))], ids=["dates", "numbers"])
+def test_one_stray_cell_does_not_turn_a_feature_into_text(refused, values):
+    write_with_a_fault_at_the_end(["?", *values[1:]])
+    assert "but has '?'" in refused(SEARCH, 1)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["2024-10-01 to 2024-10-28", "2024-11-01 release"],
+        ["01001", "02002"],
+        ["9" * 20, "9" * 19 + "8"],
+        ["FALSE", "TRUE"],
+    ],
+)
+def test_labels_that_resemble_dates_or_numbers_stay_as_they_are(shell, labels):
+    write_with_a_fault_at_the_end([labels[0]] * 252 + [labels[1]] * 108)
+    shell(SEARCH)
+    assert pl.read_parquet("found.parquet")["f"].to_list() == [labels[1]]
+
+
+def test_nan_is_no_coded_answer(refused):
+    write_both(pl.DataFrame({"q": [1.0, 2.0, np.nan]}))
+    assert "must be null, not NaN" in refused("estimate rows.parquet --value q --coded", 1)
 
 
 def test_a_feature_of_versions_stays_text(shell):
