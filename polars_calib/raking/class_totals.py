@@ -140,15 +140,18 @@ class Agreement:
             raise InputError(f"{self._disagreement(overlap)} Pass `reconcile=True` to shift later margins into line.")
 
     def _require_same_unit(self, overlap: Overlap, first: Array, second: Array) -> None:
-        in_both = ~np.isnan(first + second)
-        in_both[-1] = False  # the last class may hold whatever the others leave
-        sums = first[in_both].sum(), second[in_both].sum()
-        smaller = self.targets[overlap.places[np.argmin(sums)]]
-        if smaller.kind == "totals" and FAR_APART * min(sums) < max(sums):
-            raise InputError(
-                f"{self._disagreement(overlap)} That is too far apart to reconcile. If {smaller.title} holds shares or "
-                "percentages, multiply them by the size of each group, or give all the margins as shares."
-            )
+        """Totals for all the classes are in the right unit, since they make up the rows' weight."""
+        for place, own, other in zip(overlap.places, (first, second), (second, first), strict=True):
+            target = self.targets[place]
+            is_given = np.isin(self.labels, [repr(name) for name in target.columns])
+            if target.kind != "totals" or is_given.all():
+                continue
+            compared = is_given[:, None] & ~np.isnan(own + other)
+            if FAR_APART * own[compared].sum() < other[compared].sum():
+                raise InputError(
+                    f"{self._disagreement(overlap)} That is too far apart to reconcile. If {target.title} holds shares "
+                    "or percentages, multiply them by the size of each group, or give all the margins as shares."
+                )
 
     def _disagreement(self, overlap: Overlap) -> str:
         first, second, gap = self._compare(overlap)

@@ -129,6 +129,23 @@ def test_three_overlapping_margins_that_differ_by_rounding(call, voters):
         )
 
 
+@pytest.mark.parametrize("given", ["no", "yes"])
+def test_shares_of_any_one_class_are_not_taken_for_totals(call, given):
+    frame = pl.DataFrame({"county": [0, 1] * 1500, "age": [0, 1, 2] * 1000, "no": 0.5, "yes": 0.5})
+    ballots = calib.Margin(pl.DataFrame({"county": [0, 1], "no": [750, 540], "yes": [750, 960]}), "county")
+    shares = calib.Margin(pl.DataFrame({"age": [0, 1, 2], given: [0.4, 0.57, 0.74]}), "age")
+    with pytest.raises(calib.InputError, match="too far apart to reconcile"):
+        call(frame, "rake", [ballots, shares], kind="totals", reconcile=True)
+
+
+def test_totals_of_all_classes_are_reconciled_however_far_apart(call):
+    frame = pl.DataFrame({"county": [0, 1] * 1500, "age": [0, 1, 2] * 1000, "rare": 0.001, "rest": 0.999})
+    counties = calib.Margin(pl.DataFrame({"county": [0, 1], "rare": [1, 0], "rest": [1499, 1500]}), "county")
+    ages = calib.Margin(pl.DataFrame({"age": [0, 1, 2], "rare": [3, 4, 5], "rest": [997, 996, 995]}), "age")
+    raked = call(frame, "rake", [counties, ages], kind="totals", reconcile=True)
+    assert raked["rare"].sum() == pytest.approx(1)
+
+
 @pytest.mark.parametrize("reconcile", [False, True])
 @pytest.mark.parametrize("unit", [1, 100], ids=["shares", "percentages"])
 @pytest.mark.parametrize("order", [1, -1], ids=["second", "first"])
