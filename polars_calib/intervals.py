@@ -9,11 +9,18 @@ from polars_calib.arrays import Array, divide
 
 type Interval = tuple[Array, Array]
 
+LARGEST_POWER = 1e280  # a float holds any power of a weight from the inverse of this up to it, with room for sums
 
-def effective_size(weight: Array, squares: Array) -> Array:
-    """How many equally weighted rows would tell as much (Kish)."""
-    # The calibration test needs the weights' fourth powers, which a float cannot hold outside this range.
-    return np.where((squares > 1e-140) & (squares < 1e140), weight * divide(weight, squares), np.nan)
+
+def powers_fit(squares: Array, *, power: int) -> Array:
+    """Whether weights with these sums of squares can be raised to this power without losing digits."""
+    limit = LARGEST_POWER ** (2 / power)
+    return np.asarray((squares > 1 / limit) & (squares < limit))
+
+
+def effective_size(weight: Array, squares: Array, *, power: int = 2) -> Array:
+    """How many equally weighted rows would tell as much (Kish). NaN unless the `power` that the caller needs fits."""
+    return np.where(powers_fit(squares, power=power), weight * divide(weight, squares), np.nan)
 
 
 def normal_quantile(confidence: float) -> float:

@@ -14,7 +14,7 @@ from polars_calib.inputs.columns import Column, IntoColumn, find_column, find_co
 from polars_calib.inputs.forecasts import Forecast, Forecasts
 from polars_calib.inputs.models import Models, find_models
 from polars_calib.inputs.options import require_confidence
-from polars_calib.intervals import t_quantile
+from polars_calib.intervals import LARGEST_POWER, t_quantile
 from polars_calib.keys import distinct
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.clusters import cluster_keys
@@ -27,7 +27,7 @@ from polars_calib.streaming.sources import Source
 from polars_calib.streaming.summing import BUCKET, Contribution, Summing
 
 NO_VARIANCE = 1e-7  # a standard deviation this small, relative to the difference, is the rounding of the sums
-LEAST_TESTED_WEIGHT = 1e-140  # the squares of smaller weights lose their digits
+LEAST_TESTED_WEIGHT = LARGEST_POWER**-0.5  # the squares of smaller weights lose their digits
 
 
 def baseline_first(

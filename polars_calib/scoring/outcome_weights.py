@@ -34,7 +34,7 @@ class OutcomeWeights:
     def __init__(self, n: Array, events: Array, weight: Array, event_weight: Array, w2: Array, event_w2: Array) -> None:
         self.total = weight
         self.others = np.where(n > events, np.maximum(weight - event_weight, 0), 0)
-        self.pooled_size = effective_size(weight, w2)
+        self.pooled_size = effective_size(weight, w2, power=4)
         typical = TypicalWeights.from_sums(weight=weight, event_weight=event_weight, w2=w2, event_w2=event_w2)
         self.of_event, self.of_other = typical.of_event, typical.of_other
 

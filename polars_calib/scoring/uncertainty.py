@@ -56,7 +56,7 @@ class _Noise:
         self.observed = sums["observed"]
         self.share = divide(sums["weight"], sums.weight[sums.owner], 0)
         self.sampling = Sampling(sums)
-        self.rows = np.nan_to_num(effective_size(sums["weight"], sums["w2"]), nan=1)
+        self.rows = np.nan_to_num(effective_size(sums["weight"], sums["w2"], power=4), nan=1)
         self.single = self.rows < ONE_ROW
         # Buckets that mostly hold one row cannot tell noise from miscalibration.
         self.too_sparse = sums.total(self.share * self.single) > 0.5

@@ -18,7 +18,7 @@ from polars_calib.inputs import rules
 from polars_calib.inputs.columns import Column, holds_numbers, names_of, require_room, schema_of
 from polars_calib.inputs.margins import TargetTable, all_keys
 from polars_calib.inputs.options import require_confidence
-from polars_calib.intervals import effective_size, t_quantile, wilson
+from polars_calib.intervals import effective_size, powers_fit, t_quantile, wilson
 from polars_calib.key_text import labels
 from polars_calib.keys import numbered_rows
 from polars_calib.streaming.passes import GROUP, Grouped, Pass, Selection, with_keys
@@ -123,8 +123,8 @@ class Estimation:
         records = _Records(summed)
         if not records.height:
             return pl.DataFrame(schema=schema_of(self.by) | RESULTS)
-        squares = records.sums("dd")
-        if not np.isfinite(squares).all() or ((squares == 0) & (records.sums("d") > 0)).any():
+        squares = records.sums("dd")[records.sums("d") > 0]
+        if not powers_fit(squares, power=2).all():
             raise InputError("The weights are too large or too small to be squared. Rescale them.")
         origins = self._far_origins(records)
         if origins and not self.origins:

@@ -15,6 +15,7 @@ from polars_calib.frames import Schema, floats, hidden_names, indicator, select
 from polars_calib.inputs.columns import Column, names_of, require_room, schema_of
 from polars_calib.inputs.forecasts import Forecasts
 from polars_calib.inputs.options import require_between, require_confidence
+from polars_calib.intervals import powers_fit
 from polars_calib.keys import numbered_rows
 from polars_calib.scoring.binary import BinaryColumns, BinaryForecasts
 from polars_calib.scoring.positive import require_known_positive
@@ -147,9 +148,12 @@ class Search:
                 rows += [(name, *self._row(finding)) for finding in findings]
         return pl.DataFrame(rows, schema=dict(self.schema), orient="row")
 
+    @np.errstate(over="ignore")
     def _require_sound(self, source: Source, sums: pl.DataFrame) -> None:
-        if not all(np.isfinite(floats(sums[name]).sum()) for name in self._plan.terms):
-            raise InputError("The weights are too large to be cubed. Rescale them.")
+        for forecaster in range(len(self._scored.names)):
+            totals = {name: values.sum() for name, values in self._sums(sums, forecaster).items()}
+            if "w2" in totals and totals["weight"] > 0 and not powers_fit(totals["w2"], power=3):
+                raise InputError("The weights are too small or too large to be cubed. Rescale them.")
         if not sums[_term_name(0, "observed")].sum():
             require_known_positive(source, self.forecasts)
 
