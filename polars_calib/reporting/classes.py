@@ -1,5 +1,7 @@
 """Which parts of a multiclass forecast are worth a diagram."""
 
+from collections.abc import Sequence
+
 import polars as pl
 
 from polars_calib.inputs.forecasts import Forecasts
@@ -34,6 +36,13 @@ def model_of(scoring: Scoring, scored: int) -> int:
 def class_caption(forecasts: Forecasts, label: int) -> str:
     assert forecasts.labels is not None
     return printable(f"Class {forecasts.labels[label]}")
+
+
+def places_by_caption(scoring: Scoring, model: int, labels: Sequence[int]) -> dict[str, int]:
+    """The top label, unless each class is scored alone, and then these classes."""
+    forecasts = scoring.forecasts
+    top_label = {"Top label": top_label_of(forecasts, model)} if scoring.sums_classes else {}
+    return top_label | {class_caption(forecasts, label): class_of(forecasts, model, label) for label in labels}
 
 
 def most_biased(forecasts: Forecasts, bucket_sums: GroupedSums, group: int, model: int) -> tuple[int, str]:

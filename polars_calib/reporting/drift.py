@@ -57,7 +57,7 @@ class Change(NamedTuple):
 
 
 class Drift:
-    """One model's sums from `Ledger.by_period`."""
+    """One model's sums from `PeriodPass.by_period`."""
 
     def __init__(self, sums: pl.DataFrame, *, clustered: bool) -> None:
         self._units = sums.filter(pl.col("period") >= 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import polars as pl
 
 from polars_calib.reporting import style
-from polars_calib.reporting.classes import class_caption, class_of, top_label_of, worst_classes
+from polars_calib.reporting.classes import places_by_caption, worst_classes
 from polars_calib.reporting.evidence import Evidence, buckets_of
 from polars_calib.reporting.faults import Rates
 from polars_calib.reporting.reliability import MOST_CLASSES, diagram
@@ -32,9 +32,7 @@ def overall_figure(evidence: Evidence, forecaster: int, caption: str, model: int
 
 
 def class_figures(evidence: Evidence, model: int) -> list[Figure]:
-    """The top label, unless each class is scored alone, and then the worst classes."""
-    forecasts, sums_classes = evidence.scoring.forecasts, evidence.scoring.sums_classes
-    places = {"Top label": top_label_of(forecasts, model)} if sums_classes else {}
-    for label in worst_classes(forecasts, evidence.overall.result, MOST_CLASSES + (not sums_classes), model):
-        places[class_caption(forecasts, label)] = class_of(forecasts, model, label)
+    scoring = evidence.scoring
+    worst = worst_classes(scoring.forecasts, evidence.overall.result, MOST_CLASSES + (not scoring.sums_classes), model)
+    places = places_by_caption(scoring, model, worst)
     return [overall_figure(evidence, place, caption, model) for caption, place in places.items()]

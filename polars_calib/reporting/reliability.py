@@ -14,7 +14,13 @@ from polars_calib.frames import floats
 from polars_calib.key_text import labels
 from polars_calib.keys import sort_order
 from polars_calib.reporting import style
-from polars_calib.reporting.classes import class_caption, class_of, has_classes, top_label_of, worst_classes
+from polars_calib.reporting.classes import (
+    class_of,
+    has_classes,
+    places_by_caption,
+    top_label_of,
+    worst_classes,
+)
 from polars_calib.reporting.evidence import Evidence, buckets_of, near_the_buckets
 from polars_calib.reporting.style import Spec, category, number
 from polars_calib.scoring.schemes.fixed import Graded
@@ -91,8 +97,7 @@ def _class_panels(evidence: Evidence) -> tuple[Panels, list[str]]:
     worst = worst_classes(forecasts, evidence.groups.result, MOST_CLASSES if sums_classes else MOST_PANELS)
     panels: Panels = {}
     for model, name in enumerate(forecasts.model_names):
-        places = {"Top label": top_label_of(forecasts, model)} if sums_classes else {}
-        places |= {class_caption(forecasts, label): class_of(forecasts, model, label) for label in worst}
+        places = places_by_caption(evidence.scoring, model, worst)
         panels |= {(caption, name): buckets_of(evidence.groups, 0, place) for caption, place in places.items()}
     classes = len(forecasts.models[0])
     return panels, [f"The {len(worst)} worst of {classes:,} classes"] if len(worst) < classes else []

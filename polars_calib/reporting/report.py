@@ -1,4 +1,4 @@
-"""Puts the report together, from three scans at most: the buckets, the ledger and the search."""
+"""Puts the report together, from three scans at most: the buckets, the periods and the search."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,8 +25,8 @@ from polars_calib.reporting.faults import (
 )
 from polars_calib.reporting.figures import Figure, class_figures, overall_figure
 from polars_calib.reporting.fixes import Fixes
-from polars_calib.reporting.ledger import Ledger
 from polars_calib.reporting.page import render
+from polars_calib.reporting.period_pass import PeriodPass
 from polars_calib.reporting.periods import Calendar
 from polars_calib.reporting.score_charts import parts_chart, tradeoff_chart
 from polars_calib.reporting.segment_table import segment_table
@@ -197,12 +197,12 @@ class _Sections:
         return {"name": short_name(names[model]), "colour": style.colour_of(model)}
 
     @cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger(source=self.source, scoring=self._scoring, calendar=self.calendar, baseline=self._models[0])
+    def _period_pass(self) -> PeriodPass:
+        return PeriodPass(source=self.source, scoring=self._scoring, calendar=self.calendar, baseline=self._models[0])
 
     @cached_property
     def _timelines(self) -> dict[int, Timeline]:
-        return {model: Timeline.of(self._ledger, model) for model in self._models}
+        return {model: Timeline.of(self._period_pass, model) for model in self._models}
 
     @cached_property
     def _findings(self) -> pl.DataFrame:
@@ -253,7 +253,7 @@ class _Sections:
         subject = "forecasts" if self._scoring.forecasts.labels is None else TOP_FORECASTS
         faults, exceptions = [], []
         if self.calendar is not None and (change := self._timelines[model].change):
-            faults.append(change_fault(change, self.calendar, self._ledger.periods, subject, fixes))
+            faults.append(change_fault(change, self.calendar, self._period_pass.periods, subject, fixes))
         if self.search is not None and self._can_search:
             for finding in self._findings_of(model):
                 is_shared = all(finding[name] is None for name in names_of(self.search.features))
@@ -272,7 +272,7 @@ class _Sections:
             raise InputError(f"The time column {self.calendar.time.name!r} is null in every row that was scored.")
         drawn = sorted(dated, key=lambda model: not timelines[model].evident)[:most_models]
         return {
-            "length": self._ledger.periods.length,
+            "length": self._period_pass.periods.length,
             "zone": self.calendar.zone,
             "is_text": self.calendar.is_text,
             "prefix": self.calendar.prefix,
@@ -285,7 +285,7 @@ class _Sections:
         }
 
     def _time_row(self, model: int) -> dict[str, Any]:
-        timeline, labels, colour = self._timelines[model], self._ledger.periods.labels, style.colour_of(model)
+        timeline, labels, colour = self._timelines[model], self._period_pass.periods.labels, style.colour_of(model)
         return self._named(model) | {
             "change": timeline.change,
             "likeliest": timeline.likeliest,
@@ -300,7 +300,7 @@ class _Sections:
         difference, baseline = pl.col("difference"), pl.col(f"baseline_{self._scoring.loss.column}")
         side = pl.when(difference > 0).then(pl.lit("worse")).otherwise(pl.lit("better"))
         untested = pl.when(pl.col("p_value").fill_nan(None).is_null()).then(pl.lit("not tested"))
-        table = self._ledger.differences().with_columns(
+        table = self._period_pass.differences().with_columns(
             difference_lower="lower",
             difference_upper="upper",
             relative=pl.when(baseline > 0).then(100 * difference / baseline).fill_nan(None),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from polars_calib.reporting.drift import Change, Drift
-from polars_calib.reporting.ledger import Ledger
+from polars_calib.reporting.period_pass import PeriodPass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,10 +18,10 @@ class Timeline:
     evident: bool
 
     @classmethod
-    def of(cls, ledger: Ledger, model: int) -> Timeline:
-        scoring = ledger.scoring
+    def of(cls, period_pass: PeriodPass, model: int) -> Timeline:
+        scoring = period_pass.scoring
         assert scoring.confidence is not None
-        sums = ledger.by_period(model)
+        sums = period_pass.by_period(model)
         drift = Drift(sums, clustered=bool(scoring.cluster))
         likeliest = drift.change()
         if likeliest is not None:

@@ -25,7 +25,7 @@ _EVENT_PARTS = {"weight": "observed", "w2": "event_w2", "w2_forecast": "event_w2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ledger:
+class PeriodPass:
     """A *model* is a forecast column, or a whole multiclass forecast, whose rates are those of its top label.
 
     Each challenger has the comparison's two buckets. After those, each model has two: for its rows that were scored,
