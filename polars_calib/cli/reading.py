@@ -119,8 +119,8 @@ def _conversions(
 ) -> dict[str, Conversion]:
     conversions = sheet.conversions(numbers=numbers, keys=keys, features=features)
     for name, conversion in conversions.items():
-        must_be_a_number = name in numbers or keys[name] is not None
-        if name in keys and must_be_a_number and conversion.dtype.is_numeric():
+        may_merge_texts = isinstance(conversion.parse, csv_cells.CellParser)
+        if name in keys and may_merge_texts and conversion.dtype.is_numeric():
             sheet.require_distinct(name, conversion)
     return conversions
 

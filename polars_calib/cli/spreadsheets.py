@@ -116,7 +116,7 @@ class Sheet:
             raise InputError(
                 f"The key {name!r} of {self.source} has {listing(texts.filter(values == merged[0]))}, which are one "
                 "number, and it is matched as a number. Write each key in one way, or store it as text in the "
-                "targets or the fit."
+                "targets or the fit. A feature stays text in a Parquet file."
             )
 
     def scan(

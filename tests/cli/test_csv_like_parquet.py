@@ -89,6 +89,11 @@ def test_labels_that_resemble_dates_or_numbers_stay_as_they_are(shell, labels):
     assert pl.read_parquet("found.parquet")["f"].to_list() == [labels[1]]
 
 
+def test_two_values_of_a_feature_are_not_merged_into_one_number(refused):
+    write_with_a_fault_at_the_end(["3.1"] * 252 + ["3.10"] * 108)
+    assert "'3.1', '3.10', which are one number" in refused(SEARCH, 1)
+
+
 def test_nan_is_no_coded_answer(refused):
     write_both(pl.DataFrame({"q": [1.0, 2.0, np.nan]}))
     assert "must be null, not NaN" in refused("estimate rows.parquet --value q --coded", 1)
