@@ -4,7 +4,6 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -180,12 +179,14 @@ def _is_ordering(part: pl.Expr) -> bool:
 
 def _used_as_text(expression: pl.Expr, schema: Schema) -> set[str]:
     """The columns that are made into text, as by `COALESCE(zip, '')`. Polars would turn 01001 into '1001.0' there."""
-    names = set()
-    for part in _parts(expression):
-        with suppress(pl.exceptions.PolarsError):
-            if pl.LazyFrame(schema=dict(schema)).select(part).collect_schema().dtypes() == [pl.String]:
-                names.update(_columns_given_to(part))
-    return names
+
+    def gives_text(part: pl.Expr) -> bool:
+        try:
+            return pl.LazyFrame(schema=dict(schema)).select(part).collect_schema().dtypes() == [pl.String]
+        except pl.exceptions.PolarsError:
+            return False
+
+    return _columns_of_parts(expression, gives_text)
 
 
 def _largest_first(names: list[str]) -> Iterator[list[str]]:
